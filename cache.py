@@ -1,0 +1,173 @@
+"""Tokenized documents on disk, memory-mapped: opening a corpus takes the same time whatever its size.
+
+Tokens stay in the order in which they were read. The index lists the documents by the hash of their content, and a
+corpus is those documents laid end to end. So order and split do not depend on how the rows were spread over files.
+"""
+
+import array
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from console import is_heard
+from documents import Piece
+
+VERSION = 1  # part of every entry's name. Raise it when a change to the code changes the tokens
+
+
+def as_number(key: bytes) -> int:
+    return int.from_bytes(key, "big") >> 1
+
+
+def mapped(path: Path, dtype: Any) -> np.ndarray:
+    return np.memmap(path, dtype, "r").view(np.ndarray) if path.stat().st_size else np.empty(0, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """The documents end to end, or the tokens from `start` to `stop` of them."""
+
+    tokens: np.ndarray
+    flags: np.ndarray  # one a token; empty for plain text
+    notes: np.ndarray
+    # One entry a document:
+    offsets: np.ndarray  # where it starts in `tokens`
+    ends: np.ndarray  # where it ends in the corpus
+    sizes: np.ndarray  # bytes of text up to its end
+    keys: np.ndarray
+    note_offsets: np.ndarray
+    note_lengths: np.ndarray
+    facts: dict[str, Any]  # the digest of the content, and counts of what was dropped
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def document_at(self, position: int) -> int:
+        return int(self.ends.searchsorted(position, side="right"))
+
+    def documents(self) -> range:
+        return range(self.document_at(self.start), self.document_at(self.stop - 1) + 1) if len(self) else range(0)
+
+    def begin(self, document: int) -> int:
+        return int(self.ends[document - 1]) if document else 0
+
+    def span(self, document: int) -> tuple[int, int]:
+        return max(self.begin(document), self.start), min(int(self.ends[document]), self.stop)
+
+    def read(self, start: int, stop: int, values: np.ndarray | None = None) -> np.ndarray:
+        values, parts, document = self.tokens if values is None else values, [], self.document_at(start)
+        while start < stop:
+            at, count = self.offsets[document] + start - self.begin(document), min(self.ends[document], stop) - start
+            parts.append(values[at : at + count])
+            start, document = start + count, document + 1
+        return np.concatenate(parts)
+
+    def note(self, document: int) -> dict[str, Any]:
+        at, length = self.note_offsets[document], self.note_lengths[document]
+        return json.loads(self.notes[at : at + length].tobytes() or "{}")
+
+    def split(self, fraction: float, whole_documents: bool = False) -> tuple["Corpus", "Corpus"]:
+        """Hold out the last `fraction` of the text: whole documents, with all their duplicates, where that is near."""
+        total = int(self.sizes[-1])
+        family = self.keys[min(self.sizes.searchsorted(int(total * (1 - fraction))), len(self.keys) - 1)] >> 23 << 23
+        edges = [int(self.keys.searchsorted(family)), int(self.keys.searchsorted(family + 2**23 - 1, side="right"))]
+        shares = {edge: 1 - self.sizes[edge - 1] / total for edge in edges if 0 < edge < len(self.keys)}
+        edge = min(shares, key=lambda edge: abs(shares[edge] - fraction), default=0)
+        if whole_documents or len(self.flags) or (edge and fraction / 2 <= shares[edge] <= fraction * 2):
+            at = self.begin(edge) or self.stop
+        else:
+            at = int(self.stop * (1 - fraction))
+        return dataclasses.replace(self, stop=at), dataclasses.replace(self, start=at)
+
+
+def write_corpus(
+    folder: Path,
+    pieces: Iterable[Piece],
+    vocab_size: int,
+    counts: Counter[str],
+    label: str | None,
+    shuffle: bool = True,
+) -> None:
+    """`counts` is read once the pieces are spent. A `label` shows progress."""
+    dtype = np.dtype(np.uint16 if vocab_size <= 2**16 else np.uint32)
+    entries, length, size, checksum = array.array("q"), 0, 0, hashlib.blake2b(digest_size=7)
+    content = 0  # a sum over documents, so that it does not depend on their order
+    quiet = None if label and is_heard() else True
+    with (
+        open(folder / "tokens", "wb") as tokens,
+        open(folder / "flags", "wb") as flags,
+        open(folder / "notes", "wb") as notes,
+        tqdm(desc=f"tokenizing {label}", unit=" tokens", unit_scale=True, disable=quiet, leave=False) as bar,
+    ):
+        for piece in pieces:
+            parts = piece.ids.astype(dtype).tobytes(), b"" if piece.flags is None else piece.flags.tobytes(), piece.note
+            for file, part in zip((tokens, flags, notes), parts, strict=True):
+                file.write(part)
+                checksum.update(part)
+            length, size = length + len(piece.ids), size + piece.size
+            if piece.key:
+                entries.extend([length, size, as_number(piece.key), len(piece.note)])
+                content += int.from_bytes(checksum.digest(), "big")
+                length, size, checksum = 0, 0, hashlib.blake2b(digest_size=7)
+            bar.update(len(piece.ids))
+    lengths, sizes, keys, note_lengths = np.frombuffer(entries, np.int64).reshape(-1, 4).T
+    order = keys.argsort(kind="stable") if shuffle else np.arange(len(keys))
+    with open(folder / "index", "wb") as index:  # the per-document fields of Corpus, in their order
+        (lengths.cumsum() - lengths)[order].tofile(index)
+        lengths[order].cumsum().tofile(index)
+        sizes[order].cumsum().tofile(index)
+        keys[order].tofile(index)
+        (note_lengths.cumsum() - note_lengths)[order].tofile(index)
+        note_lengths[order].tofile(index)
+    facts = {"dtype": dtype.name, "digest": f"{content:x}", "counts": {name: n for name, n in counts.items() if n}}
+    (folder / "facts.json").write_text(json.dumps(facts), encoding="utf-8")
+
+
+def open_corpus(folder: Path, eos: int | None = None) -> Corpus:
+    """Given `eos`, a text that is a single document loses its end token, which would separate nothing."""
+    facts = json.loads((folder / "facts.json").read_bytes())
+    tokens, flags = mapped(folder / "tokens", facts["dtype"]), mapped(folder / "flags", np.uint8)
+    offsets, ends, *rest = mapped(folder / "index", np.int64).reshape(6, -1)
+    stop = len(tokens) - int(len(ends) == 1 and not len(flags) and tokens[-1] == eos)
+    return Corpus(tokens, flags, mapped(folder / "notes", np.uint8), offsets, ends, *rest, facts, 0, stop)  # type: ignore[call-arg]
+
+
+def entry(folder: Path, build: Callable[[Path], object]) -> Path:
+    """The cache entry `folder`, built first if it is missing. Of runs that want it at once, one builds and all wait."""
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            aside = folder.with_name(f"{folder.name}.partial")
+            try:
+                if not folder.exists():
+                    shutil.rmtree(aside, ignore_errors=True)
+                    aside.mkdir()
+                    build(aside)
+                    commit(aside, folder)
+            finally:
+                shutil.rmtree(aside, ignore_errors=True)
+    return folder
+
+
+def commit(aside: Path, folder: Path) -> None:
+    """Flush a finished folder to disk, then give it its name. A power cut leaves all of it or none."""
+    for path in aside.iterdir():
+        with open(path, "r+b") as file:
+            os.fsync(file.fileno())
+    aside.rename(folder)
+    if os.name == "posix":
+        parent = os.open(folder.parent, os.O_RDONLY)
+        os.fsync(parent)
+        os.close(parent)

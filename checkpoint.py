@@ -1,0 +1,166 @@
+"""Checkpoints on disk: safetensors keyed by parameter name, and JSON. Nothing in one is pickled or evaluated.
+
+model.safetensors        the weights: raw in a numbered checkpoint, those that were validated in checkpoint-best
+ema.safetensors          the weight average, in a numbered checkpoint
+raw.safetensors          the raw weights, in a checkpoint-best that holds the average
+optimizer.safetensors    "<parameter>/<state>"
+reference.safetensors    the frozen starting model of DPO and GRPO
+state.json               the format version, each file's checksum, and the position of the run
+config.yaml, tokenizer.json, tokenizer_config.json
+"""
+
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from cache import commit
+from config import CheckpointConfig, Config
+from config_io import load_config
+from console import RunError, UserError, first_line, warn
+
+FORMAT = 1
+BEST = "checkpoint-best"
+
+
+class DamagedError(UserError):
+    pass
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            value = zlib.crc32(chunk, value)
+    return value
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self.state: dict[str, Any] = json.loads((folder / "state.json").read_bytes())
+            version, self.step = self.state["format"], self.state["progress"]["step"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DamagedError(
+                f"{folder}/state.json is damaged ({first_line(error)}). Use another checkpoint"
+            ) from None
+        if version != FORMAT:
+            raise UserError(f"{folder} has format {version}, and this flatlm reads format {FORMAT}. Upgrade flatlm")
+
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        for name in names or self.state["files"]:
+            if not (self.folder / name).is_file() or checksum(self.folder / name) != self.state["files"].get(name):
+                raise DamagedError(f"{self.folder / name} is missing or damaged. Use another checkpoint")
+
+    @property
+    def config(self) -> Config:
+        return load_config(self.folder / "config.yaml")
+
+    def weights_file(self, which: str | None) -> str:
+        """`which` is raw, average, or None for model.safetensors."""
+        if which and which not in self.state["weights"]:
+            raise UserError(f"{self.folder} has no weight average: it was trained with optim.ema_decay=0")
+        return self.state["weights"][which] if which else "model.safetensors"
+
+    def tensors(self, file: str) -> dict[str, Callable[[], Tensor]]:
+        return lazy_tensors(self.folder / file)
+
+
+def lazy_tensors(path: Path) -> dict[str, Callable[[], Tensor]]:
+    """A reader for each tensor. Each maps the file anew, so that what has been read does not stay in memory."""
+
+    def reader(name: str) -> Callable[[], Tensor]:
+        return lambda: safe_open(path, "pt").get_tensor(name)
+
+    try:
+        return {name: reader(name) for name in safe_open(path, "pt").keys()}  # noqa: SIM118 (not a dict)
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"cannot read {path} ({first_line(error)}). Check that it is whole") from None
+
+
+def write(
+    folder: Path, tensors: Iterable[tuple[str, dict[str, Tensor]]], finish: Callable[[Path], dict[str, Any]]
+) -> None:
+    """Write aside, flush, then rename. `finish` adds the small files and returns the state."""
+    aside, old = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.old")
+    try:
+        shutil.rmtree(aside, ignore_errors=True)
+        aside.mkdir()
+        for name, content in tensors:
+            save_file(content, aside / name)
+        state = {"format": FORMAT, **finish(aside), "files": {path.name: checksum(path) for path in aside.iterdir()}}
+        (aside / "state.json").write_text(json.dumps(state), encoding="utf-8")
+        if folder.exists():
+            folder.rename(old)
+        commit(aside, folder)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(aside, ignore_errors=True)
+        tidy(folder.parent)
+        raise RunError(
+            f"cannot write {folder} ({first_line(error)}). Earlier checkpoints are intact: free some space, then --resume"
+        ) from None
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def tidy(run: Path) -> None:
+    """Finish what a killed process left half done."""
+    for old in run.glob(".checkpoint-*.old"):
+        if not (folder := run / old.name[1:].removesuffix(".old")).exists():
+            old.rename(folder)
+    for leftover in run.glob(".checkpoint-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def numbered(run: Path) -> dict[int, Path]:
+    found = {
+        int(m[1]): path for path in run.glob("checkpoint-*") if (m := re.fullmatch(r"checkpoint-(\d+)", path.name))
+    }
+    return dict(sorted(found.items()))
+
+
+def prune(run: Path, config: CheckpointConfig) -> None:
+    for step, folder in list(numbered(run).items())[: -config.keep]:
+        if step not in config.milestones:
+            shutil.rmtree(folder.rename(run / f".{folder.name}.pruned"))  # half deleted, it would look damaged
+
+
+def newest_whole(run: Path) -> Checkpoint | None:
+    """The checkpoint to resume from. Damaged ones are set aside, not deleted."""
+    tidy(run)
+    whole, damaged = [], {}
+    for folder in [run / BEST] * (run / BEST).exists() + list(numbered(run).values())[::-1]:
+        try:
+            (checkpoint := Checkpoint(folder)).verify()
+        except DamagedError as error:
+            damaged[folder] = str(error).removesuffix(" Use another checkpoint")
+            continue
+        whole.append(checkpoint)
+        if folder.name != BEST:
+            break
+    if damaged and not whole:
+        raise UserError(f"every checkpoint in {run} is damaged: {' '.join(damaged.values())} Use another --run-name")
+    for folder, problem in damaged.items():
+        aside = run / f"damaged-{len(list(run.glob('damaged-*'))) + 1}-{folder.name}"
+        warn(f"{problem} Moved to {folder.rename(aside).name}")
+    return max(reversed(whole), key=lambda checkpoint: checkpoint.step, default=None)
+
+
+def find(path: str | Path) -> Checkpoint | None:
+    """A checkpoint, or a run's best (its newest, if it never validated). None if the path is neither."""
+    folder = Path(path).expanduser()
+    if (folder / "state.json").exists():
+        return Checkpoint(folder)
+    for candidate in (folder / BEST, folder / f".{BEST}.old", *list(numbered(folder).values())[-1:]):
+        if candidate.is_dir():
+            return Checkpoint(candidate)
+    if (folder / "config.yaml").exists() and not (folder / "config.json").exists():
+        raise UserError(f"{folder} holds no whole checkpoint yet. Let the run reach one")
+    return None

@@ -1,0 +1,297 @@
+"""Every setting, with its type, default, range and meaning. docs/configuration.md is generated from this file."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from console import UserError
+
+
+def key(default: Any, meaning: str, **limits: float) -> Any:
+    """A setting. Its limits are any of `least`, `above`, `most` and `below`."""
+    return field(default_factory=lambda: copy.deepcopy(default), metadata={"meaning": meaning, **limits})
+
+
+@dataclass
+class ModelConfig:
+    init_from: str | None = key(None, "A run, checkpoint, Transformers folder or hub id: weights, shape and tokenizer")
+    n_layers: int = key(3, "Transformer blocks", least=1)
+    d_model: int = key(128, "Width of the residual stream", least=1)
+    n_heads: int = key(4, "Query heads", least=1)
+    n_kv_heads: int | None = key(None, "Key and value heads, for grouped-query attention; null is n_heads", least=1)
+    head_dim: int | None = key(None, "Width of a head; null is d_model / n_heads", least=1)
+    d_mlp: int | None = key(None, "Hidden width of the MLP; null is 4 x d_model", least=1)
+    vocab_size: int | None = key(None, "Rows of the embedding; null is the tokenizer's size", least=1)
+    max_positions: int | None = key(None, "The context window; null is data.seq_len", least=1)
+    positions: Literal["learned", "sinusoidal", "rotary"] = key("rotary", "How the model knows the order of tokens")
+    rope_theta: float = key(10000.0, "Base of the rotary frequencies", above=0)
+    rope_scaling: dict[str, Any] | None = key(None, "Transformers' rotary scaling of type linear, llama3 or yarn")
+    norm: Literal["layernorm", "rmsnorm"] = key("rmsnorm", "The norm before each sublayer and the head")
+    norm_eps: float = key(1e-5, "Added to the variance in every norm", above=0)
+    activation: Literal["gelu", "gelu_tanh", "swiglu", "relu2"] = key("relu2", "The MLP's activation")
+    attention: Literal["standard", "scored"] = key("standard", "scored is the worked example in experiments/")
+    qk_norm: bool = key(True, "RMSNorm on each head's queries and keys, before the rotation")
+    bias: bool = key(False, "Biases on the blocks' linear layers and on LayerNorm")
+    qkv_bias: bool = key(False, "Biases on queries, keys and values even without `bias`, as in Qwen2")
+    tie_embeddings: bool = key(False, "The head is the embedding matrix")
+    scale_embeddings: bool = key(False, "Multiply embeddings by the square root of d_model")
+    init_std: float = key(0.02, "Standard deviation of the initial weights", above=0)
+    zero_init: bool = key(False, "Residual projections and an untied head start at zero, not as in GPT-2")
+    dropout: float = key(0.0, "On embeddings and residual branches; always off in DPO and GRPO", least=0, below=1)
+    attention_dropout: float = key(0.0, "On attention weights; rules out a CPU's fused kernel", least=0, below=1)
+    activation_checkpointing: bool = key(False, "Recompute each block in backward: less memory, more time")
+    parameters: int | None = key(None, "The parameter count you expect; any other is an error", least=1)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_heads or self.n_heads
+
+    @property
+    def d_head(self) -> int:
+        return self.head_dim or self.d_model // self.n_heads
+
+    @property
+    def d_hidden(self) -> int:
+        return self.d_mlp or 4 * self.d_model
+
+    @property
+    def context(self) -> int:
+        assert self.max_positions, "set from data.seq_len when the run is set up"
+        return self.max_positions
+
+
+# Model keys that a run chooses freely. All others describe the weights, so a checkpoint decides them.
+TRAINING_KEYS = {"init_from", "init_std", "zero_init", "dropout", "attention_dropout", "activation_checkpointing"}
+
+
+@dataclass
+class Source:
+    path: str | list[str] = key("", "A file, folder, glob, URL (or a list of these), a hub id, or builtin:NAME")
+    name: str | None = key(None, "Its name in logs; null is taken from the path")
+    subset: str | None = key(None, "The hub dataset's configuration")
+    revision: str | None = key(None, "The hub dataset's branch or commit")
+    split: str | None = key(None, "Split of a hub, saved or built-in dataset; null is train")
+    text_field: str | None = key(None, "The column that holds the text; null is data.text_field")
+    columns: dict[str, str] | None = key(None, "Our column names mapped to this source's; null is data.columns")
+    header: list[str] | None = key(None, "Column names for a CSV or TSV file that has none")
+    join: str | None = key(None, "Rows are lines of one document, joined by this text")
+    dtype: Literal["uint16", "uint32"] | None = key(None, "Ids in a .bin file; null is the smaller that fits")
+    weight: float = key(1.0, "Its share of the training tokens, relative to the other sources", above=0)
+    streaming: bool = key(False, "Read it while training instead of downloading and tokenizing it first")
+
+
+@dataclass
+class DataConfig:
+    path: str | None = key("builtin:python", "One source; replaces `sources`")
+    sources: list[Source] | None = key(None, "A weighted mixture, inline or the path of a YAML file")
+    val_fraction: float | None = key(0.05, "Share of each source held out; 0 is no validation", least=0, below=1)
+    val_path: str | None = key(None, "One validation source; replaces `val_fraction` and `val_sources`")
+    val_sources: list[Source] | None = key(None, "Validation sources, each scored on its own and all together")
+    text_field: str = key("text", "The column that holds the text")
+    columns: dict[str, str] = key({}, "Our column names mapped to yours, such as {prompt: query}")
+    tokenizer: str | None = key(None, "char, byte, bpe, a hub id or a folder; null is init_from's, or else byte")
+    bpe_vocab_size: int = key(4096, "Size of the vocabulary that `bpe` learns", least=257)
+    chat_template: str | None = key(None, "A Jinja file that replaces the tokenizer's chat template")
+    template_args: dict[str, Any] = key({}, "Variables for the chat template, such as {enable_thinking: false}")
+    seq_len: int | None = key(None, "Tokens in a row; null is the model's window up to 1024, or else 128", least=1)
+    layout: Literal["packed", "documents", "windows"] = key("packed", "How pretraining text becomes rows")
+    stride: int | None = key(None, "Tokens between the starts of `windows`; null is half of seq_len", least=1)
+    document_attention: bool = key(False, "Keep attention inside each packed document")
+    start_epoch: int = key(0, "Begin this many epochs into the data", least=0)
+    start_sample: int = key(0, "Begin this many rows further into the data", least=0)
+    block_rows: int = key(2048, "Rows of a stream that are tokenized and shuffled together", least=1)
+    retry_minutes: float = key(30.0, "How long a stream that breaks in mid-run is retried", least=0)
+    cache_dir: str | None = key(None, "Where tokens are cached; null is $FLATLM_CACHE, or else ~/.cache/flatlm")
+
+    @property
+    def row_length(self) -> int:
+        assert self.seq_len, "set from the model when the run is set up"
+        return self.seq_len
+
+
+@dataclass
+class TrainConfig:
+    max_steps: int | None = key(1000, "The budget in optimizer steps; replaces the other two budgets", least=1)
+    max_tokens: int | None = key(None, "The budget in tokens, rounded up to whole steps", least=1)
+    epochs: float | None = key(None, "The budget in passes over the data, rounded up to whole steps", above=0)
+    max_minutes: float | None = key(None, "End this launch after so long; the schedule does not move", above=0)
+    stop_after_step: int | None = key(None, "Save and exit here, as an interruption would", least=1)
+    batch_size: int = key(16, "Rows (pairs, groups, prompts) in one optimizer step, over all processes", least=1)
+    micro_batch_size: int | Literal["auto"] = key("auto", "Rows in one forward pass of one process", least=1)
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = key("auto", "AMD GPUs are `cuda` too")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "auto is bf16 where the hardware has it")
+    compile: bool | Literal["auto"] = key("auto", "torch.compile; auto is on when the run is long enough to repay it")
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = key(
+        "default", "torch.compile's mode"
+    )
+    fast_paths: bool = key(True, "false runs the plain twin of everything in ops.py")
+    deterministic: bool = key(False, "Slower GPU kernels that repeat bit for bit, as a CPU's always do")
+    threads: int | None = key(None, "CPU threads for each process; null shares out all cores", least=1)
+    timeout_minutes: float = key(120.0, "How long a process waits for the others", above=0)
+    max_skipped_steps: int = key(5, "Stop after this many non-finite steps in a row", least=1)
+    overfit: bool = key(False, "Repeat the first batch until it is learned, as --overfit_tiny does")
+    profile: bool = key(False, "Write a torch.profiler trace and table of steps 3 to 5 into the run folder")
+
+
+@dataclass
+class OptimConfig:
+    name: Literal["adamw", "nadamw", "muon", "nora_nadamw"] = key("adamw", "Muon pairs with AdamW, Nora with NAdamW")
+    lr: float = key(1e-3, "Peak rate of AdamW or NAdamW", least=0)
+    betas: list[float] | None = key(None, "null is (0.9, 0.95), or (0.9, 0.999) for NAdamW", least=0, below=1)
+    eps: float = key(1e-8, "Added to the denominator of AdamW and NAdamW", above=0)
+    weight_decay: float = key(0.1, "Decoupled decay, on matrices only", least=0)
+    grad_clip: float = key(1.0, "Largest gradient norm; 0 does not clip", least=0)
+    matrix_lr: float | None = key(None, "Peak rate of Muon or Nora; null is `lr` for Muon, 5e-3 for Nora", least=0)
+    matrix_weight_decay: float | None = key(None, "null is `weight_decay` for Muon, 0 for Nora", least=0)
+    momentum: float = key(0.95, "Momentum of Muon and Nora", least=0, below=1)
+    nesterov: bool = key(True, "Muon and Nora step along the gradient mixed with the momentum")
+    lookahead: float | None = key(None, "The momentum's share of that mix; null is `momentum`", least=0, most=1)
+    ns_steps: int = key(5, "Muon's Newton-Schulz iterations", least=1)
+    muon_scale: Literal["match_rms_adamw", "original"] = key("match_rms_adamw", "How Muon's rate follows the shape")
+    nora_eps: float = key(1e-10, "Smallest row norm that Nora divides by", above=0)
+    ema_decay: float = key(0.0, "Decay of a weight average, which validation then scores; 0 is none", least=0, below=1)
+
+
+@dataclass
+class ScheduleConfig:
+    name: Literal["constant", "cosine", "wsd", "sgdr"] = key("cosine", "The multiplier on every rate after warm-up")
+    warmup_ratio: float | None = key(0.05, "Warm-up as a share of the run", least=0, most=1)
+    warmup_steps: int | None = key(None, "Warm-up in steps; replaces `warmup_ratio`", least=0)
+    floor: float = key(0.0, "The final rate as a share of the peak", least=0, most=1)
+    cycle_length: int = key(1000, "sgdr: steps in the first cycle", least=1)
+    t_mult: float = key(2.0, "sgdr: each cycle is this many times the last", least=1)
+    stable_ratio: float = key(0.8, "wsd: share of the steps after warm-up spent at the peak", least=0, most=1)
+    stable_steps: int | None = key(None, "wsd: steps at the peak; null follows from the other two", least=0)
+    decay_steps: int | None = key(None, "wsd: steps of decay; null is the rest of the run", least=1)
+    decay_shape: Literal["linear", "square"] = key("linear", "wsd: 1 - p, or its square")
+
+
+@dataclass
+class LossConfig:
+    label_smoothing: float = key(0.0, "pretrain, sft: never applied in validation", least=0, below=1)
+    neftune_alpha: float = key(0.0, "pretrain, sft: scale of the noise added to embeddings in training", least=0)
+    dpo_beta: float = key(0.1, "dpo: how sharply the margin over the reference counts", above=0)
+    kl_weight: float = key(0.01, "grpo: weight of the KL to the reference", least=0)
+    clip: float = key(0.2, "grpo: how far the probability ratio may move from 1", above=0)
+
+
+@dataclass
+class Reward:
+    function: str = key("numeric_answer", "file.py:function, module:function, or a name in rewards.py")
+    name: str | None = key(None, "Its name in logs; null is the function's")
+    weight: float = key(1.0, "Its weight in the sum")
+    args: dict[str, Any] = key({}, "Extra keyword arguments, or those of a factory that returns the function")
+
+
+@dataclass
+class RolloutConfig:
+    rewards: list[Reward] = key([Reward()], "What scores a completion")
+    group_size: int = key(4, "Completions sampled for each prompt", least=2)
+    max_tokens: int = key(64, "Longest completion", least=1)
+    temperature: float = key(0.7, "Of sampling, and of the log-probs in GRPO's ratio", above=0)
+    top_k: int = key(0, "Sample among the k likeliest tokens; 0 is off", least=0)
+    top_p: float = key(0.9, "Sample among the likeliest tokens that hold this much probability", above=0, most=1)
+    interval: int = key(1, "Optimizer steps between fresh rollouts", least=1)
+    chunk_size: int | Literal["auto"] = key("auto", "Completions that one process generates at once", least=1)
+    skip_cut_off: bool = key(False, "Leave completions that reached max_tokens out of the loss")
+
+
+@dataclass
+class LoraConfig:
+    rank: int = key(0, "Rank of the adapters; 0 trains every weight", least=0)
+    alpha: float = key(16.0, "The adapters' output is scaled by alpha / rank", above=0)
+    targets: list[str] | None = key(None, "Linear layers to adapt, such as [query, value]; null is all in the blocks")
+
+
+@dataclass
+class LogConfig:
+    out_dir: str = key("runs", "The folder that holds run folders")
+    interval: int = key(10, "Steps between rows of metrics.csv", least=1)
+    metrics: list[str] | None = key(None, "Patterns, such as val_*, for the columns beyond the basic ones; null is all")
+    trackers: list[Literal["wandb", "tensorboard"]] = key([], "Where else metrics go")
+    project: str = key("flatlm", "The wandb project")
+    grad_norms: bool = key(False, "Log each parameter's gradient norm, and name those that have none")
+    spike_factor: float = key(10.0, "Warn of a gradient norm this many times its running mean", above=1)
+    sample_interval: int | None = key(None, "Steps between samples; null is at each validation, 0 never", least=0)
+    sample_prompt: str | None = key(None, "What samples continue; null is taken from the data")
+    sample_tokens: int = key(100, "Length of a sample", least=1)
+    plot: bool = key(True, "Draw loss.png when the run ends")
+
+
+@dataclass
+class EvalConfig:
+    interval: int = key(250, "Steps between validations; 0 is only at the end", least=0)
+    interval_epochs: float | None = key(None, "Epochs between validations; replaces `interval`", above=0)
+    max_batches: int | None = key(None, "Most batches of train.batch_size from each source; null is all", least=1)
+    patience: int | None = key(None, "Stop after this many validations without improvement", least=1)
+    min_delta: float = key(0.0, "The least improvement that resets the patience", least=0)
+
+
+@dataclass
+class CheckpointConfig:
+    interval: int = key(1000, "Steps between checkpoints; 0 is only at the end", least=0)
+    interval_epochs: float | None = key(None, "Epochs between checkpoints; replaces `interval`", above=0)
+    keep: int = key(5, "How many of the newest to keep, besides the best and the milestones", least=1)
+    milestones: list[int] = key([], "Steps that are saved and never deleted", least=1)
+
+
+@dataclass
+class Config:
+    objective: Literal["pretrain", "sft", "dpo", "grpo", "online_grpo", "online_dpo"] = key("pretrain", "The loss")
+    seed: int = key(0, "Decides initial weights, data order, dropout and sampling", least=0, below=2**63)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+
+    def __post_init__(self) -> None:
+        self.name = "run"  # the default run name: the file that this came from
+        self.notice = ""  # said at the start of the run and at its end
+        self.given: set[str] = set()  # keys that were written out, and so may conflict with model.init_from
+
+
+# Setting one key of a group unsets the others.
+ALTERNATIVES = [
+    ("data.path", "data.sources"),
+    ("data.val_fraction", "data.val_path", "data.val_sources"),
+    ("train.max_steps", "train.max_tokens", "train.epochs"),
+    ("schedule.warmup_ratio", "schedule.warmup_steps"),
+]
+
+
+def check_combinations(config: Config) -> None:
+    """Refuse settings that are each valid but do not go together."""
+    model, data, train = config.model, config.data, config.train
+    if not (data.path or data.sources):
+        raise UserError("there is no data: set data.path or data.sources")
+    if not all(source.path for source in (data.sources or []) + (data.val_sources or [])):
+        raise UserError("every entry of data.sources and data.val_sources needs a path")
+    if not (train.max_steps or train.max_tokens or train.epochs):
+        raise UserError("there is no budget: set train.max_steps, train.max_tokens or train.epochs")
+    if config.optim.betas is not None and len(config.optim.betas) != 2:
+        raise UserError("optim.betas takes two numbers, such as [0.9, 0.95]")
+    if data.stride and data.layout != "windows":
+        raise UserError("data.stride needs data.layout=windows")
+    if config.objective != "pretrain" and (data.layout != "packed" or data.document_attention):
+        raise UserError("data.layout and data.document_attention apply only to objective=pretrain: remove them")
+    if config.lora.rank and not model.init_from:
+        raise UserError("lora.rank adapts a trained model: set model.init_from")
+    if not config.rollout.rewards:
+        raise UserError("rollout.rewards is empty: name at least one function")
+    if config.eval.patience and not (data.val_fraction or data.val_path or data.val_sources):
+        raise UserError("eval.patience needs validation data: set data.val_fraction or data.val_path")
+    if model.init_from:
+        return  # the checkpoint decides the shape
+    if not model.head_dim and model.d_model % model.n_heads:
+        raise UserError(f"model.d_model ({model.d_model}) must be a multiple of model.n_heads ({model.n_heads})")
+    if model.n_heads % model.kv_heads:
+        raise UserError(f"model.n_heads ({model.n_heads}) must be a multiple of model.n_kv_heads ({model.kv_heads})")
+    if model.positions == "rotary" and model.d_head % 2:
+        raise UserError(f"rotary positions need an even head width, not {model.d_head}: change model.d_model")

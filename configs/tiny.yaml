@@ -1,0 +1,16 @@
+# What `python train.py` runs: about a minute on two cores, with no download.
+# The model is the default one in config.py (3 layers of width 128, reading bytes), so any key can be overridden.
+data:
+  path: builtin:python
+train:
+  max_steps: 600
+  batch_size: 16
+optim:
+  name: muon
+  lr: 0.01
+schedule:
+  name: wsd
+  stable_ratio: 0.3
+eval:
+  interval: 200
+  max_batches: 20

@@ -1,0 +1,97 @@
+"""What a command says to its user, and how it ends. Imports nothing slow, so mistakes are answered at once."""
+
+import contextlib
+import difflib
+import io
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+listeners: list[Callable[[str], object]] = []  # each hears all that is said; the run's train.log is one
+_silent = False
+
+
+class UserError(Exception):
+    """A mistake that the user can fix. The message names the file, line or key, and the fix."""
+
+
+class RunError(Exception):
+    """A run cannot go on: it diverged, or ran out of memory or disk. One message, and exit status 1."""
+
+
+class UnreachableError(UserError):
+    """Remote data could not be opened at the start of a run."""
+
+    def __init__(self, path: str, cause: BaseException) -> None:
+        super().__init__(
+            f"cannot open {path} ({first_line(cause)}). Check the name, the network and your login, or train on "
+            "local files with --set data.path=FILE data.val_fraction=0.05"
+        )
+        self.path = path
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(options), n=1, cutoff=0)
+    return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
+def is_heard() -> bool:
+    """Only the main process talks."""
+    return not _silent and os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str, *, error: bool = False) -> None:
+    for listener in listeners:
+        listener(text)
+    if is_heard():
+        clear_bar = "\r\033[K" if sys.stderr.isatty() and sys.stdout.isatty() else ""
+        print(clear_bar + text, file=sys.stderr if error else sys.stdout, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", error=True)
+
+
+def table(rows: Iterable[Iterable[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file in one step, so that a crash leaves the old text or the new, never half of either."""
+    aside = path.with_name(f".{path.name}.{os.getpid()}")
+    aside.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    aside.replace(path)
+
+
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+    global _silent
+    before, _silent = _silent, True
+    try:
+        yield
+    finally:
+        _silent = before
+
+
+@contextlib.contextmanager
+def command() -> Iterator[None]:
+    """Wraps a command: a user's mistake becomes one message and exit status 2."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a sample must not crash an ASCII terminal
+    try:
+        yield
+    except (UserError, PermissionError, NotADirectoryError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except RunError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("interrupted")

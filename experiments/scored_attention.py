@@ -1,0 +1,42 @@
+"""Scored attention: the worked example of a fork. docs/forking.md walks through it.
+
+Five learned scalars a layer reshape the logit of query i on key j:
+
+    novelty * q_i.k_j / sqrt(d) + retention * r_j + payoff * q_i.v_j / sqrt(d)
+        - decay * (i - j) - fatigue * max(0, cos(k_j, k_(j-1)))
+
+They start at (1, 0, 0, 0, 0), which is ordinary attention. r_j is a learned direction in each head applied to token
+j's value, so the key/value cache holds all that is needed.
+"""
+
+import torch
+import torch.nn.functional as F
+from einops import einsum, repeat
+from torch import Tensor, nn
+
+import ops
+from config import ModelConfig
+from model import Attention
+
+
+class ScoredAttention(Attention):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        # Any parameter with one element is logged and plotted at each validation.
+        self.novelty = nn.Parameter(torch.ones(1))
+        self.retention, self.payoff, self.decay, self.fatigue = (nn.Parameter(torch.zeros(1)) for _ in range(4))
+        # Flat, so that it is neither decayed nor given to Muon. Not random, so that every other weight gets the same
+        # draw as in the ordinary model, and an ablation compares like with like.
+        self.direction = nn.Parameter(torch.full((config.n_heads * config.d_head,), config.d_head**-0.5))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, visible: ops.Visible) -> Tensor:
+        k, v = (repeat(x, "b h t d -> b (h copies) t d", copies=q.shape[1] // k.shape[1]) for x in (k, v))
+        seen = ops.as_mask(visible, q, k)
+        j = torch.arange(k.shape[2], device=q.device)
+        i = j[-q.shape[2] :, None]
+        kept = einsum(v, self.direction.view(q.shape[1], -1).type_as(v), "b h t d, h d -> b h t")[:, :, None]
+        repeated = F.cosine_similarity(k, k.roll(1, dims=2), dim=-1).relu()[:, :, None]
+        has_previous = F.pad(seen, (1, -1))  # a sequence's first token has no key before it
+        bias = self.retention * kept - self.decay * (i - j) - self.fatigue * repeated * has_previous
+        keys = (self.novelty * k + self.payoff * v).type_as(q)
+        return super().attend(q, keys, v, bias.masked_fill(~seen, -torch.inf).type_as(q))

@@ -1,0 +1,263 @@
+"""Fast paths, each beside the plain twin that defines it. `with plain():` runs the twins; check.py compares the two.
+
+The one that matters most is the head: with a large vocabulary it is over half of a small model's arithmetic, and its
+logits would be most of the memory. Here they exist only a chunk at a time.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import hardware
+
+IGNORE = -100  # a target that is not scored
+fast = True
+
+
+@contextlib.contextmanager
+def plain(on: bool = True) -> Iterator[None]:
+    global fast
+    before, fast = fast, fast and not on
+    try:
+        yield
+    finally:
+        fast = before
+
+
+def compile_blocks(model: Any, mode: str) -> None:
+    """Blocks share one compiled graph, and names in the state dict do not change. Evaluation stays eager."""
+
+    def compiled_when_training(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        compiled = torch.compile(forward, mode=mode, fullgraph=True)
+        return lambda *args: compiled(*args) if torch.is_grad_enabled() else forward(*args)
+
+    model.compiled = True
+    for block in model.blocks:
+        block.forward = compiled_when_training(block.forward)
+
+
+# Matrix products. On AMD processors torch's default library, MKL, leaves AVX-512 unused and multiplies a few rows
+# by a large matrix at half speed. oneDNN, which torch also ships, does neither.
+
+_ONEDNN = hardware.cpu_info().get("vendor_id") == "AuthenticAMD" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_ONEDNN_ALWAYS = "avx512f" in hardware.cpu_info().get("flags", "")
+
+
+def _onednn_pays(x: Tensor, weight: Tensor) -> bool:
+    if not (fast and _ONEDNN and x.is_cpu and x.dtype == weight.dtype == torch.float32):
+        return False
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or weight.numel() < 2**16:
+        return False
+    return _ONEDNN_ALWAYS or (not torch.is_grad_enabled() and x.numel() <= 64 * x.shape[-1])
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.flatten(0, -2)
+        return (
+            _onednn(grad, weight.T) if needs[0] else None,
+            _onednn(rows.T, x.flatten(0, -2).T) if needs[1] else None,
+            rows.sum(0) if needs[2] else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _onednn_pays(x, weight):
+        return F.linear(x, weight, bias)
+    return _OneDnnLinear.apply(x, weight, bias) if torch.is_grad_enabled() else _onednn(x, weight, bias)
+
+
+# Attention. What a query may see is None (all earlier keys), a boolean mask (batch, 1, queries, keys), a tuple with
+# the lengths of documents laid end to end, or flex attention's block mask.
+
+Visible = Any
+
+
+def document_positions(lengths: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
+    return torch.cat([torch.arange(n) for n in lengths]).view(rows, -1).to(device, non_blocking=True)
+
+
+def document_mask(positions: Tensor) -> Tensor:
+    index = torch.arange(positions.shape[1], device=positions.device)
+    return ((index <= index[:, None]) & (index >= (index - positions)[..., None]))[:, None]
+
+
+def within_documents(lengths: tuple[int, ...], positions: Tensor, compiled: bool) -> Visible:
+    """Attention that stays inside each document, in the form that is fastest here."""
+    if fast and not compiled:
+        return lengths  # as Python numbers they would recompile every batch
+    return block_mask(positions) if fast and positions.is_cuda else document_mask(positions)
+
+
+def block_mask(positions: Tensor) -> Visible:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= query - positions[row, query])
+
+    rows, width = positions.shape
+    return create_block_mask(sees, rows, None, width, width, device=positions.device)
+
+
+def as_mask(visible: Visible, q: Tensor, k: Tensor) -> Tensor:
+    """Any of the forms as a boolean mask, for attention that is written out in full."""
+    rows, queries, keys = q.shape[0], q.shape[2], k.shape[2]
+    if visible is None:
+        return torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    if isinstance(visible, Tensor):
+        return visible
+    if isinstance(visible, tuple):
+        return document_mask(document_positions(visible, rows, q.device))
+    from torch.nn.attention.flex_attention import create_mask
+
+    return create_mask(visible.mask_mod, rows, 1, queries, keys, q.device)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, visible: Visible, dropout: float = 0.0) -> Tensor:
+    """q, k and v are (batch, heads, time, width); k and v may have fewer heads."""
+    grouped = q.shape[1] != k.shape[1]
+    if visible is None or isinstance(visible, Tensor):
+        causal = visible is None and q.shape[2] > 1
+        return F.scaled_dot_product_attention(q, k, v, visible, dropout, is_causal=causal, enable_gqa=grouped)
+    if isinstance(visible, tuple):  # one causal call a document: the flash kernel, and no work on masked pairs
+        documents = (x.transpose(1, 2).flatten(0, 1)[None].split(list(visible), dim=1) for x in (q, k, v))
+        outputs = [
+            attention(dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), None, dropout).transpose(1, 2)
+            for dq, dk, dv in zip(*documents, strict=True)
+        ]
+        return torch.cat(outputs, dim=1).view(q.shape[0], q.shape[2], q.shape[1], -1).transpose(1, 2)
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return flex_attention(q, k, v, block_mask=visible, enable_gqa=grouped)  # type: ignore[return-value]
+
+
+# The head and the loss.
+
+
+def log_probs(
+    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, entropy: bool
+) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability (0 if ignored) or, given weights, their weighted sum; and entropies if asked."""
+    scored = targets != IGNORE
+    if not fast:
+        logp = F.linear(hidden, head).float().log_softmax(-1)
+        picked = -F.cross_entropy(logp.flatten(0, 1), targets.flatten(), reduction="none", label_smoothing=smoothing)
+        picked, entropies = picked.view_as(targets), -(logp.exp() * logp).sum(-1).detach() * scored
+        return picked if weights is None else (picked * weights).sum(), entropies
+    # Prompts and padding need no logits. Finding them would make a GPU wait for the host, so there they are masked.
+    rows = scored.flatten().nonzero()[:, 0] if hidden.is_cpu else torch.arange(targets.numel(), device=hidden.device)
+    inputs = (hidden.flatten(0, 1).index_select(0, rows), head, targets.flatten()[rows].clamp(min=0))
+    if weights is not None and torch.is_grad_enabled():
+        return _WeightedSum.apply(*inputs, (weights * scored).flatten()[rows], smoothing), torch.empty(0)
+    blank = torch.zeros(targets.numel(), device=hidden.device)
+    picked, entropies = (
+        blank.index_copy(0, rows, values).view_as(targets) * scored
+        for values in _PerToken.apply(*inputs, smoothing, entropy)
+    )
+    return picked if weights is None else (picked * weights).sum(), entropies
+
+
+def _compute_dtype(head: Tensor) -> torch.dtype:
+    device = head.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+
+
+def _chunked_head(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    smoothing: float,
+    dtype: torch.dtype,
+    weights: Tensor | None = None,
+    train_head: bool = False,
+    entropy: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Log-probs and entropies and, given weights, the gradients of the weighted sum for `hidden` and `head`."""
+    count, vocab, device = len(hidden), len(head), hidden.device
+    # A chunk is as tall as a fast matmul needs. On a CPU, its softmax runs in slices that stay in the cache.
+    chunk = max(256, (2**25 if hidden.is_cpu else 2**28) // vocab)
+    sliver = max(1, 2**20 // vocab) if hidden.is_cpu else chunk
+    picked, entropies = torch.zeros(count, device=device), torch.zeros(count, device=device)
+    d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+    d_head = torch.zeros(head.shape if train_head else 0, device=device)
+    with torch.autocast(device.type, enabled=False):
+        hidden, head = hidden.to(dtype), head.to(dtype)
+        onednn = _onednn_pays(hidden, head)
+        buffer = hidden.new_empty(0 if onednn else min(chunk, count), vocab)
+        for start in range(0, count, chunk):
+            rows = slice(start, start + chunk)
+            x = hidden[rows]
+            logits = _onednn(x, head) if onednn else torch.mm(x, head.T, out=buffer[: len(x)])
+            slices = (part.split(sliver) for part in (logits, targets[rows, None], picked[rows], entropies[rows]))
+            for part, target, part_picked, part_entropy in zip(*slices, strict=True):
+                logp = part.log_softmax(-1, dtype=torch.float32)
+                chosen = logp.gather(1, target)
+                part_picked.copy_(chosen[:, 0].lerp(logp.mean(1), smoothing) if smoothing else chosen[:, 0])
+                if entropy:
+                    part_entropy.copy_(-(logp.exp() * logp).sum(1))
+                if weights is not None:  # the logits become their own gradient: softmax minus the target
+                    torch.exp(logp, out=part).scatter_(1, target, (chosen.expm1() + smoothing).to(dtype))
+                    if smoothing:
+                        part.sub_(smoothing / vocab)
+            if weights is not None:
+                scale = -weights[rows, None].float()  # applied to the narrow factors, not to the logits
+                d_hidden[rows] = linear(logits, head.T) * scale
+                if train_head and onednn:
+                    d_head += _onednn((x * scale).T, logits.T).T
+                elif train_head and dtype == torch.float32:
+                    d_head.addmm_(logits.T, x * scale)
+                elif train_head:
+                    d_head += logits.T @ (x * scale).to(dtype)
+    return picked, entropies, d_hidden, d_head
+
+
+class _WeightedSum(torch.autograd.Function):
+    """Makes the gradients in the forward pass, while the logits exist. Backward only scales them, in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, smoothing: float) -> Tensor:
+        dtype, train_head = _compute_dtype(head), ctx.needs_input_grad[1]
+        picked, _, *gradients = _chunked_head(hidden, head, targets, smoothing, dtype, weights, train_head)
+        ctx.save_for_backward(*gradients)
+        return (picked * weights).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, d_head = ctx.saved_tensors
+        return d_hidden * grad, d_head * grad if ctx.needs_input_grad[1] else None, None, None, None
+
+
+class _PerToken(torch.autograd.Function):
+    """Keeps no logits: backward computes them again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, smoothing: float, entropy: bool) -> Any:
+        ctx.save_for_backward(hidden, head, targets)
+        ctx.settings = smoothing, _compute_dtype(head)
+        picked, entropies, _, _ = _chunked_head(hidden, head, targets, *ctx.settings, entropy=entropy)
+        ctx.mark_non_differentiable(entropies)
+        return picked, entropies
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, head, targets), (smoothing, dtype), train_head = (
+            ctx.saved_tensors,
+            ctx.settings,
+            ctx.needs_input_grad[1],
+        )
+        *_outputs, d_hidden, d_head = _chunked_head(hidden, head, targets, smoothing, dtype, grad, train_head)
+        return d_hidden, d_head if train_head else None, None, None, None

@@ -1,0 +1,207 @@
+"""Optimizers, the weight average and the schedules.
+
+One optimizer with a rule for each group, because engines expect a single one. The average is part of its state, so
+it is sharded, saved and restored with the rest.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim.adamw import adamw as torch_adamw
+
+from config import OptimConfig, ScheduleConfig
+
+Group = dict[str, Any]
+States = list[dict[str, Any]]
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # FSDP2's DTensor, without the cost of importing it
+
+
+def local(tensor: Any) -> Tensor:
+    """This process's rows."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def my_rows(full: Tensor, like: Any) -> Tensor:
+    if not is_sharded(like):
+        return full
+    mesh = like.device_mesh
+    start = math.ceil(len(full) / mesh.size()) * mesh.get_local_rank()
+    return full[start : start + len(like.to_local())]
+
+
+def adamw(params: list[Tensor], states: States, group: Group, config: OptimConfig) -> None:
+    beta1, beta2 = config.betas or (0.9, 0.95)
+    torch_adamw(
+        [local(p) for p in params],
+        [local(p.grad) for p in params],
+        [local(state["exp_avg"]) for state in states],
+        [local(state["exp_avg_sq"]) for state in states],
+        [],
+        list(torch.tensor([state["step"] for state in states], dtype=torch.float32, device=params[0].device)),
+        fused=True,
+        amsgrad=False,
+        maximize=False,
+        beta1=beta1,
+        beta2=beta2,
+        lr=group["lr"],
+        weight_decay=group["weight_decay"],
+        eps=config.eps,
+    )
+
+
+def nadamw(params: list[Tensor], states: States, group: Group, config: OptimConfig) -> None:
+    beta1, beta2 = config.betas or (0.9, 0.999)
+    for p, state in zip(params, states, strict=True):
+        t, grad = state["step"] + 1, local(p.grad)
+        mean = local(state["exp_avg"]).lerp_(grad, 1 - beta1)
+        square = local(state["exp_avg_sq"]).lerp_(grad * grad, 1 - beta2)
+        root = (square / (1 - beta2**t)).sqrt_().add_(config.eps)
+        local(p).mul_(1 - group["lr"] * group["weight_decay"])
+        local(p).addcdiv_(grad.lerp(mean, beta1), root, value=-group["lr"] / (1 - beta1**t))
+
+
+def with_momentum(p: Any, state: dict[str, Any], config: OptimConfig) -> Tensor:
+    momentum = state["momentum"].lerp_(p.grad, 1 - config.momentum)
+    lookahead = config.momentum if config.lookahead is None else config.lookahead
+    return p.grad.lerp(momentum, lookahead) if config.nesterov else momentum
+
+
+def orthogonalize(x: Tensor, steps: int) -> Tensor:
+    """Newton-Schulz on a stack of wide matrices: pushes every singular value towards 1."""
+    a, b, c = 3.4445, -4.7750, 2.0315
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def muon(params: list[Tensor], states: States, group: Group, config: OptimConfig) -> None:
+    alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for index, p in enumerate(params):
+        alike[tuple(p.shape)].append(index)
+    for (rows, columns), indices in alike.items():
+        original = config.muon_scale == "original"
+        rate = group["lr"] * (math.sqrt(max(1, rows / columns)) if original else 0.2 * math.sqrt(max(rows, columns)))
+        size = max(1, 2**26 // (rows * columns))  # equal shapes iterate together, up to a bound on the memory
+        for batch in (indices[start : start + size] for start in range(0, len(indices), size)):
+            x = torch.stack([whole(with_momentum(params[i], states[i], config)) for i in batch]).to(group["dtype"])
+            x = orthogonalize(x.mT, config.ns_steps).mT if rows > columns else orthogonalize(x, config.ns_steps)
+            for i, update in zip(batch, x, strict=True):
+                local(params[i]).mul_(1 - group["lr"] * group["weight_decay"]).sub_(
+                    my_rows(update, params[i]), alpha=rate
+                )
+
+
+def nora(params: list[Tensor], states: States, group: Group, config: OptimConfig) -> None:
+    for p, state in zip(params, states, strict=True):  # row by row, so a shard needs nothing from the others
+        weight, update = local(p), local(with_momentum(p, state, config))
+        along = F.normalize(weight, dim=1, eps=config.nora_eps)
+        across = F.normalize(update - (update * along).sum(1, keepdim=True) * along, dim=1, eps=config.nora_eps)
+        weight.mul_(1 - group["lr"] * group["weight_decay"])
+        weight.sub_(across, alpha=group["lr"] * math.sqrt(max(1, p.shape[0] / p.shape[1])))
+
+
+# Each rule's update, and the tensors that it keeps for every parameter.
+RULES: dict[str, tuple[Callable[[list[Tensor], States, Group, OptimConfig], None], list[str]]] = {
+    "adamw": (adamw, ["exp_avg", "exp_avg_sq"]),
+    "nadamw": (nadamw, ["exp_avg", "exp_avg_sq"]),
+    "muon": (muon, ["momentum"]),
+    "nora": (nora, ["momentum"]),
+}
+# For each optim.name: the rule for the blocks' matrices, and the rule for everything else.
+OPTIMIZERS = {
+    "adamw": ("adamw", "adamw"),
+    "nadamw": ("nadamw", "nadamw"),
+    "muon": ("muon", "adamw"),
+    "nora_nadamw": ("nora", "nadamw"),
+}
+
+
+def parameter_groups(named: Iterable[tuple[str, nn.Parameter]], config: OptimConfig) -> list[Group]:
+    matrix_rule, rule = OPTIMIZERS[config.name]
+    matrix_lr, matrix_decay = (5e-3, 0.0) if matrix_rule == "nora" else (config.lr, config.weight_decay)
+    if config.matrix_lr is not None:
+        matrix_lr = config.matrix_lr
+    if config.matrix_weight_decay is not None:
+        matrix_decay = config.matrix_weight_decay
+    groups: list[Group] = [
+        {"role": "block matrices", "rule": matrix_rule, "peak_lr": matrix_lr, "weight_decay": matrix_decay},
+        {"role": "embeddings and head", "rule": rule, "peak_lr": config.lr, "weight_decay": config.weight_decay},
+        {"role": "norms, biases and scalars", "rule": rule, "peak_lr": config.lr, "weight_decay": 0.0},
+    ]
+    for name, p in named:
+        dimensions = len(getattr(p, "ds_shape", p.shape))  # ZeRO-3 leaves a parameter empty between uses
+        if p.requires_grad:
+            group = groups[2 if dimensions < 2 else 0 if name.startswith("blocks.") and dimensions == 2 else 1]
+            group.setdefault("params", []).append(p)
+    return [group | {"lr": group["peak_lr"]} for group in groups if "params" in group]
+
+
+class Optimizer(torch.optim.Optimizer):
+    def __init__(self, model: nn.Module, config: OptimConfig, dtype: torch.dtype = torch.float32) -> None:
+        """`dtype` is that of Muon's iteration."""
+        super().__init__(parameter_groups(model.named_parameters(), config), {"dtype": dtype})
+        self.config = config
+
+    def state_names(self, group: Group) -> list[str]:
+        return RULES[group["rule"]][1] + ["average"] * (self.config.ema_decay > 0)
+
+    def state_of(self, p: Tensor, group: Group) -> dict[str, Any]:
+        if "step" not in self.state[p]:
+            self.state[p] |= {"step": 0} | {name: torch.zeros_like(p) for name in self.state_names(group)}
+            if self.config.ema_decay:
+                self.state[p]["average"].copy_(p.detach())
+        return self.state[p]
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            params = [p for p in group["params"] if p.grad is not None]
+            states = [self.state_of(p, group) for p in params]
+            if params:
+                RULES[group["rule"]][0](params, states, group, self.config)
+            for p, state in zip(params, states, strict=True):
+                if self.config.ema_decay:  # it forgets fast at first, or a short run would validate its initial weights
+                    decay = min(self.config.ema_decay, (1 + state["step"]) / (10 + state["step"]))
+                    local(state["average"]).lerp_(local(p), 1 - decay)
+                state["step"] += 1
+
+
+def warmup_steps(config: ScheduleConfig, total: int) -> int:
+    return round((config.warmup_ratio or 0) * total) if config.warmup_steps is None else config.warmup_steps
+
+
+def rate_multiplier(config: ScheduleConfig, t: int, total: int) -> float:
+    """For step t, counted from 0."""
+    warmup = warmup_steps(config, total)
+    if t < warmup:
+        return (t + 1) / warmup
+    done: float = t - warmup
+    length: float = max(1, total - warmup)
+    if config.name == "sgdr":
+        length = config.cycle_length
+        while done >= length:
+            done, length = done - length, length * config.t_mult
+    elif config.name == "wsd":
+        stable = length - config.decay_steps if config.decay_steps else round(config.stable_ratio * length)
+        stable = max(0, stable) if config.stable_steps is None else config.stable_steps
+        done, length = max(0, done - stable), config.decay_steps or max(1, length - stable)
+    progress = min(1.0, done / length)
+    if config.name == "constant":
+        return 1.0
+    if config.name == "wsd":
+        return config.floor + (1 - config.floor) * (1 - progress) ** (2 if config.decay_shape == "square" else 1)
+    return config.floor + (1 - config.floor) * (1 + math.cos(math.pi * progress)) / 2

@@ -1,0 +1,53 @@
+"""Fixed position encodings, computed from the positions when needed: no buffers to save, shard or outgrow."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from config import ModelConfig
+from console import UserError
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """Sines in the even channels and cosines in the odd, as in the original transformer."""
+    angles = positions[..., None] * 10000.0 ** (-torch.arange(0, width, 2, device=positions.device) / width)
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)[..., :width]
+
+
+def rotary_frequencies(config: ModelConfig, device: torch.device) -> tuple[Tensor, float]:
+    """Radians per token for each pair of channels, and a factor on queries and keys."""
+    width, scaling = config.d_head, config.rope_scaling or {}
+    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, width, 2, device=device) / width)
+    kind, factor = scaling.get("rope_type", "default"), scaling.get("factor", 1.0)
+    trained = scaling.get("original_max_position_embeddings", config.context)
+    if kind in ("default", "linear"):
+        return frequencies / factor, 1.0
+    # The other two slow down only the channels that turn few times within the window that the model was trained on.
+    if kind == "llama3":
+        low, high = scaling.get("low_freq_factor", 1.0), scaling.get("high_freq_factor", 4.0)
+        kept = ((trained * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+        return torch.lerp(frequencies / factor, frequencies, kept), 1.0
+    if kind == "yarn" and scaling.get("truncate", True) and not scaling.get("mscale"):
+        fast, slow = (
+            width * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(config.rope_theta))
+            for turns in (scaling.get("beta_fast") or 32, scaling.get("beta_slow") or 1)
+        )
+        first, last = max(math.floor(fast), 0), min(math.ceil(slow), width - 1)
+        slowed = ((torch.arange(width // 2, device=device) - first) / max(last - first, 1e-3)).clamp(0, 1)
+        gain = scaling.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
+        return torch.lerp(frequencies, frequencies / factor, slowed), gain
+    raise UserError(f"model.rope_scaling {scaling} is not supported: rope_type must be linear, llama3 or plain yarn")
+
+
+def rotation(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
+    """Cosines and signed sines for `rotate`, each (batch, time, 1, head width)."""
+    frequencies, gain = rotary_frequencies(config, positions.device)
+    angles = positions[..., None, None] * frequencies
+    cos, sin = gain * angles.cos(), gain * angles.sin()
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn channel i together with channel i + half, as Transformers does."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)

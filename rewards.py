@@ -1,0 +1,123 @@
+"""Reward functions: those that ship, and how any is found and called.
+
+A reward takes `prompts`, `completions`, `completion_ids` and the rows' other columns, each a list, as in TRL. For a
+chat, prompts and completions are lists of messages. It returns one number a completion, or None where it does not apply.
+"""
+
+import functools
+import importlib
+import inspect
+import math
+import re
+import runpy
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from config import Reward
+from console import UserError, first_line, suggest
+
+NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+
+
+def text_of(value: Any) -> str:
+    return value if isinstance(value, str) else value[-1]["content"]
+
+
+def final_number(text: str) -> Decimal | None:
+    """The number after the last ####, or else the last number."""
+    numbers = NUMBER.findall(text.rpartition("####")[2])
+    return Decimal(numbers[0 if "####" in text else -1].replace(",", "")) if numbers else None
+
+
+def numeric_answer(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
+    """1 if the completion's final number is that of the row's `answer`."""
+    pairs = zip(completions, (final_number(str(a)) for a in answer), strict=True)
+    return [None if right is None else float(final_number(text_of(completion)) == right) for completion, right in pairs]
+
+
+def regex(completions: list[Any], pattern: str, **_: Any) -> list[float]:
+    """1 if `pattern` is found in the completion."""
+    return [float(re.search(pattern, text_of(completion), re.DOTALL) is not None) for completion in completions]
+
+
+def length(completion_ids: list[list[int]], target: int = 0, **_: Any) -> list[float]:
+    """Minus the distance, in tokens, from the `target` length."""
+    return [-float(abs(len(ids) - target)) for ids in completion_ids]
+
+
+def classifier(model: str, label: str | None = None, with_prompt: bool = True) -> Callable[..., list[float]]:
+    """A Transformers sequence classifier: the probability of `label` (the last), or its score if it has one output."""
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    from hardware import default_device
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(model, truncation_side="left")
+    judge = AutoModelForSequenceClassification.from_pretrained(model, use_safetensors=True).to(default_device()).eval()
+    labels = {name: index for index, name in judge.config.id2label.items()}
+    if label is not None and label not in labels:
+        raise UserError(f"{model} has no label {label}, only: {', '.join(labels)}")
+    size = 32 if tokenizer.pad_token and judge.config.pad_token_id is not None else 1
+
+    def whole_text(prompt: Any, completion: Any) -> str:
+        if with_prompt and not isinstance(prompt, str) and tokenizer.chat_template:
+            return tokenizer.apply_chat_template(prompt + completion, tokenize=False).removeprefix(
+                tokenizer.bos_token or ""
+            )
+        return (text_of(prompt) + "\n" * (not isinstance(prompt, str))) * with_prompt + text_of(completion)
+
+    @torch.no_grad()
+    def score(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+        texts, scores = list(map(whole_text, prompts, completions)), []
+        for start in range(0, len(texts), size):
+            inputs = tokenizer(texts[start : start + size], padding=size > 1, truncation=True, return_tensors="pt")
+            logits = judge(**inputs.to(judge.device)).logits.float()
+            scores += (logits if len(labels) == 1 else logits.softmax(-1))[:, labels.get(label, -1)].tolist()
+        return scores
+
+    return score
+
+
+SHIPPED: dict[str, Callable[..., Any]] = {f.__name__: f for f in (numeric_answer, regex, length, classifier)}
+
+
+def find_function(where: str, name: str) -> Callable[..., Any]:
+    if where and not where.endswith(".py"):
+        return getattr(importlib.import_module(where), name)
+    found = runpy.run_path(str(Path(where).expanduser())) if where else SHIPPED
+    if name not in found:
+        raise UserError(f"there is no such function. {suggest(name, found)}")
+    return found[name]
+
+
+class RewardFunction:
+    """Loading one runs the user's code. That happens only for the config being trained, never for a checkpoint's."""
+
+    def __init__(self, config: Reward) -> None:
+        where, _, name = config.function.rpartition(":")
+        self.name, self.weight, self.label = config.name or name, config.weight, f"the reward {config.function}"
+        try:
+            function = find_function(where, name)
+            parameters = inspect.signature(function).parameters
+            takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values()) and not inspect.isclass(function)
+            is_reward = takes_all or {"prompts", "completions", "completion_ids"} & parameters.keys()
+            self.function = functools.partial(function, **config.args) if is_reward else function(**config.args)
+        except Exception as error:
+            raise UserError(f"cannot load {self.label} ({first_line(error)}). Check rollout.rewards") from None
+        self.fixed = set(config.args) if is_reward else set()
+
+    def __call__(self, **columns: list[Any]) -> list[float | None]:
+        parameters = inspect.signature(self.function).parameters
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        given = {k: v for k, v in columns.items() if (takes_all or k in parameters) and k not in self.fixed}
+        try:
+            values = [None if value is None else float(value) for value in self.function(**given)]
+        except Exception as error:
+            raise UserError(f"{self.label} failed ({first_line(error)}). It was given: {', '.join(given)}") from None
+        if len(values) != len(columns["completions"]):
+            raise UserError(f"{self.label} returned {len(values)} values for {len(columns['completions'])} completions")
+        if not all(value is None or math.isfinite(value) for value in values):
+            raise UserError(f"{self.label} returned NaN or infinity. Return None where it does not apply")
+        return values

@@ -1,0 +1,71 @@
+"""Prompts to scored completions, for the online objectives."""
+
+import dataclasses
+import math
+
+from config import Config
+from console import UserError
+from layouts import Example
+from rewards import RewardFunction
+from sampling import Sampler
+
+
+@dataclasses.dataclass
+class Group:
+    """A prompt's completions. Only lists and numbers, so that unused groups go into a checkpoint as JSON."""
+
+    prompt: list[int]
+    completions: list[list[int]]
+    logp: list[list[float]]  # under the policy that sampled them
+    cut_off: list[bool]  # reached max_tokens without stopping
+    scores: dict[str, list[float | None]]  # from each reward
+    rewards: list[float]  # their weighted sum
+
+
+class Rollouts:
+    def __init__(self, config: Config, sampler: Sampler, chunk_size: int) -> None:
+        self.config, self.chunk_size, settings = config.rollout, chunk_size, config.rollout
+        self.sampler = dataclasses.replace(
+            sampler, temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p
+        )
+        self.functions = [RewardFunction(reward) for reward in settings.rewards]
+        if len({function.name for function in self.functions}) < len(self.functions):
+            raise UserError("two of rollout.rewards have the same name. Give each a `name`")
+
+    def sample(self, prompts: list[list[int]], seeds: list[tuple[int, ...]]) -> list[tuple[list[int], list[float]]]:
+        """In chunks that fit. With sharded weights, a process that has run out keeps the others company."""
+        chunks = math.ceil(len(prompts) / self.chunk_size)
+        completions, size = [], math.ceil(len(prompts) / max(chunks, 1))
+        while self.sampler.anyone(len(completions) < len(prompts)):
+            part = slice(len(completions), len(completions) + size)
+            sampled = self.sampler.complete(prompts[part] or [[0]], self.config.max_tokens, seeds[part] or [0])
+            completions += sampled[: len(prompts[part])]
+        return completions
+
+    def __call__(self, examples: list[Example], seeds: list[tuple[int, ...]], size: int) -> list[Group]:
+        """`size` completions for each prompt. A prompt's seed decides them, not its process or its chunk."""
+        repeated = [example for example in examples for _ in range(size)]
+        sampled = self.sample([e.ids.tolist() for e in repeated], [(*seed, i) for seed in seeds for i in range(size)])
+        if not examples:
+            return []
+        ids, rows = [tokens for tokens, _ in sampled], [(example.note or {})["row"] for example in repeated]
+        prompts, texts = [row["prompt"] for row in rows], map(self.sampler.text, ids)
+        columns = {name: [row.get(name) for row in rows] for row in rows for name in row if name != "prompt"}
+        columns |= {"prompts": prompts, "completion_ids": ids}
+        columns["completions"] = [
+            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+            for prompt, text in zip(prompts, texts, strict=True)
+        ]
+        scores = {function.name: function(**columns) for function in self.functions}
+        rewards = [sum(f.weight * (scores[f.name][i] or 0.0) for f in self.functions) for i in range(len(ids))]
+        return [
+            Group(
+                prompt=repeated[part.start].ids.tolist(),
+                completions=ids[part],
+                logp=[logp for _, logp in sampled[part]],
+                cut_off=[tokens[-1] not in self.sampler.tokenizer.stop_ids for tokens in ids[part]],
+                scores={name: values[part] for name, values in scores.items()},
+                rewards=rewards[part],
+            )
+            for part in (slice(start, start + size) for start in range(0, len(ids), size))
+        ]

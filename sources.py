@@ -1,0 +1,210 @@
+"""A source to rows, wherever it lives: files, folders, globs, URLs, saved or hub datasets, and built-in data."""
+
+import dataclasses
+import glob
+import hashlib
+import http.client
+import json
+import os
+import re
+import shutil
+import sys
+import time
+import urllib.parse
+import urllib.request
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from builtin_data import BUILTIN
+from config import DataConfig, Source
+from console import UnreachableError, UserError, say, suggest
+from readers import READERS, Row, read_file, read_text, suffix
+from textfiles import open_bytes, sniff
+
+TOKEN_FILES = (".bin", ".npy")
+
+
+def paths(source: Source) -> list[str]:
+    return [source.path] if isinstance(source.path, str) else source.path
+
+
+def complete(sources: list[Source], data: DataConfig) -> list[Source]:
+    """Fill in what each source leaves to the data section, and give each a name of its own."""
+    completed: dict[str, Source] = {}
+    for number, source in enumerate(sources, 1):
+        name = source.name or Path(paths(source)[0].removeprefix("builtin:")).name.split(".")[0] or "data"
+        name = re.sub(r"[^\w-]", "_", name) + f"_{number}" * (name in completed)
+        columns = data.columns if source.columns is None else source.columns
+        completed[name] = dataclasses.replace(
+            source, name=name, text_field=source.text_field or data.text_field, columns=columns
+        )
+    return list(completed.values())
+
+
+def training_sources(data: DataConfig) -> list[Source]:
+    return complete([Source(data.path)] if data.path else data.sources or [], data)
+
+
+def validation_sources(data: DataConfig) -> list[Source]:
+    return complete([Source(data.val_path)] if data.val_path else data.val_sources or [], data)
+
+
+def cache_folder(data: DataConfig) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "flatlm")
+    return Path(data.cache_dir or os.environ.get("FLATLM_CACHE") or default).expanduser()
+
+
+def is_url(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def place(path: str) -> str:
+    """Which of builtin, url, local or hub a path is. One that can be none of them is an error."""
+    local = Path(path).expanduser()
+    if path.startswith("builtin:"):
+        if path.removeprefix("builtin:") not in BUILTIN:
+            raise UserError(f"there is no {path}. {suggest(path, [f'builtin:{name}' for name in BUILTIN])}")
+        return "builtin"
+    if is_url(path):
+        return "url"
+    if local.exists() or glob.glob(str(local), recursive=True):
+        return "local"
+    is_file_name = suffix(local) in (*READERS, *TOKEN_FILES)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not is_file_name and not local.parent.is_dir():
+        return "hub"
+    beside = map(str, local.parent.iterdir()) if local.parent.is_dir() else []
+    raise UserError(f"there is no file or folder {path}. {suggest(path, beside) or 'Check the path.'}")
+
+
+def walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if not path.is_dir() or path.name.startswith("."):
+            yield path
+        elif path.resolve() not in seen:
+            yield from walk(path, seen)
+
+
+def is_data(path: Path, text_counts: bool) -> bool:
+    reader = READERS.get(suffix(path), read_text)
+    if path.name.startswith(".") or not path.is_file():
+        return False
+    if reader is not read_text:
+        return True
+    with open_bytes(path) as file:
+        return text_counts and suffix(path) not in TOKEN_FILES and sniff(file.read(4096)) is not None
+
+
+def saved_dataset_files(folder: Path, split: str) -> list[Path] | None:
+    """The Arrow files of a folder written by `datasets`' save_to_disk."""
+    if (folder / "dataset_dict.json").exists():
+        if not (folder / split).is_dir():
+            splits = ", ".join(path.name for path in folder.iterdir() if path.is_dir())
+            raise UserError(f"{folder} has no split {split}. Set the source's `split` to one of: {splits}")
+        folder = folder / split
+    return sorted(folder.glob("*.arrow")) if (folder / "dataset_info.json").exists() else None
+
+
+def local_files(source: Source, text_counts: bool = True, quiet: bool = True) -> list[Path]:
+    files: list[Path] = []
+    for name in (name for name in paths(source) if place(name) == "local"):
+        path = Path(name).expanduser()
+        if path.is_file():
+            files.append(path)
+        elif saved := saved_dataset_files(path, source.split or "train"):
+            files += saved
+        else:
+            matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+            found = list(dict.fromkeys(f for m in matches for f in (walk(m, set()) if m.is_dir() else [m])))
+            kept = [f for f in found if is_data(f, text_counts)] or [f for f in found if suffix(f) in TOKEN_FILES]
+            if not kept:
+                raise UserError(f"{name} holds no data files that this objective can read. Check the path")
+            if (passed := sorted(set(found) - set(kept))) and not quiet:
+                examples = ", ".join(f.name for f in passed[:5])
+                say(f"{name}: passed over {len(passed)} hidden or non-text files, such as {examples}")
+            files += kept
+    return files
+
+
+def fingerprint(source: Source, text_counts: bool) -> list[Any]:
+    """What changes when the source's rows may have, found without reading them."""
+    settings = dataclasses.asdict(dataclasses.replace(source, name=None, weight=1.0))
+    files = [(str(path.resolve()), path.stat()) for path in local_files(source, text_counts)]
+    python = sys.version if "builtin:python" in paths(source) else None
+    return [settings, python, [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files]]
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def download(url: str, cache: Path, tries: int = 4) -> Path:
+    path = cache / "downloads" / digest(url) / (Path(urllib.parse.urlparse(url).path).name or "index.txt")
+    aside = path.with_name(f".{os.getpid()}")
+    for attempt in range(tries):
+        if path.exists():
+            break
+        try:
+            with urllib.request.urlopen(url, timeout=15) as response:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with aside.open("wb") as file:
+                    shutil.copyfileobj(response, file)
+                if response.length:
+                    raise ConnectionError("the download was cut short")
+                if response.headers.get_content_type() == "text/html" and suffix(path) not in (".html", ".htm"):
+                    raise UserError(f"{url} is a web page, not the file itself. Use the file's raw link")
+            aside.replace(path)
+        except (OSError, http.client.HTTPException) as error:
+            cut_off = isinstance(error, ConnectionError | http.client.HTTPException)
+            if attempt == tries - 1 or not (cut_off or getattr(error, "code", 0) in (429, 500, 502, 503, 504)):
+                raise UnreachableError(url, error) from None
+            time.sleep(0.5 * 2**attempt)
+    return path
+
+
+def load_dataset(source: Source) -> Any:
+    """The source as `datasets` opens it: a hub dataset, or files to stream."""
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(f"reading {source.path} needs `datasets`: pip install datasets") from None
+    # Left alone it waits for minutes before it reports a failure. streams.py does the retrying.
+    datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1
+    for wait in (name for name in dir(datasets.config) if name.endswith("RETRY_INTERVAL")):
+        setattr(datasets.config, wait, 0)
+    first, split = paths(source)[0], source.split or "train"
+    if place(first) == "hub":
+        return datasets.load_dataset(
+            first, source.subset, split=split, revision=source.revision, streaming=source.streaming
+        )
+    files = [name for name in paths(source) if is_url(name)] + [glob.escape(str(f)) for f in local_files(source)]
+    kind = suffix(Path(urllib.parse.urlparse(files[0]).path)) if files else ""
+    builders = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
+    if kind not in builders:
+        raise UserError(f"{first} cannot be streamed, only {', '.join(builders)} files: set `streaming: false`")
+    as_text = {"keep_default_na": False} if kind == ".csv" else {}
+    return datasets.load_dataset(builders[kind], data_files=files, split="train", streaming=True, **as_text)
+
+
+def numbered(rows: Iterable[dict[str, Any]], where: str, start: int = 0) -> Iterator[Row]:
+    return (Row(fields, f"{where}, row {number}") for number, fields in enumerate(rows, start + 1))
+
+
+def all_files(source: Source, cache: Path, text_counts: bool, quiet: bool = True) -> list[Path]:
+    return local_files(source, text_counts, quiet) + [download(url, cache) for url in paths(source) if is_url(url)]
+
+
+def read_rows(source: Source, wanted: Collection[str], cache: Path) -> Iterator[Row]:
+    for path in all_files(source, cache, str(source.text_field).lower() in wanted, quiet=False):
+        yield from read_file(path, source, wanted)
+    for name in paths(source):
+        if place(name) == "builtin":
+            yield from numbered(BUILTIN[name.removeprefix("builtin:")](source.split or "train"), name)
+        elif place(name) == "hub":
+            try:
+                yield from numbered(load_dataset(dataclasses.replace(source, path=name)), name)
+            except UserError:
+                raise
+            except Exception as error:  # `datasets` has no common class for its failures
+                raise UnreachableError(name, error) from None

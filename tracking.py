@@ -1,0 +1,172 @@
+"""The run folder's records: metrics.csv, train.log, samples.txt, plots, the progress bar, wandb and TensorBoard."""
+
+import contextlib
+import csv
+import fnmatch
+import io
+import json
+import netrc
+import os
+import re
+import sys
+import time
+import uuid
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+import console
+from config import Config
+from config_io import flatten
+from console import UserError, say, write_text
+
+COLUMNS = ["step", "loss", "val_loss", "lr", "grad_norm", "epoch", "tokens", "tokens_per_sec"]
+SHOWN = ("loss", "reward", "accuracy", "lr", "grad_norm", "tokens_per_sec")
+
+
+def read_metrics(folder: Path) -> list[dict[str, float]]:
+    """The rows of metrics.csv, without the cells that are empty or a last line that a kill cut short."""
+    path = folder / "metrics.csv"
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+    return [
+        {name: json.loads(cell) if cell.isdigit() else float(cell) for name, cell in row.items() if cell}
+        for row in csv.DictReader(lines)
+    ]
+
+
+def append(path: Path, text: str) -> None:
+    with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        file.write(text)
+
+
+def check_trackers(config: Config) -> None:
+    for name in config.log.trackers:
+        if not find_spec(name):
+            raise UserError(f"log.trackers names {name}, which is not installed: pip install {name}")
+
+
+def has_wandb_login() -> bool:
+    with contextlib.suppress(OSError, netrc.NetrcParseError):
+        return "WANDB_API_KEY" in os.environ or any(
+            "wandb" in host for host in netrc.netrc(os.environ.get("NETRC")).hosts
+        )
+    return "WANDB_API_KEY" in os.environ
+
+
+def start_trackers(folder: Path, config: Config, step: int) -> list[Any]:
+    from accelerate.tracking import TensorBoardTracker, WandBTracker
+
+    trackers: list[Any] = []
+    if "tensorboard" in config.log.trackers:
+        trackers.append(TensorBoardTracker("tensorboard", folder, purge_step=step + 1))
+    if "wandb" in config.log.trackers:
+        mode = os.environ.get("WANDB_MODE", "online")
+        if mode == "online" and not has_wandb_login():
+            mode = "offline"
+        if mode == "offline":
+            say(f"wandb runs offline. To upload: wandb login, then wandb sync {folder}/wandb/offline-*")
+        if not (saved_id := folder / "wandb-id.txt").exists():
+            write_text(saved_id, uuid.uuid4().hex[:12])
+        options = {"id": saved_id.read_text(encoding="utf-8"), "resume": "allow", "name": folder.name, "mode": mode}
+        trackers.append(WandBTracker(config.log.project, dir=folder, config=flatten(config), **options))
+    for tracker in trackers:
+        tracker.start()
+    return trackers
+
+
+class Tracker:
+    """Only the main process has one that writes."""
+
+    def __init__(self, folder: Path, config: Config, step: int, steps: int, writes: bool) -> None:
+        self.folder, self.config, self.steps, self.writes = folder, config, steps, writes
+        self.bar = tqdm(total=steps, initial=step, unit="step", disable=None if writes and console.is_heard() else True)
+        self.first_step, self.started, self.last_line = step, time.monotonic(), -1e9
+        self.trackers: list[Any] = []
+        if writes:  # what was recorded after the checkpoint is about to happen again
+            self.rewrite([row for row in read_metrics(folder) if row["step"] <= step])
+            samples = folder / "samples.txt"
+            entries = (
+                re.split(r"(?m)^(?==== step \d+ ===$)", samples.read_text(encoding="utf-8")) if samples.exists() else []
+            )
+            write_text(samples, "".join(entry for entry in entries[1:] if int(entry.split()[2]) <= step))
+            self.trackers = start_trackers(folder, config, step)
+
+    def rewrite(self, rows: list[dict[str, float]]) -> None:
+        self.columns = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))
+        write_text(
+            self.folder / "metrics.csv", self.as_csv([dict(zip(self.columns, self.columns, strict=True)), *rows])
+        )
+
+    def as_csv(self, rows: list[dict[str, Any]]) -> str:
+        text = io.StringIO()
+        csv.DictWriter(text, self.columns, lineterminator="\n").writerows(rows)
+        return text.getvalue()
+
+    def log(self, metrics: dict[str, float]) -> None:
+        if not self.writes:
+            return
+        patterns = ["*"] if self.config.log.metrics is None else COLUMNS + self.config.log.metrics
+        row = {name: value for name, value in metrics.items() if any(fnmatch.fnmatchcase(name, p) for p in patterns)}
+        if row.keys() - set(self.columns):
+            self.rewrite([*read_metrics(self.folder), row])
+        else:
+            append(self.folder / "metrics.csv", self.as_csv([row]))
+        for tracker in self.trackers:
+            tracker.log(row, step=row["step"])
+        self.show(metrics)
+
+    def show(self, metrics: dict[str, float]) -> None:
+        """On a terminal, beside the bar. In a log file, a plain line every ten seconds."""
+        step, now = int(metrics["step"]), time.monotonic()
+        scores = [name for name in metrics if name.startswith("val_") and "/" not in name]
+        text = "  ".join(
+            f"{name} {metrics[name]:{',.0f' if name == 'tokens_per_sec' else '.4g'}}"
+            for name in SHOWN
+            if name in metrics
+        )
+        self.bar.set_postfix_str(text, refresh=False)
+        if self.bar.disable and now - self.last_line > 10:
+            left = (now - self.started) / (step - self.first_step) * (self.steps - step)
+            say(f"step {step}/{self.steps}  {text}  {tqdm.format_interval(left)} left")
+            self.last_line = now
+        if scores:
+            say(f"step {step}/{self.steps}  " + "  ".join(f"{name} {metrics[name]:.4f}" for name in scores))
+
+    def sample(self, step: int, text: str) -> None:
+        if self.writes:
+            append(self.folder / "samples.txt", f"=== step {step} ===\n{text}\n\n")
+
+    def close(self) -> None:
+        self.bar.close()
+        for tracker in self.trackers:
+            tracker.finish()
+        sys.stdout.flush()
+
+
+def plot(folder: Path) -> None:
+    """loss.png, and scalars.png if the model has parameters of one element."""
+    from matplotlib.figure import Figure
+
+    rows = read_metrics(folder)
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    scalars: dict[str, list[str]] = {}
+    for name in (name for name in columns if name.startswith("scalar/")):
+        scalars.setdefault(name.split(".")[-1], []).append(name)
+    curves = (
+        {"loss": ["loss"], "reward": ["reward", "val_reward"]}
+        if "val_reward" in columns
+        else {"loss": ["loss", "val_loss"]}
+    )
+    for file, panels in (("loss.png", curves), ("scalars.png", scalars)):
+        if not panels:
+            continue
+        figure = Figure(figsize=(2 + 4 * len(panels), 4), layout="tight")
+        for axes, (title, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+            for name in names:
+                steps, values = [row["step"] for row in rows if name in row], [row[name] for row in rows if name in row]
+                axes.plot(steps, values, marker="o" * (len(steps) < 30), label=name.removeprefix("scalar/"))
+            axes.set(xlabel="step", ylabel=title)
+            axes.legend()
+        figure.savefig(folder / file, dpi=110)

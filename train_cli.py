@@ -1,0 +1,57 @@
+"""Train a language model: pretraining, SFT, DPO or GRPO, on a laptop or a cluster.
+
+python train.py                                        a tiny model, in about a minute
+accelerate launch train.py --config configs/25m.yaml   a real one
+python train.py --overfit_tiny                         does the model learn at all?
+"""
+
+import argparse
+import os
+import sys
+
+import sources
+from config import Config
+from config_io import config_parser, file_layers, find_config, load_config
+from console import UnreachableError, UserError, command
+
+
+def parse() -> tuple[argparse.Namespace, Config]:
+    """Needs no torch, so train.py calls it before importing that: --help and mistakes are answered at once."""
+    parser = config_parser(__doc__)
+    parser.add_argument("--run-name", metavar="N", help="the run folder's name (default: the config's, numbered)")
+    parser.add_argument("--resume", action="store_true", help="continue the run, or start it if there is none")
+    parser.add_argument("--from", dest="branch", metavar="CHECKPOINT", help="branch a new run from this full state")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and stop")
+    parser.add_argument(
+        "--demo", action="store_true", help="apply the config's demo block: a short run on built-in data"
+    )
+    parser.add_argument("--overfit_tiny", "--overfit-tiny", action="store_true", help="check that one batch is learned")
+    args = parser.parse_args()
+    with command():
+        config = load_config(args.config, args.set, args.demo)
+        if args.overfit_tiny and (args.resume or args.branch or args.dry_run):
+            raise UserError("--overfit_tiny leaves no run behind: use it without --resume, --from and --dry-run")
+        for path in data_paths(config):
+            sources.place(path)
+    return args, config
+
+
+def data_paths(config: Config) -> list[str]:
+    every = sources.training_sources(config.data) + sources.validation_sources(config.data)
+    return [path for source in every for path in sources.paths(source)]
+
+
+def invocation(name: str) -> str:
+    """How the user runs another of our commands."""
+    return f"flatlm {name}" if "flatlm" in sys.modules else f"python {name}.py"
+
+
+def demo_instead(args: argparse.Namespace, error: UnreachableError) -> Config:
+    """The config's demo, if someone trying it out cannot reach its own data. A real job gets the error."""
+    is_job = "SLURM_JOB_ID" in os.environ or int(os.environ.get("WORLD_SIZE", "1")) > 1 or args.resume or args.branch
+    has_demo = not args.demo and file_layers(find_config(args.config or "configs/tiny.yaml"))[1] is not None
+    if is_job or not has_demo or error.path in data_paths(demo := load_config(args.config, args.set, demo=True)):
+        raise error
+    rule = "=" * 100
+    demo.notice = f"{rule}\nTHIS IS A SHORT DEMO, NOT THE REAL RUN: {error}\n{rule}"
+    return demo

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from config import Config
 from documents import NEW_ANSWER, NEW_SEQUENCE, TRAINED
 from layouts import Example
 from ops import IGNORE
+from tokenizer import Tokenizer
 
 
 @dataclasses.dataclass
@@ -78,6 +80,11 @@ class Splitter:
     world: int = 1
     width: int | None = None  # of pretraining's rows. None packs
     eos: int | None = None
+
+    @classmethod
+    def for_run(cls, config: Config, tokenizer: Tokenizer, size: int, rank: int = 0, world: int = 1) -> "Splitter":
+        width = config.data.row_length if config.objective == "pretrain" else None
+        return cls(size, rank, world, width, tokenizer.eos if config.data.document_attention else None)
 
     def share(self, rows: list[Any]) -> list[Any]:
         return rows[self.rank :: self.world]

@@ -232,10 +232,13 @@ def flatten(config: Config) -> Layer:
     }
 
 
-def updated(config: Config, changes: Layer | None = None) -> Config:
-    """A checked copy of `config`, with `changes` ({dotted key: value}) applied as `--set` would."""
-    copy = build(make_layer(flatten(config), "config") | make_layer(changes, "config"))
-    copy.name, copy.notice, copy.given = config.name, config.notice, config.given | set(changes or {})
+def updated(config: Config, changes: Layer | None = None, overrides: Sequence[str] = ()) -> Config:
+    """A checked copy of `config`, with `changes` (as in a YAML file) and then `overrides` (as after --set)."""
+    layer = make_layer(changes, "config")
+    for override in overrides:
+        layer |= override_layer(override)
+    copy = build(make_layer(flatten(config), "config") | layer)
+    copy.name, copy.notice, copy.given = config.name, config.notice, config.given | set(layer)
     return copy
 
 

@@ -47,6 +47,7 @@ class Engine:
     """One process, or DDP."""
 
     shards_weights = False  # if so, every process must join in every forward pass
+    shards_state = False
     expected: DistributedType | None = None
 
     def __init__(self, config: Config) -> None:
@@ -213,7 +214,7 @@ class Engine:
 
 
 class FSDP2(Engine):
-    shards_weights, expected = True, DistributedType.FSDP
+    shards_weights, shards_state, expected = True, True, DistributedType.FSDP
 
     def __init__(self, config: Config) -> None:
         if os.environ.get("FSDP_VERSION") != "2":
@@ -253,7 +254,7 @@ class FSDP2(Engine):
 
 
 class DeepSpeed(Engine):
-    expected = DistributedType.DEEPSPEED
+    shards_state, expected = True, DistributedType.DEEPSPEED
 
     def __init__(self, config: Config) -> None:
         if len(set(OPTIMIZERS[config.optim.name])) > 1:

@@ -131,6 +131,9 @@ def recognise(fields: dict[str, Any], source: Source, form: str) -> Exchange | N
     elif form == "grpo" and has_prompt and {"responses", "rewards"} <= row.keys():
         answers = structured(row["responses"]) or []
         rewards = group_rewards(answers, structured(row["rewards"]) or [])
+    elif form == "grpo" and {"chosen", "rejected", "score_chosen", "score_rejected"} <= row.keys():
+        prompt, answers = preference(prompt, row["chosen"], row["rejected"])
+        rewards = group_rewards(answers, [row["score_chosen"], row["score_rejected"]])
     elif form == "prompt" and has_prompt:
         prompt, answers = (without_last_answer(prompt) if isinstance(prompt, list) else prompt) or None, []
     else:

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ops
 from config import ModelConfig
-from positions import rotate, rotation, sinusoids
+from positions import rotation, sinusoids
 
 
 class Where(NamedTuple):
@@ -55,13 +55,22 @@ class Linear(nn.Linear):
         return ops.linear(x, self.weight, self.bias)
 
 
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight, self.eps)
+
+
 def make_embedding(rows: int, config: ModelConfig) -> nn.Embedding:
     return nn.Embedding.from_pretrained(normal(rows, config.d_model, config.init_std), freeze=False)
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
     if config.norm == "rmsnorm":
-        return nn.RMSNorm(config.d_model, config.norm_eps)
+        return RMSNorm(config.d_model, config.norm_eps)
     return nn.LayerNorm(config.d_model, config.norm_eps, bias=config.bias)
 
 
@@ -79,14 +88,14 @@ class Attention(nn.Module):
         self.value = Linear(config.d_model, config.kv_heads * width, bias, config.init_std)
         self.out = Linear(config.n_heads * width, config.d_model, config.bias, residual_std(config))
         if config.qk_norm:
-            self.query_norm, self.key_norm = nn.RMSNorm(width, config.norm_eps), nn.RMSNorm(width, config.norm_eps)
+            self.query_norm, self.key_norm = RMSNorm(width, config.norm_eps), RMSNorm(width, config.norm_eps)
 
     def forward(self, x: Tensor, where: Where, cache: LayerCache | None) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.config.d_head)) for project in (self.query, self.key, self.value))
         if self.config.qk_norm:
-            q, k = self.query_norm(q.type_as(x)), self.key_norm(k.type_as(x))
+            q, k = self.query_norm(q), self.key_norm(k)
         if where.rotation:
-            q, k = rotate(q, *where.rotation), rotate(k, *where.rotation)
+            q, k = ops.rotate(q, *where.rotation), ops.rotate(k, *where.rotation)
         q, k, v = (rearrange(t.type_as(v), "batch time head width -> batch head time width") for t in (q, k, v))
         if cache:
             k, v = cache.extend(k, v)
@@ -108,7 +117,7 @@ def make_attention(config: ModelConfig) -> Attention:
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "relu2": lambda x: F.relu(x).square(),
+    "relu2": ops.relu_squared,
     "swiglu": F.silu,
 }
 
@@ -164,9 +173,9 @@ class Transformer(nn.Module):
         temperature: float = 1.0,
         smoothing: float = 0.0,
         entropy: bool = False,
-        last_only: bool = False,
+        last: int = 0,  # logits for only so many final positions; 0 is all
     ) -> Any:
-        """Logits. Or given targets, their log-probs (with entropies if asked). Or given weights too, the weighted sum."""
+        """Logits. Given targets, their log-probs (and entropies if asked). Given weights too, the weighted sum."""
         positions, where = self.locate(ids, lengths, mask, cache[0].length if cache else 0)
         x = self.embed(ids, positions, noise)
         for i, block in enumerate(self.blocks):
@@ -174,7 +183,7 @@ class Transformer(nn.Module):
                 x = checkpoint(block, x, where, None, use_reentrant=False)
             else:
                 x = block(x, where, cache[i] if cache else None)
-        x = self.norm(x[:, -1:] if last_only else x) / temperature
+        x = self.norm(x[:, -last:]) / temperature
         head = (self.head or self.embedding).weight
         if targets is None:
             return ops.linear(x, head)

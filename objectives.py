@@ -62,7 +62,7 @@ class Objective:
 
     def overfitted(self, first: float, last: float) -> bool:
         """Whether these two losses on one repeated batch show that it has been learned."""
-        return last < 0.1
+        return last < (first / 2 if self.config.lora.rank else 0.1)  # under LoRA the head cannot sharpen
 
     def state_dict(self) -> dict[str, Any]:
         return {}

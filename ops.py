@@ -5,6 +5,7 @@ logits would be most of the memory. Here they exist only a chunk at a time.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -79,6 +80,68 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _onednn_pays(x, weight):
         return F.linear(x, weight, bias)
     return _OneDnnLinear.apply(x, weight, bias) if torch.is_grad_enabled() else _onednn(x, weight, bias)
+
+
+# Norms, activations and rotation. Left to autograd, each is several passes over memory on a CPU, and keeps more
+# tensors than it needs. A GPU has kernels for them, and torch.compile makes its own.
+
+
+def _by_hand(x: Tensor) -> bool:
+    return fast and x.is_cpu and x.requires_grad and not torch.compiler.is_compiling()
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors  # LayerNorm's kernel with a mean of zero, and its centring undone
+        d_x, d_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, ctx.needs_input_grad[1], False]
+        )
+        return d_x.add_((grad @ weight)[..., None] * scale, alpha=1 / len(weight)), d_weight, None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.type_as(weight)
+    by_hand = _by_hand(x) and x.dtype == torch.float32
+    return _RMSNorm.apply(x, weight, eps) if by_hand else F.rms_norm(x, weight.shape, weight, eps)
+
+
+class _ReluSquared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(positive := x.relu())
+        return positive * positive
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.addcmul(grad.new_zeros(()), grad, ctx.saved_tensors[0], value=2)
+
+
+def relu_squared(x: Tensor) -> Tensor:
+    return _ReluSquared.apply(x) if _by_hand(x) else x.relu().square()
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return x.roll(x.shape[-1] // 2, dims=-1).mul_(sin).addcmul_(x, cos)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors  # the rotation the other way
+        return grad.roll(grad.shape[-1] // 2, dims=-1).mul_(-sin).addcmul_(grad, cos), None, None
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn channel i together with channel i + half, as Transformers does. `sin` is negated in the first half."""
+    return _Rotate.apply(x, cos, sin) if _by_hand(x) else x * cos + x.roll(x.shape[-1] // 2, dims=-1) * sin
 
 
 # Attention. What a query may see is None (all earlier keys), a boolean mask (batch, 1, queries, keys), a tuple with
@@ -189,19 +252,22 @@ def _chunked_head(
     """Log-probs and entropies and, given weights, the gradients of the weighted sum for `hidden` and `head`."""
     count, vocab, device = len(hidden), len(head), hidden.device
     # A chunk is as tall as a fast matmul needs. On a CPU, its softmax runs in slices that stay in the cache.
-    chunk = max(256, (2**25 if hidden.is_cpu else 2**28) // vocab)
-    sliver = max(1, 2**20 // vocab) if hidden.is_cpu else chunk
+    chunk = max(256, (2**26 if hidden.is_cpu else 2**28) // vocab // 256 * 256)
+    chunk = math.ceil(count / math.ceil(count / chunk)) if count else 1
+    sliver, tile = (max(1, 2**20 // vocab), 2048) if hidden.is_cpu else (chunk, vocab)
     picked, entropies = torch.zeros(count, device=device), torch.zeros(count, device=device)
     d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
     d_head = torch.zeros(head.shape if train_head else 0, device=device)
     with torch.autocast(device.type, enabled=False):
         hidden, head = hidden.to(dtype), head.to(dtype)
         onednn = _onednn_pays(hidden, head)
-        buffer = hidden.new_empty(0 if onednn else min(chunk, count), vocab)
+        buffer = hidden.new_empty(0 if onednn else chunk, math.ceil(vocab / 64) * 64)  # aligned rows
         for start in range(0, count, chunk):
             rows = slice(start, start + chunk)
             x = hidden[rows]
-            logits = _onednn(x, head) if onednn else torch.mm(x, head.T, out=buffer[: len(x)])
+            logits = _onednn(x, head) if onednn else buffer[: len(x), :vocab]
+            for column in range(0, 0 if onednn else vocab, tile):  # MKL is a third faster on narrow outputs
+                torch.mm(x, head[column : column + tile].T, out=logits[:, column : column + tile])
             slices = (part.split(sliver) for part in (logits, targets[rows, None], picked[rows], entropies[rows]))
             for part, target, part_picked, part_entropy in zip(*slices, strict=True):
                 logp = part.log_softmax(-1, dtype=torch.float32)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-import os
+from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -19,10 +20,11 @@ from console import UserError, say, table, warn
 from corpora import make_tokenizer
 from data import Data, describe
 from engine import Engine
+from memory import Memory, fit_memory
 from model import Transformer
 from objectives import DPO, GRPO, NextToken, Objective
 from online import Online, OnlineDPO, OnlineGRPO
-from optim import RULES, parameter_groups, warmup_steps
+from optim import Group, parameter_groups, warmup_steps
 from pretrained import Pretrained, base_of, open_model
 from tokenizer import Tokenizer, load_tokenizer
 
@@ -145,118 +147,74 @@ def flops_per_token(model: ModelConfig) -> float:
 
 class Plan(NamedTuple):
     steps: int
-    micro_batch_size: int
-    chunk_size: int  # completions generated at once
-    compile: bool
+    tokens: int
     parameters: dict[str, int]  # by part
-    groups: list[list[str]]  # a line for each of the optimizer's groups
-    memory: int  # estimated bytes for each process
+    groups: list[tuple[Group, int]]  # the optimizer's, each with its number of parameters
+    memory: Memory
+    compile: bool
     flops_per_token: float
-    intervals: dict[str, float]  # steps between logs, validations and checkpoints; 0 is only at the end
+    intervals: dict[str, float]  # steps between logs, validations, samples and checkpoints; 0 is only at the end
+
+
+def choose_compile(config: Config, device: torch.device, flops: float) -> bool:
+    """`flops` is one process's work in the whole run. Chats vary in length, so `auto` leaves them eager."""
+    can = hardware.has_compiler(device)
+    if config.train.compile == "auto":
+        return can and config.objective == "pretrain" and flops > (2e14 if device.type == "cpu" else 1e17)
+    if config.train.compile and not can:
+        raise UserError("train.compile needs a C++ compiler, and Triton for a GPU. Install them, or turn it off")
+    return config.train.compile
 
 
 def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
-    model, train, length, steps = config.model, config.train, config.data.row_length, total_steps(config, data)
+    steps = total_steps(config, data)
+    tokens = round(steps * config.train.batch_size * data.tokens_per_row)
+    if (warmup := warmup_steps(config.schedule, steps)) > steps:
+        warn(f"the warm-up ({warmup} steps) is longer than the run ({steps}), so the rate never reaches its peak")
     with torch.device("meta"):
         named = dict(build_model(config).named_parameters())
-    parts: dict[str, int] = {}
+    parts: Counter[str] = Counter()
     for name, p in named.items():
-        part = "adapters" if lora.is_adapter(name) else name.split(".")[0]
-        parts[part] = parts.get(part, 0) + p.numel()
-    groups = [
-        (group, sum(p.numel() for p in group["params"])) for group in parameter_groups(named.items(), config.optim)
-    ]
+        parts["adapters" if lora.is_adapter(name) else name.split(".")[0]] += p.numel()
+    groups = [(g, sum(p.numel() for p in g["params"])) for g in parameter_groups(named.items(), config.optim)]
+    copies = 2 if OBJECTIVES[config.objective].needs_reference(config) and not config.lora.rank else 1
+    memory = fit_memory(config, engine, copies * parts.total(), groups, data.tokens_per_row)
+    flops = flops_per_token(dataclasses.replace(config.model, max_positions=config.data.seq_len))
 
-    objective = OBJECTIVES[config.objective]
-    weights = 4 * sum(parts.values()) * (1 + (objective.needs_reference(config) and not config.lora.rank))
-    state = sum(4 * n * (1 + len(RULES[group["rule"]][1]) + bool(config.optim.ema_decay)) for group, n in groups)
-    fixed = weights // (engine.world if engine.shards_weights else 1) + state // (
-        engine.world if engine.expected else 1
-    )
-    fixed += 8 * (model.vocab_size or 0) * model.d_model + (2**29 if engine.device.type == "cpu" else 2**32)  # the head
-    size = 4 if engine.precision == "fp32" else 3  # of an activation: norms and the residual stream stay in fp32
-    block = size * (14 * model.d_model + 3 * model.d_hidden + 4 * model.n_heads * length * keeps_attention(model))
-    per_token = (
-        2 * block + 4 * model.d_model * model.n_layers
-        if model.activation_checkpointing
-        else block * (model.n_layers + 1)
-    )
-    sequences = {"online_dpo": 2, "online_grpo": config.rollout.group_size}.get(config.objective, 1)
-    # Rows of chats vary, so a micro-batch is sized for rows half again as long as the mean.
-    row = (
-        min(1.5 * data.tokens_per_row + config.rollout.max_tokens, length) * sequences
-        if issubclass(objective, Online)
-        else data.tokens_per_row * (1.5 if config.objective != "pretrain" else 1)
-    )
-    room = max(0.7 * hardware.total_memory(engine.device) - fixed, 0)
-    tokens = min(room / per_token, 2048 if engine.device.type == "cpu" else 2**16)  # more would not be faster
-    share = math.ceil(train.batch_size / engine.world)
-    passes = math.ceil(share / max(1, int(tokens / row)))
-    micro = math.ceil(share / passes) if train.micro_batch_size == "auto" else min(train.micro_batch_size, share)
-    completion = length * (2 * size * model.n_layers * model.kv_heads * model.d_head + block) + 16 * (
-        model.vocab_size or 0
-    )
-    chunk = (
-        max(1, min(int(room / 2 / completion), 512))
-        if config.rollout.chunk_size == "auto"
-        else config.rollout.chunk_size
-    )
-
-    flops = flops_per_token(dataclasses.replace(model, max_positions=length))
-    work = flops * steps * share * data.tokens_per_row
-    repays = config.objective == "pretrain" and work > (2e14 if engine.device.type == "cpu" else 1e17)
-    if train.compile is True and not hardware.has_compiler(engine.device):
-        raise UserError(
-            "train.compile needs a C++ compiler, and Triton for a GPU. Install them, or set train.compile=false"
-        )
-    compiles = train.compile is True or (train.compile == "auto" and repays and hardware.has_compiler(engine.device))
-    if warmup_steps(config.schedule, steps) > steps:
-        warn(
-            f"the warm-up ({config.schedule.warmup_steps} steps) is longer than the run ({steps}): the rate never peaks"
-        )
     intervals: dict[str, float] = {"log": config.log.interval}
     for name, section in (("eval", config.eval), ("checkpoint", config.checkpoint)):
-        intervals[name] = (
-            steps_in(section.interval_epochs, config, data) if section.interval_epochs else section.interval
-        )
+        epochs = section.interval_epochs
+        intervals[name] = steps_in(epochs, config, data) if epochs else section.interval
     intervals["sample"] = config.log.sample_interval or intervals["eval"]
-    lines = [
-        [f"  {g['rule']}", g["role"], f"{n:,}", f"lr {g['peak_lr']:g}", f"decay {g['weight_decay']:g}"]
-        for g, n in groups
-    ]
-    return Plan(steps, micro, chunk, compiles, parts, lines, int(fixed + micro * row * per_token), flops, intervals)
+    compiles = choose_compile(config, engine.device, flops * tokens / engine.world)
+    return Plan(steps, tokens, dict(parts), groups, memory, compiles, flops, intervals)
 
 
-def keeps_attention(model: ModelConfig) -> bool:
-    """Whether the attention weights are written out, because no fused kernel applies."""
-    return model.attention != "standard" or model.attention_dropout > 0
-
-
-def describe_plan(plan: Plan, config: Config, data: Data, engine: Engine, folder: os.PathLike[str]) -> None:
-    train, tokens = config.train, plan.steps * config.train.batch_size * data.tokens_per_row
-    passes = math.ceil(math.ceil(train.batch_size / engine.world) / plan.micro_batch_size)
+def describe_plan(plan: Plan, config: Config, data: Data, engine: Engine, folder: Path) -> None:
+    micro, available = plan.memory.micro_batch_size, hardware.total_memory(engine.device)
+    passes = math.ceil(math.ceil(config.train.batch_size / engine.world) / micro)
     try:
         export = f"as {hf.CLASSES[hf.export_family(config.model)]}"
     except UserError as error:
         export = f"not possible: {error}"
     parts = ", ".join(f"{part} {count:,}" for part, count in plan.parameters.items())
-    available = hardware.total_memory(engine.device)
     lines = {
         "objective": config.objective + f", from {config.model.init_from}" * bool(config.model.init_from),
         "parameters": f"{sum(plan.parameters.values()):,} ({parts})",
-        "budget": f"{plan.steps:,} steps, {tokens:,.0f} tokens",
-        "batch": f"{train.batch_size} rows of up to {config.data.seq_len} tokens: "
-        f"{engine.world} x {passes} micro-batches of {plan.micro_batch_size}",
+        "budget": f"{plan.steps:,} steps, {plan.tokens:,} tokens",
+        "batch": f"{config.train.batch_size} rows of up to {config.data.seq_len} tokens; "
+        f"on each process, {passes} x micro-batch of {micro}",
         "engine": f"{engine.name} on {hardware.device_name(engine.device)}; processes {engine.world}, "
         f"threads {torch.get_num_threads()}, precision {engine.precision}, compile {'on' if plan.compile else 'off'}",
-        "memory": f"about {plan.memory / 2**30:.1f} GB a process, of {available / 2**30:.0f} GB",
+        "memory": f"about {plan.memory.total / 2**30:.1f} GB a process, of {available / 2**30:.0f} GB",
         "export": export,
         "output": folder,
+        "optimizer": f"{config.optim.name}, on a {config.schedule.name} schedule",
     }
-    say(
-        f"{table(lines.items())}\noptimizer, on a {config.schedule.name} schedule\n{table(plan.groups)}\n{describe(data)}"
-    )
-    if plan.memory > available:
-        warn(
-            "that will not fit. Shard it with accelerate_configs/fsdp2.yaml, or set model.activation_checkpointing=true"
-        )
+    groups = [
+        [f"  {group['rule']}", group["role"], f"{count:,}", f"lr {group['peak_lr']:g}, decay {group['weight_decay']:g}"]
+        for group, count in plan.groups
+    ]
+    say(f"{table(lines.items())}\n{table(groups)}\n{describe(data)}")
+    if plan.memory.total > available:
+        warn("that will not fit. Shard it with accelerate_configs/fsdp2.yaml, or use model.activation_checkpointing")

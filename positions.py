@@ -41,13 +41,8 @@ def rotary_frequencies(config: ModelConfig, device: torch.device) -> tuple[Tenso
 
 
 def rotation(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
-    """Cosines and signed sines for `rotate`, each (batch, time, 1, head width)."""
+    """Cosines and signed sines for `ops.rotate`, each (batch, time, 1, head width)."""
     frequencies, gain = rotary_frequencies(config, positions.device)
     angles = positions[..., None, None] * frequencies
     cos, sin = gain * angles.cos(), gain * angles.sin()
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn channel i together with channel i + half, as Transformers does."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)

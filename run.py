@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -134,7 +135,7 @@ class Run:
             "world_size": engine.world,
             "threads": torch.get_num_threads(),
             "precision": engine.precision,
-            "micro_batch_size": plan.micro_batch_size,
+            "micro_batch_size": plan.memory.micro_batch_size,
             "compile": plan.compile,
             "fast_paths": self.config.train.fast_paths,
             "versions": provenance.versions(),
@@ -143,9 +144,9 @@ class Run:
     def start(self) -> None:
         config, engine, self.progress, self.last_sample = self.config, self.engine, Progress(), ""
         self.cleanup.enter_context(ops.plain(not config.train.fast_paths))
-        width = config.data.row_length if config.objective == "pretrain" else None
-        eos = self.tokenizer.eos if config.data.document_attention else None
-        self.splitter = Splitter(self.plan.micro_batch_size, engine.rank, engine.world, width, eos)
+        self.splitter = Splitter.for_run(
+            config, self.tokenizer, self.plan.memory.micro_batch_size, engine.rank, engine.world
+        )
         self.build_models()
         if self.saved:
             self.restore(self.saved)
@@ -174,7 +175,7 @@ class Run:
         self.sampler = Sampler(forward, config.model, self.tokenizer, engine.device, anyone=engine.anyone)
         parts: list[Any] = [config, self.tokenizer, forward, reference, engine.device]
         if issubclass(kind, Online):
-            parts += [Rollouts(config, self.sampler, self.plan.chunk_size), self.splitter, engine.gather]
+            parts += [Rollouts(config, self.sampler, self.plan.memory.chunk_size), self.splitter, engine.gather]
         self.objective = kind(*parts)
         self.base = None
         if self.origin and config.lora.rank:
@@ -308,6 +309,12 @@ class Run:
         singles = {name: p for name, p in self.engine.trained.items() if getattr(p, "ds_numel", p.numel()) == 1}
         return {f"scalar/{name}": float(self.engine.read(p)) for name, p in singles.items()}
 
+    def publish_pid(self) -> None:
+        """Launchers do not pass SIGUSR1 on, so a job script sends it to this process."""
+        if self.engine.is_main:
+            write_text(self.folder / "pid", f"{os.getpid()}\n")
+            self.cleanup.callback((self.folder / "pid").unlink, missing_ok=True)
+
     def wall_clock(self) -> float:
         return self.progress.wall_clock + time.monotonic() - self.started
 
@@ -337,6 +344,7 @@ class Run:
             "flops_per_token": plan.flops_per_token,
             "peak_memory_mb": max(self.engine.gather(hardware.peak_memory_mb(self.engine.device))),
             "data": self.statistics,
+            "tokenizer": self.tokenizer.identity,
         }
         if self.engine.is_main:
             summary["git_commit"] = self.commit

@@ -65,7 +65,7 @@ class Sampler:
                 real = torch.arange(longest, device=self.device) >= padding if padding.any() else None
                 cache = [LayerCache(longest) for _ in range(self.config.n_layers)] if self.use_cache else None
             mask = None if real is None else real[:, : max(map(len, windows))]
-            logits = self.model(ids, mask=mask, cache=cache, last_only=True)[:, -1].float()
+            logits = self.model(ids, mask=mask, cache=cache, last=1)[:, -1].float()
             uniform = torch.tensor([generator.random(dtype=np.float32) for generator in generators], device=self.device)
             ids = self.choose(logits, uniform)[:, None]
             logp = (logits / (self.temperature or 1)).log_softmax(-1).gather(1, ids)  # ignores top-k and top-p

@@ -22,7 +22,7 @@ from config import Config
 from config_io import flatten
 from console import UserError, say, write_text
 
-COLUMNS = ["step", "loss", "val_loss", "lr", "grad_norm", "epoch", "tokens", "tokens_per_sec"]
+COLUMNS = ["step", "loss", "val_loss", "lr", "grad_norm", "epoch", "tokens", "tokens_per_sec", "train_sec"]
 SHOWN = ("loss", "reward", "accuracy", "lr", "grad_norm", "tokens_per_sec")
 
 

@@ -151,9 +151,10 @@ def train(
     with guards.out_of_memory_advice(), contextlib.ExitStack() as cleanup:
         run = Run(config, run_name, resume, branch, cleanup)
         if dry_run:
-            return {"parameters": sum(run.plan.parameters.values()), "steps": run.plan.steps}
+            return {"steps": run.plan.steps, "tokens": run.plan.tokens, "data": run.statistics}
         run.start()
         signals = cleanup.enter_context(guards.stop_signals())
+        run.publish_pid()
         with guards.profiling(run) as after_step:
             status = loop(run, signals, after_step)
         summary = run.finish(status)

@@ -1,0 +1,7 @@
+# Weights, gradients and optimizer state are sharded block by block. Works with every optimizer and objective.
+compute_environment: LOCAL_MACHINE
+distributed_type: FSDP
+num_processes: 8
+fsdp_config:
+  fsdp_version: 2
+  fsdp_reshard_after_forward: true  # false keeps weights gathered until backward: faster, more memory

@@ -1,0 +1,29 @@
+"""Did an edit break something? Runs every check in checks.py on a shrunken copy of the config's model.
+
+python check.py --config configs/25m.yaml
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from checks import CHECKS, Subject, run_check, shrink
+from config_io import config_parser, load_config
+from console import command
+from train import train
+
+
+def main() -> None:
+    parser = config_parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(CHECKS), default=list(CHECKS), help="run just these")
+    args = parser.parse_args()
+    config = shrink(load_config(args.config, args.set))
+    with tempfile.TemporaryDirectory(prefix="flatlm-") as folder:
+        subject = Subject(config, train, Path(folder))
+        passed = [run_check(name, subject) for name in args.only]
+    sys.exit(0 if all(passed) else 1)
+
+
+if __name__ == "__main__":
+    with command():
+        main()

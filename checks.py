@@ -1,0 +1,299 @@
+"""Does the model still do what a language model must? Used by check.py, by `--overfit_tiny` and by the tests.
+
+Each check returns what it measured, or raises CheckError with what it saw. CHECKS adds the likely cause.
+"""
+
+import dataclasses
+import functools
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor
+
+import hf
+import ops
+from batches import Splitter
+from config import Config, Reward
+from config_io import updated
+from console import RunError, UserError, say, silence
+from data import Data
+from documents import NEW_SEQUENCE, TRAINED
+from export import export
+from model import LayerCache, Transformer
+from optim import parameter_groups
+from plan import adopt_shape, resolve
+from pretrained import open_model
+from tracking import read_metrics
+
+Train = Callable[..., dict[str, Any]]
+LENGTH = 24
+
+
+class CheckError(Exception):
+    pass
+
+
+def quiet(folder: str | Path) -> dict[str, Any]:
+    """Settings for a run that nobody will look at."""
+    return {
+        "log": {"out_dir": str(folder), "interval": 1, "trackers": [], "sample_interval": 0, "plot": False},
+        "eval": {"interval": 0, "interval_epochs": None, "max_batches": 1, "patience": None},
+        "checkpoint": {"interval": 0, "interval_epochs": None, "milestones": []},
+        "train.max_minutes": None,
+        "train.stop_after_step": None,
+        "train.profile": False,
+    }
+
+
+NO_NOISE = {"model.dropout": 0, "model.attention_dropout": 0, "loss.neftune_alpha": 0}
+
+
+def shrink(config: Config) -> Config:
+    """Every switch as it is, and every size small. Built-in data and bytes stand in, so that nothing is fetched."""
+    config = updated(config)
+    if config.model.init_from:
+        adopt_shape(config, open_model(config.model.init_from).config)
+    model, is_text = config.model, config.objective == "pretrain"
+    kv_heads = 4 if model.kv_heads == model.n_heads else 2
+    small = {"init_from": None, "n_layers": min(model.n_layers, 2), "d_model": 64, "n_heads": 4, "n_kv_heads": kv_heads}
+    small |= {"head_dim": 16 if model.d_head * model.n_heads == model.d_model else 8, "d_mlp": 128}
+    small |= dict.fromkeys(["vocab_size", "max_positions", "parameters"])
+    data = {"path": "builtin:python" if is_text else "builtin:arithmetic", "val_fraction": 0.05, "tokenizer": "byte"}
+    data |= {"seq_len": 48, "stride": None, "text_field": "text", "columns": {}, "chat_template": None}
+    train = {
+        "max_steps": 4,
+        "batch_size": 4,
+        "device": "cpu",
+        "precision": "fp32",
+        "compile": False,
+        "fast_paths": True,
+    }
+    rollout = {"max_tokens": 6, "rewards": [dataclasses.asdict(Reward("regex", args={"pattern": "[a-z]"}))]}
+    changes = {
+        "model": small,
+        "data": data,
+        "train": train,
+        "rollout": rollout,
+        "lora.rank": 0,
+        "schedule.warmup_steps": 0,
+    }
+    return updated(config, changes)
+
+
+@dataclasses.dataclass
+class Subject:
+    config: Config  # shrunken
+    train: Train
+    folder: Path
+
+    def fresh_model(self) -> Transformer:
+        torch.manual_seed(0)
+        return Transformer(resolve(updated(self.config, NO_NOISE))[0].model).eval()
+
+    @functools.cached_property
+    def model(self) -> Transformer:
+        """With noise on every weight: one that starts at zero would hide the layers behind it."""
+        model = self.fresh_model()
+        for p in model.parameters():
+            p.data += 0.1 * torch.randn_like(p)
+        return model
+
+    @property
+    def ids(self) -> Tensor:
+        return torch.randint(256, (3, LENGTH), generator=torch.Generator().manual_seed(0))
+
+    def run(self, name: str, changes: dict[str, Any]) -> Path:
+        self.train(updated(updated(self.config, quiet(self.folder)), changes), name, resume=True)
+        return self.folder / name
+
+
+def same(found: Tensor, expected: Tensor, what: str, tolerance: float = 1e-4) -> str:
+    difference = float((found - expected).detach().abs().max() / expected.detach().abs().max().clamp(min=1e-9))
+    if not difference <= tolerance:
+        raise CheckError(f"{what} by {difference:.1e} of their scale")
+    return f"within {difference:.0e}"
+
+
+def causal(subject: Subject) -> str:
+    logits = subject.model(subject.ids)
+    for cut in (1, LENGTH // 2, LENGTH - 1):
+        changed = torch.cat([subject.ids[:, :cut], 255 - subject.ids[:, cut:]], dim=1)
+        result = same(subject.model(changed)[:, :cut], logits[:, :cut], "later tokens moved earlier logits")
+    return result
+
+
+def isolated(subject: Subject) -> str:
+    model, ids, cut = subject.model, subject.ids, LENGTH // 3
+    same(model(ids)[1:2], model(ids[1:2]), "other rows moved a row's logits")
+    alone, mask = model(ids[:, cut:]), (torch.arange(LENGTH) >= cut).expand_as(ids)
+    same(model(ids, mask=mask)[:, cut:], alone, "padding moved logits")
+    return same(model(ids, lengths=(cut, LENGTH - cut) * 3)[:, cut:], alone, "an earlier document moved logits")
+
+
+def first_loss(subject: Subject) -> str:
+    model, ids = subject.fresh_model(), subject.ids
+    with torch.no_grad():
+        loss, uniform = -float(model(ids[:, :-1], ids[:, 1:]).mean()), math.log(model.config.vocab_size or 0)
+    result = f"{loss:.2f}, and ln(vocabulary) is {uniform:.2f}"
+    if not abs(loss - uniform) < 0.5:
+        raise CheckError(f"it is {result}")
+    return result
+
+
+def gradients(subject: Subject) -> str:
+    model, ids = subject.model, subject.ids
+    model.zero_grad()
+    model(ids[:, :-1], ids[:, 1:]).sum().backward()
+    named = dict(model.named_parameters())
+    if idle := [name for name, p in named.items() if p.grad is None or not p.grad.any() or not p.grad.isfinite().all()]:
+        raise CheckError(f"no usable gradient reaches {', '.join(idle)}")
+    owned = [id(p) for group in parameter_groups(named.items(), subject.config.optim) for p in group["params"]]
+    if strays := [name for name, p in named.items() if owned.count(id(p)) != 1]:
+        raise CheckError(f"not exactly one optimizer has {', '.join(strays)}")
+    return f"{len(named)} tensors"
+
+
+@torch.no_grad()
+def cached(subject: Subject) -> str:
+    model, ids, cache = subject.model, subject.ids, [LayerCache(LENGTH) for _ in subject.model.blocks]
+    steps = [model(part, cache=cache) for part in ids.split([LENGTH - 8] + [1] * 8, dim=1)]
+    return same(torch.cat(steps, dim=1), model(ids), "cached logits differ")
+
+
+def twins(subject: Subject) -> str:
+    model, ids = subject.model, subject.ids
+    targets = ids.roll(-1, dims=1).masked_fill(ids < 50, ops.IGNORE)
+    weights, results = torch.linspace(-1, 2, ids.numel()).view_as(ids), []
+    for is_plain in (False, True):
+        with ops.plain(is_plain):
+            model.zero_grad()
+            total = model(ids, targets, weights, smoothing=0.1)
+            logp = model(ids, targets, lengths=(5, LENGTH - 5) * 3)
+            (total + logp.sin().sum()).backward()
+            results.append(
+                [total, logp, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])]
+            )
+    names = ("losses differ", "log-probs differ", "gradients differ")
+    return [same(fast, plain, what) for fast, plain, what in zip(*results, names, strict=True)][-1]
+
+
+def logged(folder: Path) -> Tensor:
+    return torch.tensor(
+        [[row.get("loss", 0), row.get("grad_norm", 0)] for row in read_metrics(folder)], dtype=torch.float64
+    )
+
+
+def micro_batches(subject: Subject) -> str:
+    runs = [subject.run(f"micro-{n}", NO_NOISE | {"train.micro_batch_size": n, "train.max_steps": 2}) for n in (1, 4)]
+    return same(logged(runs[0]), logged(runs[1]), "losses and gradient norms differ", 1e-3)
+
+
+def resumes(subject: Subject) -> str:
+    noisy = {"model.dropout": 0.1}
+    subject.run("resumed", noisy | {"train.stop_after_step": 2})
+    runs = [subject.run(name, noisy) for name in ("resumed", "straight")]
+    same(logged(runs[0]), logged(runs[1]), "losses differ", 0)
+    resumed, straight = (load_file(run / "checkpoint-0000004" / "model.safetensors") for run in runs)
+    for name in straight:
+        same(resumed[name], straight[name], f"the values of {name} differ", 0)
+    return "bit for bit"
+
+
+def exports(subject: Subject) -> str:
+    try:
+        family = hf.export_family(subject.config.model)
+        hf.export_weights(subject.model.state_dict(), subject.model.config, family)
+    except UserError as error:
+        return f"not possible: {error}"
+    try:  # at a high rate, so that the weights move far enough for every layer to count
+        run = subject.run("to-export", {"optim.lr": 0.03, "optim.ema_decay": 0})
+        return f"within {export(str(run), subject.folder / 'exported'):.0e}, as {hf.CLASSES[family]}"
+    except RunError as error:
+        raise CheckError(str(error).partition(", so nothing")[0]) from None
+
+
+def overfits(subject: Subject) -> str:
+    """One batch of 4 through the real loop, for up to 300 steps at 3e-3."""
+    changes = {
+        **quiet(subject.folder),
+        **NO_NOISE,
+        "train": {"overfit": True, "batch_size": 4, "max_steps": 300, "compile": False},
+        "optim": {"lr": 3e-3, "matrix_lr": None, "ema_decay": 0},
+        "schedule": {"name": "constant", "warmup_steps": 0},
+        "loss.label_smoothing": 0,
+    }
+    summary = subject.train(updated(subject.config, changes), "overfit")
+    first, last = (summary[name] if summary[name] is not None else math.nan for name in ("first_loss", "final_loss"))
+    result = f"first loss {first:.4f}, last loss {last:.4f}, after {summary['steps']} steps"
+    if summary["status"] != "overfitted":
+        raise CheckError(result)
+    return result
+
+
+def shifts(subject: Subject) -> str:
+    """A batch's targets are the tokens that follow, and the loss scores each position against its own target."""
+    config, tokenizer, _ = resolve(subject.config)
+    [(rows, index)] = Data(config, tokenizer).take(1)
+    example = rows[index]
+    [batch] = Splitter.for_run(config, tokenizer, 1).split([example], 1)
+    flags = [TRAINED] * len(example.ids) if example.flags is None else example.flags.tolist()
+    pairs = [
+        (example.ids[i - 1], example.ids[i])
+        for i in range(1, len(flags))
+        if flags[i] & (TRAINED | NEW_SEQUENCE) == TRAINED
+    ]
+    scored = batch.targets != ops.IGNORE
+    if list(zip(batch.ids[scored].tolist(), batch.targets[scored].tolist(), strict=True)) != pairs:
+        raise CheckError("a batch's targets are not the tokens that follow its inputs")
+    small = dataclasses.replace(subject, config=shrink(subject.config))
+    ids, targets = small.ids[:, :-1], small.ids[:, 1:]
+    expected = -F.cross_entropy(small.model(ids).transpose(1, 2), targets, reduction="none")
+    return same(small.model(ids, targets), expected, "log-probs differ from those of the logits")
+
+
+# name: (what must hold, the check, the likely cause if it does not)
+CHECKS: dict[str, tuple[str, Callable[[Subject], str], str]] = {
+    "shift": ("targets are the next tokens", shifts, "the shift in batches.py is missing, or is repeated in the loss"),
+    "causal": ("no position sees the future", causal, "attention lost its causal mask, or a layer mixes across time"),
+    "leaks": (
+        "rows, padding and documents do not leak",
+        isolated,
+        "a layer ignores `where`, or mixes across the batch",
+    ),
+    "first-loss": ("the first loss is near ln(vocabulary)", first_loss, "initial weights too large, or no final norm"),
+    "gradients": ("every parameter has a gradient and one optimizer", gradients, "it is unused, detached or ungrouped"),
+    "cache": ("cached generation matches", cached, "positions restart, or a layer needs earlier tokens that it lacks"),
+    "twins": ("fast paths match their plain twins", twins, "a fast path in ops.py was edited without its twin"),
+    "micro-batch": ("the micro-batch size does not matter", micro_batches, "a mean where the loop expects a sum"),
+    "resume": ("resume is exact", resumes, "state that is no parameter and is not saved, or an unseeded random draw"),
+    "export": ("export matches Transformers", exports, "model.py now computes something that hf.py does not describe"),
+    "overfit": ("one batch overfits", overfits, "the optimizer does not move the weights, or the loss ignores them"),
+}
+
+
+def run_check(name: str, subject: Subject) -> bool:
+    claim, check, cause = CHECKS[name]
+    try:
+        with silence():
+            result = check(subject)
+    except UserError:
+        raise
+    except Exception as error:  # an edit that crashes one check should not hide the others
+        seen = error if isinstance(error, CheckError) else f"{type(error).__name__}: {error}"
+        say(f"FAIL  {claim}: {seen}. Likely cause: {cause}")
+        return False
+    say(f"ok    {claim}: {result}")
+    return True
+
+
+def overfit_gate(config: Config, train: Train) -> bool:
+    """On the config's own model and data, but for causality, which does not depend on size."""
+    with tempfile.TemporaryDirectory(prefix="flatlm-") as folder:
+        whole, small = (Subject(c, train, Path(folder)) for c in (config, shrink(config)))
+        return all([run_check("shift", whole), run_check("causal", small), run_check("overfit", whole)])

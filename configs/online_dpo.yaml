@@ -1,0 +1,29 @@
+# DPO on the best and the worst of the model's own answers to GSM8K.
+# Shape and tokenizer come from model.init_from, which may be any run of yours. Nobody has run the hub recipe to its end.
+objective: online_dpo
+model:
+  init_from: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  sources: [{path: openai/gsm8k, subset: main}]
+  val_sources: [{path: openai/gsm8k, subset: main, split: test}]
+train:
+  max_steps: 1000
+  batch_size: 16  # prompts, each with rollout.group_size completions
+optim:
+  lr: 3e-6
+  weight_decay: 0
+rollout:
+  rewards: [numeric_answer]
+  max_tokens: 256
+eval:
+  interval: 100
+  max_batches: 16
+
+demo:
+  data:
+    path: builtin:arithmetic
+    val_sources: [{path: "builtin:arithmetic", split: test}]
+  train: {max_steps: 10, batch_size: 4}
+  rollout: {max_tokens: 16}
+  log: {interval: 1, sample_tokens: 8}
+  eval: {interval: 10, max_batches: 2}

@@ -1,0 +1,127 @@
+"""Write a model as a folder that stock Transformers loads, and check that it gives our ids and logits.
+
+python export.py runs/tiny exported/tiny
+"""
+
+import argparse
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+import chat
+import hf
+from config_io import to_yaml
+from console import RunError, UserError, command, say, write_text
+from engine import DTYPES
+from model import Transformer
+from pretrained import Pretrained, open_model
+
+TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # of the largest logit; the half types round the weights
+PROBE = "The quick  brown fox,\n\tjumps over 1,234 dogs' naïve Ёжик 你好 🙂 ."
+
+
+def model_card(pretrained: Pretrained, model: Transformer, weights: str | None) -> str:
+    count = sum(p.numel() for p in model.parameters())
+    card = "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [flatlm]\n---\n\n"
+    card += f"# A language model of {count:,} parameters\n\nExported by flatlm.\n"
+    if saved := pretrained.saved:
+        progress, file = saved.state["progress"], saved.weights_file(weights)
+        kind = next(kind for kind, name in saved.state["weights"].items() if name == file)
+        card += f"These are its {kind} weights after {saved.step:,} steps and {progress['tokens']:,} tokens.\n"
+        if progress["latest"]:
+            scored = "average" if "average" in saved.state["weights"] else "raw"
+            card += f"\n## Scores\n\nOf the {scored} weights, at the last validation up to that step.\n\n"
+            card += "| Metric | Value |\n|---|---|\n" + "".join(
+                f"| {k} | {v:.4f} |\n" for k, v in progress["latest"].items()
+            )
+        recipe = to_yaml(saved.config)
+        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", recipe))])
+        card += f"\n## Recipe\n\n{fence}yaml\n{recipe}{fence}\n"
+    return card
+
+
+def write_folder(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str) -> None:
+    tokenizer, family = pretrained.tokenizer, hf.export_family(model.config)
+    weights = {k: v.to(DTYPES[dtype]) for k, v in hf.export_weights(model.state_dict(), model.config, family).items()}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    if tokenizer.eos is not None:
+        tokenizer.special.setdefault("pad_token", tokenizer.special["eos_token"])
+    tokenizer.save(folder)
+    ids: dict[str, Any] = {
+        f"{role}_id": tokenizer.backend.token_to_id(tokenizer.special[role]) if role in tokenizer.special else None
+        for role in ("bos_token", "eos_token", "pad_token")
+    }
+    settings = hf.export_config(model.config, family) | ids | {"dtype": str(DTYPES[dtype]).removeprefix("torch.")}
+    generation = ids | {"eos_token_id": sorted(tokenizer.stop_ids) or None}
+    if (model.config.vocab_size or 0) - tokenizer.size > 0:
+        generation["suppress_tokens"] = list(range(tokenizer.size, model.config.vocab_size or 0))
+    write_text(folder / "config.json", json.dumps(settings, indent=2))
+    write_text(folder / "generation_config.json", json.dumps(generation, indent=2))
+
+
+@torch.no_grad()
+def verify(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str) -> float:
+    """The largest difference between Transformers' logits and ours, relative to the largest logit."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+    logging.disable_progress_bar()
+    ours, theirs = pretrained.tokenizer, AutoTokenizer.from_pretrained(folder)
+    text = "".join(c for c in PROBE if ours.kind != "char" or ours.backend.token_to_id(c) is not None) or ours.decode(
+        [0]
+    )
+    ids = ours.bos + ours.encode(text)
+    if theirs(text).input_ids[: len(ids)] != ids or theirs.decode(ids) != ours.decode(ids, special=True):
+        raise RunError("Transformers tokenizes differently with the exported files, so nothing was written")
+    question = [{"role": "user", "content": text}]
+    if ours.chat_template and theirs.apply_chat_template(
+        question, tokenize=False, add_generation_prompt=True
+    ) != chat.render(ours, question, prompt=True):
+        raise RunError("Transformers renders the exported chat template differently, so nothing was written")
+    batch = torch.tensor([(ids * 2)[: model.config.context]])
+    expected, found = model(batch), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(batch).logits
+    difference = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-9))
+    if not difference <= TOLERANCES[dtype]:
+        raise RunError(
+            f"Transformers' logits differ from ours by {difference:.1e} of their scale, so nothing was written. "
+            "If model.py has been edited, no stock class computes it any more"
+        )
+    return difference
+
+
+def export(name: str, out: Path, weights: str | None = None, dtype: str = "fp32") -> float:
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not empty. Choose another folder")
+    pretrained = open_model(name, weights)
+    hf.export_family(pretrained.config)
+    model = pretrained.load()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as aside:
+        write_folder(Path(aside), pretrained, model, dtype)
+        write_text(Path(aside, "README.md"), model_card(pretrained, model, weights))
+        difference = verify(Path(aside), pretrained, model, dtype)
+        out.mkdir(exist_ok=True)
+        for file in Path(aside).iterdir():
+            shutil.move(file, out)
+    return difference
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("out", metavar="OUT", type=Path)
+    parser.add_argument("--weights", choices=["raw", "average"], help="default: those in its model.safetensors")
+    parser.add_argument("--dtype", choices=list(DTYPES), default="fp32")
+    args = parser.parse_args()
+    difference = export(args.model, args.out, args.weights, args.dtype)
+    say(f"wrote {args.out}. Transformers gives the same ids, and logits within {difference:.1e} of their scale")
+
+
+if __name__ == "__main__":
+    with command():
+        main()

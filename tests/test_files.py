@@ -1,0 +1,172 @@
+"""However a file was saved, it gives the tokens of the clean one, or an error that says why."""
+
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import SHORT, SMALL, file_server, jsonl, open_data, python, rows_of, sentences
+from hypothesis import given
+from hypothesis import strategies as st
+
+import readers
+from config import Source
+from console import UnreachableError, UserError
+
+TEXTS = [*sentences(30), 'a "quoted", two-line;\ntext – €5', "NA", "null", " spaces around "]
+ROWS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def as_csv(delimiter=",", header=("id", "text")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *enumerate(TEXTS)])
+    return text.getvalue()
+
+
+def as_bytes(write):
+    sink = pa.BufferOutputStream()
+    write(pa.Table.from_pylist(ROWS), sink)
+    return sink.getvalue().to_pybytes()
+
+
+def arrow(new):
+    def write(table, sink):
+        with new(sink, table.schema) as writer:
+            writer.write_table(table)
+
+    return as_bytes(write)
+
+
+def tokens(path, *overrides, **options):
+    data, _ = open_data(f"data.path={path}", "data.val_fraction=0.2", *overrides, **options)
+    [held_out] = data.validation.values()
+    return rows_of(data, 80), [held_out[i].ids.tolist() for i in range(len(held_out))]
+
+
+SAVED = {
+    "bom.jsonl": LINES.encode("utf-8-sig"),
+    "crlf blank [1].JSONL": LINES.replace("\n", "\r\n\r\n").encode(),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "utf16 without bom.jsonl": LINES.encode("utf-16-be"),
+    "windows.jsonl": LINES.encode("cp1252"),
+    "lines.json": LINES.encode(),
+    "array.json": json.dumps(ROWS, indent=2).encode(),
+    "array.jsonl": json.dumps(ROWS).encode(),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
+    "strings.json": json.dumps(TEXTS).encode(),
+    "reversed.jsonl": "\n".join(LINES.split("\n")[::-1]).encode(),
+    "empties.jsonl": (LINES + '{"text": null}\n{"text": ""}\n').encode(),
+    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "a.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "a.csv": as_csv().encode(),
+    "a.tsv": as_csv("\t").encode(),
+    "excel.CSV": ("Export of 3 May;\n\n" + as_csv(";", ("ID", "Text"))).replace("\n", "\r\n").encode("cp1252"),
+    "a.parquet": as_bytes(pq.write_table),
+    "file.arrow": arrow(pa.ipc.new_file),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_same_tokens_as_the_clean_file(name, capsys):
+    Path(name).write_bytes(SAVED[name])
+    assert tokens(name) == tokens(jsonl("clean.jsonl", ROWS))
+    assert ("Windows-1252" in capsys.readouterr().err) == (name in ("windows.jsonl", "excel.CSV"))
+
+
+def test_folders_globs_and_saved_datasets(capsys):
+    import datasets
+
+    Path("texts [a]/deep").mkdir(parents=True)
+    for i, text in enumerate(TEXTS):
+        Path("texts [a]", "deep" * (i % 2), f"{i}.md").write_bytes(text.replace("\n", "\r\n").encode())
+    Path("texts [a]/.hidden.txt").write_text("hidden")
+    Path("texts [a]/image.png").write_bytes(b"\x89PNG" + bytes(range(256)) + bytes(99))
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk("saved")
+    clean = tokens(jsonl("clean.jsonl", ROWS))
+    assert tokens("texts [a]") == tokens("texts*/**/*.md") == tokens("saved") == clean
+    assert "passed over 2 hidden or non-text files" in capsys.readouterr().out
+
+
+def test_a_url_survives_a_bad_server_and_is_then_cached(tmp_path):
+    clean = tokens(jsonl("clean.jsonl", ROWS))
+    with file_server(tmp_path) as server:
+        server.faults = [429, "drop"]
+        assert tokens(f"{server.url}/clean.jsonl") == clean and not server.faults
+        with pytest.raises(UnreachableError, match="404"):
+            tokens(f"{server.url}/missing.jsonl")
+    assert tokens(f"{server.url}/clean.jsonl") == clean
+
+
+def test_token_files_give_their_ids():
+    Path("a.txt").write_text(text := " ".join(TEXTS), encoding="utf-8")
+    ids = np.frombuffer(text.encode(), np.uint8)
+    ids.astype(np.uint16).tofile("a.bin")
+    np.save("a.npy", ids.astype(np.int64))
+    assert tokens("a.bin") == tokens("a.npy") == tokens("a.txt")
+    np.save("large.npy", np.arange(300))
+    np.save("pickled.npy", np.array([{}], dtype=object))
+    ids.astype(np.uint32).tofile("wide.bin")
+    for name, message in [("large.npy", "257 ids"), ("pickled.npy", "not an array of token"), ("wide.bin", "uint32")]:
+        with pytest.raises(UserError, match=message):
+            tokens(name)
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": oops}\n', "a.jsonl, line 3"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"},\n{"text": ', "a.json, line 3"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}', "a.json, line 2"),
+        ("a.jsonl", b'{"body": "a", "id": 1}', "no field text, only: body, id"),
+        ("a.jsonl", b'{"text": ["a"]}', "line 1: text is"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "line 1.*half of a character"),
+        ("a.jsonl", b'{"text": "a", "x": ' + b"[" * 300 + b"]" * 300 + b"}", "200 levels"),
+        ("a.json", b'{"x": ' + b"[" * 100_000, "200 levels"),
+        ("a.csv", b"id,text\n1,a\n2,b,c\n", "a.csv, line 3: 3 fields"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "a.csv, line 2"),
+        ("a.csv", b"id,body\n1,a\n", "id,body"),
+        ("a.txt", b"", "nothing to train on"),
+        ("a.txt", bytes(range(256)) * 4, "not a text file"),
+        ("a.txt.gz", gzip.compress(b"some text " * 99)[:-9], "cannot read a.txt.gz"),
+        ("a.parquet", b"PAR1 and no more", "cannot read a.parquet"),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_bad_files_are_named(name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        tokens(name)
+
+
+def test_a_huge_field_is_read_and_a_row_past_the_limit_is_not(monkeypatch):
+    Path("a.csv").write_text("text\n" + (long := "word " * 100_000))
+    Path("a.txt").write_text(long)
+    assert tokens("a.csv") == tokens("a.txt")
+    monkeypatch.setattr(readers, "MAX_ROW", 1000)
+    with pytest.raises(UserError, match="line 1: a row holds at most 1,000"):
+        tokens(jsonl("a.jsonl", [long]))
+
+
+@given(st.lists(st.text(min_size=1)), st.integers(1, 40), st.sampled_from([None, 2]))
+def test_json_is_read_the_same_whatever_the_buffer_size(tmp_path_factory, texts, chunk, indent):
+    path = tmp_path_factory.mktemp("json") / "a.json"
+    path.write_text(json.dumps([{"text": text, "n": -1.5e3, "ok": True} for text in texts], indent=indent))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(readers, "CHUNK", chunk)
+        assert [row.fields["text"] for row in readers.read_file(path, Source(text_field="text"), {"text"})] == texts
+
+
+def test_training_in_an_ascii_locale_without_datasets_or_wandb():
+    jsonl("ru.jsonl", [f"{i} привет, 世界" for i in range(60)])
+    for missing in ("datasets", "wandb", "transformers"):
+        Path(f"{missing}.py").write_text("raise ImportError")
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONPATH": str(Path.cwd())}
+    python("train.py", "--set", *SMALL, *SHORT, "data.path=ru.jsonl", "data.tokenizer=char", env=env)
+    assert set("привет世界") & set(Path("runs/tiny/samples.txt").read_text(encoding="utf-8"))

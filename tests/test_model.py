@@ -1,0 +1,173 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import random_model
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ops
+from model import LayerCache
+from positions import sinusoids
+from sampling import Sampler
+from tokenizer import byte_tokenizer
+
+CPU = torch.device("cpu")
+SWITCHES = st.fixed_dictionaries(
+    {
+        "positions": st.sampled_from(["learned", "sinusoidal", "rotary"]),
+        "norm": st.sampled_from(["layernorm", "rmsnorm"]),
+        "activation": st.sampled_from(["gelu", "swiglu", "relu2"]),
+        "attention": st.sampled_from(["standard", "scored"]),
+        "n_kv_heads": st.sampled_from([1, 2, 4]),
+        **dict.fromkeys(["qk_norm", "bias", "tie_embeddings", "activation_checkpointing"], st.booleans()),
+    }
+)
+
+
+def close(a, b, tolerance=1e-4):
+    torch.testing.assert_close(a, b, rtol=0, atol=tolerance * float(b.detach().abs().max()))
+
+
+@given(SWITCHES, st.integers(1, 11))
+def test_a_sequence_gives_the_same_logits_padded_packed_or_cached(switches, cut):
+    model, ids = random_model(**switches), torch.randint(257, (2, 12))
+    alone = model(ids[:, cut:])
+    close(model(ids, mask=(torch.arange(12) >= cut).expand(2, 12))[:, cut:], alone)
+    close(model(ids, lengths=(cut, 12 - cut) * 2)[:, cut:], alone)
+    close(model(ids)[:, :cut], model(ids[:, :cut]))
+    with torch.no_grad():
+        cache = [LayerCache(12) for _ in model.blocks]
+        close(torch.cat([model(ids[:, :cut], cache=cache), model(ids[:, cut:], cache=cache)], 1), model(ids))
+
+
+@given(SWITCHES, st.sampled_from([0.0, 0.2]))
+def test_fast_loss_and_gradients_match_cross_entropy_on_plain_logits(switches, smoothing):
+    model, ids, weights = random_model(**switches), torch.randint(257, (2, 12)), torch.randn(2, 12)
+    targets = torch.randint(257, (2, 12)).masked_fill(ids < 60, ops.IGNORE)
+
+    def gradient(loss):
+        return torch.cat([loss.detach()[None], *(g.flatten() for g in torch.autograd.grad(loss, list(model.parameters())))])
+
+    with ops.plain():
+        losses = F.cross_entropy(model(ids).transpose(1, 2), targets, reduction="none", label_smoothing=smoothing)
+        expected = gradient(-(losses * weights).sum())
+    close(gradient(model(ids, targets, weights, smoothing=smoothing)), expected)
+    close(gradient((model(ids, targets, smoothing=smoothing) * weights).sum()), expected)
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_the_head_over_several_chunks_never_keeps_whole_logits(onednn, monkeypatch):
+    if onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(ops, "_ONEDNN", onednn)
+    monkeypatch.setattr(ops, "_ONEDNN_ALWAYS", onednn)
+    hidden, head = torch.randn(1, 600, 8, requires_grad=True), torch.randn(140_001, 8, requires_grad=True)
+    targets, kept = torch.randint(140_001, (1, 600)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+        loss, _ = ops.log_probs(hidden, head, targets, torch.ones(1, 600), 0.0, False)
+    assert max(kept) <= head.numel()
+    expected = -F.cross_entropy(F.linear(hidden, head)[0], targets[0], reduction="sum")
+    close(loss, expected)
+    for found, wanted in zip(*(torch.autograd.grad(x, [hidden, head]) for x in (loss, expected)), strict=True):
+        close(found, wanted)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 5, 256), (300, 256), (300,))]
+    outputs = [linear(*inputs).sin().sum() for linear in (ops.linear, F.linear)]
+    for found, wanted in zip(*(torch.autograd.grad(x, inputs) for x in outputs), strict=True):
+        close(found, wanted)
+
+
+def test_entropy_is_that_of_the_tempered_distribution():
+    model, ids = random_model(), torch.randint(257, (2, 9))
+    _, entropy = model(ids, ids, temperature=0.5, entropy=True)
+    close(entropy, torch.distributions.Categorical(logits=model(ids) / 0.5).entropy())
+
+
+def test_small_fp16_gradients_are_not_flushed_to_zero():
+    hidden, head, targets = torch.randn(1, 8, 8, requires_grad=True), torch.randn(50, 8), torch.randint(50, (1, 8))
+    with torch.autocast("cpu", torch.float16):
+        loss, _ = ops.log_probs(hidden, head, targets, torch.ones(1, 8), 0.0, False)
+    expected = -F.cross_entropy(F.linear(hidden, head)[0], targets[0], reduction="sum")
+    close(torch.autograd.grad(loss / 1e9, hidden)[0], torch.autograd.grad(expected / 1e9, hidden)[0], 1e-2)
+
+
+def test_the_block_mask_of_gpus_hides_what_the_plain_mask_hides():
+    q, k, v = torch.randn(3, 2, 2, 40, 16)
+    positions = ops.document_positions((7, 33, 20, 1, 19), 2, CPU)
+    flex, plain = ops.block_mask(positions), ops.document_mask(positions)
+    close(ops.attention(q, k, v, flex), ops.attention(q, k, v, plain))
+    assert torch.equal(ops.as_mask(flex, q, k), plain)
+
+
+def test_sinusoids_follow_the_paper():
+    table = sinusoids(torch.arange(9), 6)
+    assert table[7, 2:4].tolist() == pytest.approx([f(7 / 10000 ** (2 / 6)) for f in (math.sin, math.cos)], abs=1e-6)
+
+
+def test_scored_attention_follows_its_definition_and_starts_as_ordinary():
+    attention, (q, k, v) = random_model(attention="scored").blocks[0].attention, torch.randn(3, 1, 4, 6, 8)
+    logits = torch.full((4, 6, 6), -math.inf)
+    for h, i, j in ((h, i, j) for h in range(4) for i in range(6) for j in range(i + 1)):
+        logits[h, i, j] = (
+            attention.novelty * (q[0, h, i] @ k[0, h, j]) / 8**0.5
+            + attention.retention * (attention.direction.view(4, 8)[h] @ v[0, h, j])
+            + attention.payoff * (q[0, h, i] @ v[0, h, j]) / 8**0.5
+            - attention.decay * (i - j)
+            - attention.fatigue * (max(0, F.cosine_similarity(k[0, h, j], k[0, h, j - 1], dim=0)) if j else 0)
+        )[0]
+    close(attention.attend(q, k, v, None), logits.softmax(-1) @ v)
+    fresh = type(attention)(attention.config)
+    close(fresh.attend(q, k, v, None), F.scaled_dot_product_attention(q, k, v, is_causal=True))
+
+
+def sampler(model=None, **settings):
+    model = model or random_model()
+    return Sampler(model, model.config, byte_tokenizer(), CPU, **settings)
+
+
+@pytest.mark.parametrize("positions", ["learned", "rotary"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_generation_is_the_same_batched_alone_and_uncached_past_the_window(positions, temperature):
+    model, prompts = random_model(positions=positions), [[1], list(range(20)), list(range(50))]
+    batched = [ids for ids, _ in sampler(model, temperature=temperature).complete(prompts, 50, [0, 1, 2])]
+    plain = sampler(model, temperature=temperature, use_cache=False)
+    assert batched == [plain.complete([prompt], 50, [seed])[0][0] for seed, prompt in enumerate(prompts)]
+    assert max(map(len, batched)) == 50
+
+
+def test_a_row_ends_at_its_stop_token_and_reports_the_log_probs_that_training_sees():
+    s = sampler(temperature=0.7, top_p=0.9)
+    [(free, _)] = s.complete([[1, 2]], 20, [0])
+    s.tokenizer.stop_ids = {free[5]}
+    (ids, logp), _ = s.complete([[1, 2], [3] * 9], 20, [0, 1])
+    assert ids == free[: free.index(free[5]) + 1]
+    whole = torch.tensor([[1, 2, *ids]])
+    close(torch.tensor(logp), s.model(whole[:, :-1], whole[:, 1:], temperature=0.7)[0, 1:])
+
+
+@pytest.mark.parametrize("top_k, top_p", [(0, 1.0), (5, 1.0), (0, 0.6), (8, 0.7)])
+def test_sampling_matches_transformers_filters_and_skips_padded_ids(top_k, top_p):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    logits = torch.cat([2 * torch.randn(1, 257, generator=torch.Generator().manual_seed(0)), torch.full((1, 7), 9.0)], 1)
+    expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 257)(None, logits[:, :257] / 0.8)).softmax(-1)[0]
+    chosen = sampler(temperature=0.8, top_k=top_k, top_p=top_p).choose(logits.expand(5000, -1), torch.arange(5000) / 5000)
+    torch.testing.assert_close(chosen.bincount(minlength=257) / 5000, expected, rtol=0, atol=5e-4)
+
+
+@pytest.mark.parametrize("lengths", [[None] * 3, [(5, 7, 12), (12, 3, 3, 6), (12, 12)]])
+def test_blocks_compile_to_one_graph_and_stay_compiled(lengths, monkeypatch):
+    from torch._dynamo.testing import CompileCounter
+
+    counter, model, real = CompileCounter(), random_model(dropout=0.1).train(), torch.compile
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", lambda f, mode, **options: real(f, backend=counter, **options))
+    names = list(model.state_dict())
+    ops.compile_blocks(model, "default")
+    for documents in lengths:
+        ids = torch.randint(257, (2, 12))
+        model(ids, ids, torch.ones(2, 12), lengths=documents).backward()
+        with torch.no_grad():
+            model(ids[:1, :5])
+    assert counter.frame_count == 1 and list(model.state_dict()) == names

@@ -1,0 +1,122 @@
+import json
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SHORT, SMALL, assert_same_run, column, jsonl, last_tensors, python, sentences, small, wait_for
+
+import provenance
+from console import UserError
+from train import train
+
+NOISY = ["model.dropout=0.1", "optim.ema_decay=0.9", "eval.interval=4", "checkpoint.interval=2", "train.max_steps=12"]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "nadamw", "muon", "nora_nadamw"])
+def test_any_number_of_interruptions_changes_nothing(optimizer):
+    sources = [{"path": jsonl(f"{i}.jsonl", sentences(12, i)), "weight": i} for i in (1, 2)]
+    settings, changes = [*NOISY, f"optim.name={optimizer}", "log.interval=3"], {"data.sources": sources}
+    train(small(*settings, changes=changes), "straight")
+    for stop in (1, 2, 4, 7, 99, 99):
+        train(small(*settings, f"train.stop_after_step={stop}", changes=changes), "broken", resume=True)
+    assert_same_run("runs/straight", "runs/broken")
+    assert column("runs/broken", "epochs/2")[-1] > 1
+    assert Path("runs/broken/samples.txt").read_bytes() == Path("runs/straight/samples.txt").read_bytes()
+
+
+def test_the_early_stopping_count_and_the_best_are_remembered():
+    settings = ["train.max_steps=50", "eval.interval=1", "eval.patience=3", "optim.lr=0"]
+    summaries = [train(small(*settings, f"train.stop_after_step={stop}"), "a", resume=True) for stop in (3, 99)]
+    assert (summaries[1]["status"], summaries[1]["steps"], summaries[1]["best_step"]) == ("stopped early", 4, 1)
+
+
+def test_the_newest_the_best_and_milestones_are_kept():
+    train(small("train.max_steps=12", "checkpoint.interval=1", "checkpoint.milestones=2"), "a")
+    assert sorted(p.name[-2:] for p in Path("runs/a").glob("checkpoint-*")) == "02 08 09 10 11 12 st".split()
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "state.json", "tokenizer.json"])
+def test_a_damaged_checkpoint_is_set_aside_in_a_run_that_was_moved(file, capsys):
+    train(small(*NOISY), "straight")
+    train(small(*NOISY, "train.stop_after_step=7"), "a")
+    path = Path(shutil.move("runs/a", "runs/moved"), "checkpoint-0000007", file)
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    train(small(*NOISY), "moved", resume=True)
+    assert "at step 6" in capsys.readouterr().out and list(Path("runs/moved").glob("damaged-*"))
+    assert_same_run("runs/straight", "runs/moved")
+
+
+def test_a_run_whose_checkpoints_are_all_damaged_is_not_restarted():
+    train(small("train.stop_after_step=2"), "a")
+    Path("runs/a/checkpoint-0000002/model.safetensors").unlink()
+    with pytest.raises(UserError, match="every checkpoint"):
+        train(small(), "a", resume=True)
+    assert column("runs/a", "step") == [1, 2]
+
+
+def test_changes_are_refused_by_name_or_said(capsys, monkeypatch):
+    data = f"data.path={jsonl('a.jsonl', sentences(50))}"
+    train(small(data), "a")
+    with pytest.raises(UserError, match=r"(?s)model.d_model: was 32, now 64.*optim.lr"):
+        train(small(data, "model.d_model=64", "optim.lr=1"), "a", resume=True)
+    jsonl("a.jsonl", sentences(51))
+    with pytest.raises(UserError, match="data.path"):
+        train(small(data), "a", resume=True)
+    monkeypatch.setattr(provenance, "CODE", "edited")
+    moved = f"data.path={jsonl('moved.jsonl', sentences(50))}"
+    assert train(small(moved, "train.max_steps=8", "train.micro_batch_size=1"), "a", resume=True)["steps"] == 8
+    said = capsys.readouterr().err
+    assert "moves its schedule" in said and "code has changed" in said and "micro_batch_size 4 -> 1" in said
+
+
+def test_a_newer_format_is_refused_and_not_called_damaged():
+    train(small("train.stop_after_step=2"), "a")
+    state = Path("runs/a/checkpoint-0000002/state.json")
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"format": 99}))
+    with pytest.raises(UserError, match="format 99"):
+        train(small(), "a", resume=True)
+
+
+def test_a_branch_has_the_full_state_and_init_from_only_the_weights():
+    train(small(*NOISY), "a")
+    train(small(*NOISY), "same", branch="runs/a/checkpoint-0000006")
+    assert column("runs/same", "loss") == column("runs/a", "loss")[6:]
+    sources = {"data.sources": ["builtin:python", jsonl("new.jsonl", sentences(50))]}
+    train(small(*NOISY, "schedule.name=constant", changes=sources), "other", branch="runs/a/checkpoint-0000006")
+    assert column("runs/other", "tokens/python")[0] == 6 * 128 + column("runs/other", "tokens/new")[0]
+    with pytest.raises(UserError, match="model.n_layers"):
+        train(small(*NOISY, "model.n_layers=1"), branch="runs/a/checkpoint-0000006")
+    train(small("model.init_from=runs/a/checkpoint-0000012", "optim.lr=0"), "weights")
+    assert column("runs/weights", "step")[0] == 1
+    torch.testing.assert_close(last_tensors("runs/weights"), last_tensors("runs/a"), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_signals_kills_a_full_disk_and_a_second_writer_lose_nothing():
+    settings = ["--resume", "--set", *SMALL, *SHORT, *NOISY, "train.max_steps=400", "checkpoint.interval=3", "eval.interval=20"]
+    python("train.py", "--run-name", "straight", *settings)
+    for number in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGUSR1):
+        process = subprocess.Popen([sys.executable, ROOT / "train.py", *settings], stdout=subprocess.PIPE)
+        goal = len(column("runs/tiny", "step")) + 8
+        wait_for(lambda goal=goal: len(column("runs/tiny", "step")) > goal, process)
+        if number == signal.SIGINT:
+            process.send_signal(signal.SIGSTOP)
+            assert "another process is training" in python("train.py", *settings, status=2)
+            process.send_signal(signal.SIGCONT)
+        elif number == signal.SIGKILL:  # in the middle of a save
+            wait_for(lambda: any(Path("runs/tiny").glob(".checkpoint-*")), process)
+        process.send_signal(number)
+        output = process.communicate()[0]
+        assert number == signal.SIGKILL or (process.returncode == 0 and b"--resume to continue" in output)
+
+    def small_files_only():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    assert "Earlier checkpoints are intact" in python("train.py", *settings, status=1, preexec_fn=small_files_only)
+    assert "resuming from" in python("train.py", *settings)
+    assert_same_run("runs/straight", "runs/tiny")

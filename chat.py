@@ -47,9 +47,8 @@ def set_template(tokenizer: Tokenizer, data: DataConfig) -> None:
         template = assignments + ARGUMENTS + template.rpartition(ARGUMENTS)[2]
     tokenizer.chat_template = template
     reply = render(tokenizer, [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<reply>"}])
-    terminators = [i for i, token in tokenizer.backend.get_added_tokens_decoder().items() if token.special]
-    ending = reply.rpartition("<reply>")[2]
-    tokenizer.stop_ids |= {i for i in terminators if ending.lstrip().startswith(tokenizer.decode([i], special=True))}
+    ending = reply.rpartition("<reply>")[2].lstrip()  # what closes a turn must stop generation
+    tokenizer.stop_ids |= {i for i in tokenizer.special_ids if ending.startswith(tokenizer.decode([i], special=True))}
 
 
 def render(tokenizer: Tokenizer, messages: Messages, prompt: bool = False) -> str:
@@ -63,17 +62,21 @@ def render(tokenizer: Tokenizer, messages: Messages, prompt: bool = False) -> st
         raise UserError(f"the chat template refuses this conversation ({first_line(error)})") from None
 
 
+def is_prefix(start: list[int], ids: list[int]) -> bool:
+    return ids[: len(start)] == start
+
+
 def encode_prompt(tokenizer: Tokenizer, prompt: str | Messages) -> list[int]:
     if not isinstance(prompt, str):
         return tokenizer.encode(render(tokenizer, prompt, prompt=True))
     ids = tokenizer.encode(prompt)
-    return (ids if ids[: len(tokenizer.bos)] == tokenizer.bos else tokenizer.bos + ids) or tokenizer.start()
+    return (ids if is_prefix(tokenizer.bos, ids) else tokenizer.bos + ids) or tokenizer.start()
 
 
 def continuation(tokenizer: Tokenizer, before: str, text: str) -> list[int]:
     """The ids of `text` where it follows `before`, without a token that straddles the two."""
     head, whole = tokenizer.encode(before), tokenizer.encode(before + text)
-    return whole[len(head) :] if whole[: len(head)] == head else tokenizer.encode(text)
+    return whole[len(head) :] if is_prefix(head, whole) else tokenizer.encode(text)
 
 
 def terminated(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
@@ -98,7 +101,6 @@ def encode_answer(
     assert not isinstance(answer, str)
     messages = prompt + answer
     sequences: list[Sequence] = []
-    so_far = None  # the text of the last sequence
     for turn in range(len(prompt), len(messages)):
         content = messages[turn]["content"].strip()
         if messages[turn]["role"] != "assistant" or not (content or keep_empty or messages[turn].get("tool_calls")):
@@ -109,13 +111,7 @@ def encode_answer(
         if start < 0:
             raise UserError("the chat template does not write out the assistant's turn. Set data.chat_template")
         ids = terminated(tokenizer, continuation(tokenizer, before, after[start:]))
-        if so_far is not None and before.startswith(so_far):
-            context = continuation(tokenizer, so_far, before[len(so_far) :])
-        else:
-            context = tokenizer.encode(before)
-            sequences.append(Sequence([], []))
-        sequences[-1].ids.extend(context + ids)
-        sequences[-1].trained.extend([False] * len(context) + [True] * len(ids))
-        stop = tokenizer.decode(ids[-1:], special=True)
-        so_far = before + after[start:].rpartition(stop)[0] + stop
+        context = tokenizer.encode(before)
+        trained = sequences.pop().trained if sequences and is_prefix(sequences[-1].ids, context) else []
+        sequences.append(Sequence(context + ids, trained + [False] * (len(context) - len(trained)) + [True] * len(ids)))
     return sequences

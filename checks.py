@@ -227,6 +227,7 @@ def overfits(subject: Subject) -> str:
         "optim": {"lr": 3e-3, "matrix_lr": None, "ema_decay": 0},
         "schedule": {"name": "constant", "warmup_steps": 0},
         "loss.label_smoothing": 0,
+        "rollout": {"temperature": 2, "top_k": 0, "top_p": 1, "skip_cut_off": False},  # so that completions differ
     }
     summary = subject.train(updated(subject.config, changes), "overfit")
     first, last = (summary[name] if summary[name] is not None else math.nan for name in ("first_loss", "final_loss"))

@@ -46,6 +46,8 @@ def choose_folder(config: Config, name: str | None, resume: bool) -> Path:
 def refuse_changes(saved: Checkpoint, config: Config, is_branch: bool, resolved: bool) -> None:
     before, now = flatten(saved.config), flatten(config)
     is_open = [key for key in now if now[key] is None or (config.model.init_from and matches(key, ["model.*"]))]
+    if config.objective not in ("pretrain", "sft"):
+        is_open += ["model.dropout", "model.attention_dropout"]
     changed = [key for key in now if before[key] != now[key] and (resolved or key not in is_open)]
     if is_branch:
         refused = [key for key in changed if matches(key, STRUCTURE) and not matches(key, NOT_STRUCTURE)]

@@ -168,7 +168,7 @@ def closing_words(run: Run, summary: dict[str, Any]) -> str:
         return text
     if summary["status"] == "interrupted":
         return f"{text}. Saved: repeat the command with --resume to continue {run.folder}"
-    if score := run.progress.best.get(run.objective.score):
+    if (score := run.progress.best.get(run.objective.score)) is not None:
         text += f"; best {run.objective.score} {score:.4f}, at step {summary['best_step']}"
     sample = f"--- sample ---\n{run.last_sample}\n--------------\n" if run.last_sample else ""
     plot = f"plot: {run.folder / 'loss.png'}\n" if run.config.log.plot else ""

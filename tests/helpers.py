@@ -23,10 +23,10 @@ from plan import resolve
 from tracking import read_metrics
 
 ROOT = Path(__file__).parent.parent
-WORDS = "the cat sat on a mat and dog ran far from it while birds sang in tall green trees near café".split()
-SMALL = "model.n_layers=2 model.d_model=32 model.n_heads=2 data.seq_len=32".split()
-SHORT = "train.max_steps=6 train.batch_size=4 log.interval=1 log.plot=false log.sample_tokens=4".split()
-SHORT += "eval.max_batches=2 train.precision=fp32 train.device=cpu".split()
+WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "dog", "ran", "far", "from", "it", "while", "birds", "sang", "in", "tall", "green", "trees", "near", "café"]
+SMALL = ["model.n_layers=2", "model.d_model=32", "model.n_heads=2", "data.seq_len=32"]
+SHORT = ["train.max_steps=6", "train.batch_size=4", "log.interval=1", "log.plot=false", "log.sample_tokens=4"]
+SHORT += ["eval.max_batches=2", "train.precision=fp32", "train.device=cpu"]
 
 
 def sentences(count, seed=0, longest=20):
@@ -57,7 +57,9 @@ def rows_of(data, count):
 
 def random_model(**switches):
     torch.manual_seed(0)
-    model = Transformer(ModelConfig(**{"n_layers": 2, "d_model": 32, "vocab_size": 257, "max_positions": 32} | switches))
+    model = Transformer(
+        ModelConfig(**{"n_layers": 2, "d_model": 32, "vocab_size": 257, "max_positions": 32} | switches)
+    )
     for p in model.parameters():
         p.data += 0.1 * torch.randn_like(p)
     return model.eval()

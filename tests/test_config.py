@@ -70,7 +70,9 @@ def test_set_takes_text_as_typed_and_lists_bare():
     assert config.log.trackers == ["wandb", "tensorboard"]
 
 
-@pytest.mark.parametrize("arguments, status", [(["--help"], 0), (["--set", "sed=1"], 2), (["--set", "data.path=no.txt"], 2)])
+@pytest.mark.parametrize(
+    "arguments, status", [(["--help"], 0), (["--set", "sed=1"], 2), (["--set", "data.path=no.txt"], 2)]
+)
 def test_help_and_mistakes_need_no_torch(arguments, status):
     output = python("-X", "importtime", ROOT / "train.py", *arguments, status=status)
     assert " yaml\n" in output and " torch\n" not in output and "Traceback" not in output

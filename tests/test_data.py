@@ -9,7 +9,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokenizers
-from helpers import ROOT, SHORT, SMALL, assert_same_run, column, file_server, jsonl, open_data, python, rows_of, sentences, shared, small
+from helpers import (
+    ROOT,
+    SHORT,
+    SMALL,
+    assert_same_run,
+    column,
+    file_server,
+    jsonl,
+    open_data,
+    python,
+    rows_of,
+    sentences,
+    shared,
+    small,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -84,7 +98,9 @@ def test_one_text_has_no_end_token_and_its_last_tenth_is_held_out():
 
 def test_windows_start_every_stride_and_joined_rows_have_no_end_tokens():
     source = {"path": jsonl("a.jsonl", ["abcdefghij"] * 5), "join": "-"}
-    data, _ = open_data("data.layout=windows", "data.stride=8", "data.val_fraction=0", changes={"data.sources": [source]})
+    data, _ = open_data(
+        "data.layout=windows", "data.stride=8", "data.val_fraction=0", changes={"data.sources": [source]}
+    )
     text = b"-".join([b"abcdefghij"] * 5)
     assert sorted(map(bytes, rows_of(data, 4))) == sorted(text[start : start + 33] for start in (0, 8, 16, 24))
 
@@ -101,7 +117,9 @@ def test_any_split_covers_the_batch_once_with_as_many_micro_batches_on_each_rank
     splitters = [Splitter(micro, rank, world, width=1) for rank in range(world)]
     shares = [splitter.split(splitter.share(examples), rows) for splitter in splitters]
     assert len(set(map(len, shares))) == 1
-    assert sorted(t for share in shares for b in share for t in b.targets.flatten().tolist() if t >= 0) == list(range(rows))
+    assert sorted(t for share in shares for b in share for t in b.targets.flatten().tolist() if t >= 0) == list(
+        range(rows)
+    )
 
 
 def mixture():
@@ -139,7 +157,13 @@ def test_the_cache_is_reused_and_notices_an_edit_or_another_tokenizer():
 
 @pytest.mark.slow
 def test_two_runs_can_build_one_cache_at_once():
-    command = [sys.executable, ROOT / "data.py", "--set", f"data.path={jsonl('a.jsonl', sentences(50_000))}", "data.cache_dir=c"]
+    command = [
+        sys.executable,
+        ROOT / "data.py",
+        "--set",
+        f"data.path={jsonl('a.jsonl', sentences(50_000))}",
+        "data.cache_dir=c",
+    ]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
     first, second = (process.communicate()[0] for process in processes)
     assert first == second and "«".encode() in first and len(list(Path("c/corpora").glob("*/"))) == 1
@@ -148,7 +172,9 @@ def test_two_runs_can_build_one_cache_at_once():
 def streamed(server, kind):
     for shard in range(3):
         rows = [{"text": text} for text in sentences(25, shard)]
-        jsonl(f"{shard}.jsonl", rows) if kind == "jsonl" else pq.write_table(pa.Table.from_pylist(rows), f"{shard}.parquet", 10)
+        jsonl(f"{shard}.jsonl", rows) if kind == "jsonl" else pq.write_table(
+            pa.Table.from_pylist(rows), f"{shard}.parquet", 10
+        )
     source = {"name": "web", "path": [f"{server.url}/{shard}.{kind}" for shard in range(3)], "streaming": True}
     return {"data.sources": [source], "data.block_rows": 10, "data.val_fraction": 0.2}
 
@@ -195,7 +221,9 @@ def test_after_data_py_a_stream_trains_with_no_network(tmp_path):
 @pytest.mark.slow
 def test_only_someone_trying_a_config_out_gets_its_demo(tmp_path):
     with file_server(tmp_path) as server:
-        Path("c.yaml").write_text(f"data: {{path: '{server.url}/gone.txt'}}\ndemo: {{data: {{path: 'builtin:python'}}}}")
+        Path("c.yaml").write_text(
+            f"data: {{path: '{server.url}/gone.txt'}}\ndemo: {{data: {{path: 'builtin:python'}}}}"
+        )
         command = ["train.py", "--config", "c.yaml", "--set", *SMALL, *SHORT]
         assert "DEMO" in python(*command) and "404" in Path("runs/c-demo/train.log").read_text()
         assert "cannot open" in python(*command, "--resume", status=2)

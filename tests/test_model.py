@@ -48,7 +48,9 @@ def test_fast_loss_and_gradients_match_cross_entropy_on_plain_logits(switches, s
     targets = torch.randint(257, (2, 12)).masked_fill(ids < 60, ops.IGNORE)
 
     def gradient(loss):
-        return torch.cat([loss.detach()[None], *(g.flatten() for g in torch.autograd.grad(loss, list(model.parameters())))])
+        return torch.cat(
+            [loss.detach()[None], *(g.flatten() for g in torch.autograd.grad(loss, list(model.parameters())))]
+        )
 
     with ops.plain():
         losses = F.cross_entropy(model(ids).transpose(1, 2), targets, reduction="none", label_smoothing=smoothing)
@@ -71,7 +73,7 @@ def test_the_head_over_several_chunks_never_keeps_whole_logits(onednn, monkeypat
     expected = -F.cross_entropy(F.linear(hidden, head)[0], targets[0], reduction="sum")
     close(loss, expected)
     for found, wanted in zip(*(torch.autograd.grad(x, [hidden, head]) for x in (loss, expected)), strict=True):
-        close(found, wanted)
+        close(found, wanted, 1e-3)  # sums of 140,001 terms
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 5, 256), (300, 256), (300,))]
     outputs = [linear(*inputs).sin().sum() for linear in (ops.linear, F.linear)]
     for found, wanted in zip(*(torch.autograd.grad(x, inputs) for x in outputs), strict=True):
@@ -108,7 +110,7 @@ def test_sinusoids_follow_the_paper():
 def test_scored_attention_follows_its_definition_and_starts_as_ordinary():
     attention, (q, k, v) = random_model(attention="scored").blocks[0].attention, torch.randn(3, 1, 4, 6, 8)
     logits = torch.full((4, 6, 6), -math.inf)
-    for h, i, j in ((h, i, j) for h in range(4) for i in range(6) for j in range(i + 1)):
+    for h, i, j in torch.ones(4, 6, 6).tril().nonzero().tolist():
         logits[h, i, j] = (
             attention.novelty * (q[0, h, i] @ k[0, h, j]) / 8**0.5
             + attention.retention * (attention.direction.view(4, 8)[h] @ v[0, h, j])
@@ -150,9 +152,13 @@ def test_a_row_ends_at_its_stop_token_and_reports_the_log_probs_that_training_se
 def test_sampling_matches_transformers_filters_and_skips_padded_ids(top_k, top_p):
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-    logits = torch.cat([2 * torch.randn(1, 257, generator=torch.Generator().manual_seed(0)), torch.full((1, 7), 9.0)], 1)
+    logits = torch.cat(
+        [2 * torch.randn(1, 257, generator=torch.Generator().manual_seed(0)), torch.full((1, 7), 9.0)], 1
+    )
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 257)(None, logits[:, :257] / 0.8)).softmax(-1)[0]
-    chosen = sampler(temperature=0.8, top_k=top_k, top_p=top_p).choose(logits.expand(5000, -1), torch.arange(5000) / 5000)
+    chosen = sampler(temperature=0.8, top_k=top_k, top_p=top_p).choose(
+        logits.expand(5000, -1), torch.arange(5000) / 5000
+    )
     torch.testing.assert_close(chosen.bincount(minlength=257) / 5000, expected, rtol=0, atol=5e-4)
 
 

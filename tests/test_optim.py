@@ -107,7 +107,9 @@ def test_cosines_match_torch(name):
 @pytest.mark.parametrize("shape, halfway", [("linear", 0.6), ("square", 0.4)])
 def test_wsd_holds_then_decays(shape, halfway):
     config = ScheduleConfig(name="wsd", warmup_steps=10, floor=0.2, decay_shape=shape)
-    assert [rate_multiplier(config, t, 110) for t in (10, 90, 100, 110, 500)] == pytest.approx([1, 1, halfway, 0.2, 0.2])
+    assert [rate_multiplier(config, t, 110) for t in (10, 90, 100, 110, 500)] == pytest.approx(
+        [1, 1, halfway, 0.2, 0.2]
+    )
 
 
 @given(st.sampled_from(["constant", "cosine", "wsd", "sgdr"]), st.integers(1, 300), st.floats(0, 1))

@@ -37,7 +37,7 @@ def test_the_early_stopping_count_and_the_best_are_remembered():
 
 def test_the_newest_the_best_and_milestones_are_kept():
     train(small("train.max_steps=12", "checkpoint.interval=1", "checkpoint.milestones=2"), "a")
-    assert sorted(p.name[-2:] for p in Path("runs/a").glob("checkpoint-*")) == "02 08 09 10 11 12 st".split()
+    assert sorted(p.name[-2:] for p in Path("runs/a").glob("checkpoint-*")) == ["02", "08", "09", "10", "11", "12", "st"]
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "state.json", "tokenizer.json"])
@@ -98,7 +98,16 @@ def test_a_branch_has_the_full_state_and_init_from_only_the_weights():
 
 @pytest.mark.slow
 def test_signals_kills_a_full_disk_and_a_second_writer_lose_nothing():
-    settings = ["--resume", "--set", *SMALL, *SHORT, *NOISY, "train.max_steps=400", "checkpoint.interval=3", "eval.interval=20"]
+    settings = [
+        "--resume",
+        "--set",
+        *SMALL,
+        *SHORT,
+        *NOISY,
+        "train.max_steps=400",
+        "checkpoint.interval=3",
+        "eval.interval=20",
+    ]
     python("train.py", "--run-name", "straight", *settings)
     for number in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGUSR1):
         process = subprocess.Popen([sys.executable, ROOT / "train.py", *settings], stdout=subprocess.PIPE)

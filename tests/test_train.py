@@ -5,7 +5,20 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, SHORT, SMALL, assert_same_run, column, jsonl, last_tensors, open_data, python, sentences, shared, small
+from helpers import (
+    ROOT,
+    SHORT,
+    SMALL,
+    assert_same_run,
+    column,
+    jsonl,
+    last_tensors,
+    open_data,
+    python,
+    sentences,
+    shared,
+    small,
+)
 
 import model
 import objectives
@@ -23,13 +36,18 @@ def test_the_loop_matches_a_plain_pytorch_loop():
     (data, _), config = open_data(*settings), resolve(small(*settings))[0]
     torch.manual_seed(0)
     net = build_model(config)
-    groups = [{"params": [p for p in net.parameters() if (p.ndim == 2) == flag], "weight_decay": 0.1 * flag} for flag in (1, 0)]
+    groups = [
+        {"params": [p for p in net.parameters() if (p.ndim == 2) == flag], "weight_decay": 0.1 * flag}
+        for flag in (1, 0)
+    ]
     optimizer, losses, norms = torch.optim.AdamW(groups, betas=(0.9, 0.95)), [], []
     for t in range(6):
         for group in optimizer.param_groups:
             group["lr"] = config.optim.lr * min(1, (t + 1) / 3)
         rows = [torch.tensor(rows[i].ids.astype("int64")) for rows, i in data.take(4)]
-        loss = F.cross_entropy(torch.cat([net(row[None, :-1])[0] for row in rows]), torch.cat([row[1:] for row in rows]))
+        loss = F.cross_entropy(
+            torch.cat([net(row[None, :-1])[0] for row in rows]), torch.cat([row[1:] for row in rows])
+        )
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(net.parameters(), 0.5).item())
@@ -43,7 +61,9 @@ def test_the_loop_matches_a_plain_pytorch_loop():
 @pytest.mark.parametrize("ema", [0, 0.9])
 def test_the_best_checkpoint_earns_its_score_on_every_token(ema):
     Path("val.txt").write_text(text := "é" + " ".join(sentences(3, 5)), encoding="utf-8")
-    summary = train(small("data.val_path=val.txt", "eval.max_batches=null", "eval.interval=2", f"optim.ema_decay={ema}"), "a")
+    summary = train(
+        small("data.val_path=val.txt", "eval.max_batches=null", "eval.interval=2", f"optim.ema_decay={ema}"), "a"
+    )
     net, ids = open_model("runs/a").load(), torch.tensor(list(text.encode()))
     logits = torch.cat([net(window[None])[0] for window in ids[:-1].split(32)])
     loss = F.cross_entropy(logits, ids[1:]).item()
@@ -88,7 +108,9 @@ def test_budgets_and_intervals_in_tokens_epochs_and_minutes(capsys):
 def spoil(monkeypatch, factors):
     """Multiply the loss of the given forward passes."""
     real, calls = objectives.NextToken.loss, iter(range(1, 999))
-    monkeypatch.setattr(objectives.NextToken, "loss", lambda self, b: (real(self, b)[0] * factors.get(next(calls), 1), {}))
+    monkeypatch.setattr(
+        objectives.NextToken, "loss", lambda self, b: (real(self, b)[0] * factors.get(next(calls), 1), {})
+    )
 
 
 def test_a_bad_step_is_skipped_and_a_spike_warns(monkeypatch, capsys):
@@ -126,7 +148,11 @@ def test_half_precision_follows_fp32_and_resumes(precision):
     train(small("optim.lr=1e-3", f"train.precision={precision}"), "half")
     for stop in (3, 9):
         train(small("optim.lr=1e-3", f"train.precision={precision}", f"train.stop_after_step={stop}"), "b", resume=True)
-    assert column("runs/full", "loss") != column("runs/half", "loss") == pytest.approx(column("runs/full", "loss"), rel=0.01)
+    assert (
+        column("runs/full", "loss")
+        != column("runs/half", "loss")
+        == pytest.approx(column("runs/full", "loss"), rel=0.01)
+    )
     assert column("runs/half", "grad_norm") == pytest.approx(column("runs/full", "grad_norm"), rel=0.05)
     assert_same_run("runs/half", "runs/b")
 
@@ -177,7 +203,9 @@ def test_accelerate_launch_uses_every_core_and_generate_continues(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     output = python("-m", "accelerate.commands.launch", ROOT / "train.py", "--set", *SMALL, *SHORT)
     assert f"threads {hardware.cores()}," in output and "next: python generate.py runs/tiny" in output
-    texts = [python("generate.py", "runs/tiny", "--prompt", "The ", "--max-tokens", 40, "--seed", seed) for seed in (1, 1, 2)]
+    texts = [
+        python("generate.py", "runs/tiny", "--prompt", "The ", "--max-tokens", 40, "--seed", seed) for seed in (1, 1, 2)
+    ]
     assert texts[0] == texts[1] != texts[2] and texts[0].startswith("The ")
 
 
@@ -204,7 +232,9 @@ def test_the_character_model_has_its_published_size():
 
 
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("extra", ["train.precision=fp32", "train.precision=bf16", "train.precision=fp16", "train.compile=true"])
+@pytest.mark.parametrize(
+    "extra", ["train.precision=fp32", "train.precision=bf16", "train.precision=fp16", "train.compile=true"]
+)
 def test_a_gpu_follows_the_cpu(extra):
     train(small("data.document_attention=true", "optim.lr=1e-3"), "cpu")
     train(small("data.document_attention=true", "optim.lr=1e-3", "train.device=auto", extra), "gpu")

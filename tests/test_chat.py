@@ -1,0 +1,151 @@
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from helpers import jsonl, open_data, shared
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import processors
+
+import chat
+from config import DataConfig
+from console import UserError
+from data import marked
+from tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer
+
+USER, REPLY, WORSE = ({"role": r, "content": c} for r, c in [("user", "Q?"), ("assistant", "A."), ("assistant", "B.")])
+HUMAN, GPT = {"from": "human", "value": "Q?"}, {"from": "gpt", "value": "A."}
+ASKED = "User:\nQ?\nAssistant:\n"
+ANSWERED, PAIR = f"{ASKED}«A.{END}»", f"{ASKED}«A.{END}»{ASKED}«B.{END}»"
+
+
+def shown(objective, rows, *overrides, **options):
+    settings = [
+        f"objective={objective}",
+        f"data.path={jsonl('a.jsonl', rows)}",
+        "data.val_fraction=0",
+        "data.seq_len=99",
+    ]
+    data, tokenizer = open_data(*settings, *overrides, **options)
+    return marked(data.feeds["a"].rows[0], tokenizer), data.statistics()[0]["counts"]
+
+
+@pytest.mark.parametrize(
+    "objective, row, expected",
+    [
+        ("sft", {"messages": [USER, REPLY, USER, REPLY]}, f"{ANSWERED}\n{ANSWERED}"),
+        ("sft", {"Conversations": [HUMAN, GPT, HUMAN]}, ANSWERED),
+        ("sft", {"messages": json.dumps([USER, REPLY])}, ANSWERED),
+        ("sft", {"instruction": "Q?", "input": "", "output": "A."}, ANSWERED),
+        ("sft", {"instruction": "Q?", "input": "x", "output": 7}, f"User:\nQ?\n\nx\nAssistant:\n«7{END}»"),
+        ("sft", {"prompt": "Q?", "completion": " A."}, f"Q?« A.{END}»"),
+        ("sft", {"prompt": [USER, WORSE, USER], "completion": [REPLY]}, f"{ASKED}B.{END}\n{ANSWERED}"),
+        ("dpo", {"prompt": "Q?", "chosen": "A.", "rejected": "B."}, f"Q?«A.{END}»Q?«B.{END}»"),
+        ("dpo", {"chosen": "Q? An A.", "rejected": "Q? A B."}, f"Q?« An A.{END}»Q?« A B.{END}»"),
+        ("dpo", {"prompt": "Q?", "chosen": [USER, REPLY], "rejected": [USER, WORSE], "messages": []}, PAIR),
+        ("dpo", {"prompt": [USER], "chosen": [REPLY], "rejected": [WORSE]}, PAIR),
+        ("dpo", {"conversations": [HUMAN], "chosen": GPT, "rejected": GPT | {"value": "B."}}, PAIR),
+        ("dpo", {"instruction": "Q?", "output": "C.", "chosen": "A.", "rejected": "B."}, PAIR),
+        ("grpo", {"prompt": [USER], "responses": ["A.", "B."], "rewards": [1, 1]}, PAIR),
+        ("grpo", {"chosen": [USER, REPLY], "rejected": [USER, WORSE], "score_chosen": 2, "score_rejected": 1}, PAIR),
+        ("online_grpo", {"question": "Q?", "answer": "#### 4"}, ASKED),
+        ("online_dpo", {"messages": [USER, REPLY]}, ASKED),
+    ],
+)
+def test_each_form_is_recognised_and_only_answers_are_trained(objective, row, expected):
+    assert shown(objective, [row])[0] == expected
+
+
+def test_other_names_are_mapped_and_mistakes_name_their_line():
+    row = {"q": "Q?", "a": "A."}
+    assert shown("sft", [row], "data.columns={question: q, answer: a}")[0] == ANSWERED
+    for objective, bad, message in [
+        ("sft", row, "line 1: this objective needs.*only: q, a"),
+        ("sft", {"messages": [{"role": "narrator", "content": "x"}]}, "line 1.*not a message"),
+        ("grpo", {"prompt": "a", "responses": ["b"], "rewards": [1, 2]}, "line 1.*same length"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            shown(objective, [bad])
+
+
+def test_long_rows_keep_their_answer_and_useless_rows_are_counted():
+    rows = [{"prompt": "p" * 50 + "?", "completion": "A."}, {"messages": [USER]}, {"prompt": "a", "completion": None}]
+    text, counts = shown("sft", rows, "data.seq_len=9")
+    assert text == f"pppppp?«A.{END}»" and counts == {"long sequences cut": 1, "rows with nothing to learn dropped": 2}
+    assert (
+        shown("dpo", [{"prompt": "p" * 50, "chosen": "c" * 50, "rejected": "r"}], "data.seq_len=9")[0]
+        == f"ppppp«ccccc»ppppp«r{END}»"
+    )
+
+
+def templated(name, **arguments):
+    """Our tokenizer under a real model's template, as TRL ships it."""
+    backend = bpe_tokenizer(["Hello there user assistant system\n\n the cat"] * 9, 300).backend
+    backend.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>"])
+    backend.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))]
+    )
+    tokenizer = Tokenizer(backend, "pretrained", {"eos_token": END, "bos_token": "<s>"})
+    path = name and str(Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja")
+    chat.set_template(tokenizer, DataConfig(chat_template=path, template_args=arguments))
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "name, stop",
+    [
+        (None, END),
+        ("smollm2", "<|im_end|>"),
+        ("llama3", "<|eot_id|>"),
+        ("gemma", "<end_of_turn>"),
+        ("qwen3", "<|im_end|>"),
+    ],
+)
+@given(st.lists(st.text("the ca\n.é", min_size=1).map(str.strip).filter(bool), min_size=1, max_size=3))
+def test_every_turn_is_trained_after_the_very_prompt_that_generation_uses(name, stop, answers):
+    tokenizer = templated(name, enable_thinking=False)
+    messages = [m for answer in answers for m in (USER, REPLY | {"content": answer})]
+    turns = []
+    for ids, trained in chat.encode_answer(tokenizer, [], messages, keep_empty=False):
+        assert ids.count(tokenizer.bos[0]) <= 1
+        for start in (i for i in range(1, len(ids)) if trained[i] and not trained[i - 1]):
+            turns.append(
+                (ids[:start], tokenizer.decode(ids[start : [*trained, False].index(False, start)], special=True))
+            )
+    assert turns == [(chat.encode_prompt(tokenizer, messages[: 2 * i + 1]), a + stop) for i, a in enumerate(answers)]
+    assert tokenizer.backend.token_to_id(stop) in tokenizer.stop_ids
+
+
+def test_template_arguments_travel_with_the_template_and_can_be_set_again():
+    tokenizer = templated("qwen3", enable_thinking=False)
+    assert chat.render(tokenizer, [USER], prompt=True).endswith("</think>\n\n")
+    chat.set_template(tokenizer, DataConfig(template_args={"enable_thinking": True}))
+    assert chat.render(tokenizer, [USER], prompt=True).endswith("assistant\n")
+
+
+def test_the_default_template_adds_no_ids():
+    tokenizer = byte_tokenizer()
+    chat.set_template(tokenizer, DataConfig())
+    assert tokenizer.identity == byte_tokenizer().identity and tokenizer.stop_ids == {256}
+
+
+@pytest.mark.parametrize(
+    "objective, name, rows",
+    [
+        ("sft", "instructions_alpaca.json", 1100),
+        ("sft", "chats_sharegpt.json", 500),
+        ("sft", "chats_messages.jsonl", 10),
+        ("dpo", "preferences_alpaca.json", 1100),
+        ("dpo", "preferences_sharegpt.json", 300),
+        ("online_grpo", "gsm8k_test.jsonl", 1319),
+    ],
+)
+def test_real_files_are_all_accounted_for(objective, name, rows):
+    data, _ = open_data(
+        f"objective={objective}", f"data.path={shared(name)}", "data.seq_len=256", "data.val_fraction=0"
+    )
+    [part] = data.statistics()
+    assert (
+        part["rows"] + sum(n for what, n in part["counts"].items() if "dropped" in what) == rows < 1.25 * part["rows"]
+    )

@@ -1,0 +1,186 @@
+"""Real processes under the shipped launch files, against one process."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    SHORT,
+    SMALL,
+    column,
+    free_port,
+    history,
+    jsonl,
+    last_tensors,
+    python,
+    sentences,
+    small,
+    wait_for,
+)
+
+from pretrained import open_model
+from train import train
+
+pytestmark = pytest.mark.slow
+ENGINES = {"ddp": "cpu_ddp", "fsdp2": "fsdp2", "zero1": "zero2", "zero2": "zero2", "zero3": "zero3_offload"}
+HARD = ["data.path=rows.jsonl", "data.layout=documents", "data.val_fraction=0.1", "train.max_steps=20", "train.batch_size=7"]
+HARD += ["train.micro_batch_size=2", "optim.grad_clip=0.3", "optim.name=adamw", "optim.lr=3e-3", "optim.ema_decay=0.9"]
+HARD += ["model.tie_embeddings=true", "model.activation_checkpointing=true", "eval.interval=10", "eval.max_batches=null"]
+HARD += ["checkpoint.interval=10", "log.grad_norms=true"]
+
+
+@pytest.fixture(autouse=True)
+def rows(in_own_folder):
+    jsonl("rows.jsonl", sentences(130, longest=9))
+
+
+def launcher(engine, *more):
+    file = ROOT / "accelerate_configs" / f"{ENGINES.get(engine, engine)}.yaml"
+    if engine == "zero1":
+        (file, text) = Path("zero1.yaml"), file.read_text()
+        file.write_text(text.replace("  zero_stage: 2", "  zero_stage: 1"))
+    return [
+        "-m",
+        "accelerate.commands.launch",
+        "--config_file",
+        file,
+        "--num_processes",
+        2,
+        "--main_process_port",
+        free_port(),
+        *more,
+    ]
+
+
+def launch(engine, name, *settings, env=None, status=0, script=ROOT / "tests" / "worker.py"):
+    shape = SMALL[-1:] if any("init_from" in setting for setting in settings) else SMALL
+    arguments = ["--run-name", name, "--resume", "--set", *shape, *SHORT, "train.timeout_minutes=2", *settings]
+    return python(*launcher(engine), script, *arguments, env=env, status=status)
+
+
+def assert_close_runs(run, expected, tolerance=1e-4):
+    for ours, theirs in zip(history(run), history(expected), strict=True):
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_engine_trains_as_one_process_does_and_shares_its_checkpoints(engine):
+    train(small(*HARD), "alone")
+    assert min(column("runs/alone", "grad_norm")) > 0.3
+    output = launch(engine, "a", *HARD, env={"FAULTS": "signal@7", "REPORT": "1"})
+    assert output.count("interrupted at step 7") == 1 and "processes 2, threads" in output
+    assert engine.replace("zero", "zero-") in output.lower()
+    train(small(*HARD, "train.stop_after_step=13"), "a", resume=True)
+    launch(engine, "a", *HARD)
+    assert_close_runs("runs/a", "runs/alone")
+    for which in ("raw", "average"):
+        torch.testing.assert_close(
+            *(open_model(f"runs/{n}", which).load().state_dict() for n in ("a", "alone")), atol=1e-4, rtol=0
+        )
+
+    (weights, state, seed), (_, _, other_seed) = (map(int, Path(f"rank{r}.txt").read_text().split()) for r in (0, 1))
+    whole = sum(tensor.numel() for tensor in last_tensors("runs/alone").values())
+    assert weights / whole == pytest.approx(0.5 if engine in ("fsdp2", "zero3") else 1, abs=0.01)
+    assert state / whole == pytest.approx(3 if engine == "ddp" else 1.5, abs=0.03)
+    assert seed != other_seed  # so ranks draw different dropout masks
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2", "zero3"])
+def test_one_ranks_nan_is_skipped_by_all_and_its_death_loses_nothing(engine):
+    settings = [
+        "optim.name=adamw",
+        "model.dropout=0.1",
+        "checkpoint.interval=2",
+        "train.max_steps=99",
+        "eval.interval=2",
+    ]
+    settings += ["eval.patience=3", "eval.min_delta=9"]
+    launch(engine, "straight", *settings, env={"FAULTS": "nan@3"})
+    assert "step 3 skipped" in launch(engine, "killed", *settings, env={"FAULTS": "nan@3,kill@6"}, status=1)
+    assert "stopped early at step 8" in launch(engine, "killed", *settings)
+    assert column("runs/killed", "loss")[3:] == column("runs/straight", "loss")[3:]
+    torch.testing.assert_close(last_tensors("runs/killed"), last_tensors("runs/straight"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "engine, settings",
+    [
+        ("ddp", "optim.name=muon objective=sft train.batch_size=1"),
+        ("ddp", "optim.name=nora_nadamw objective=online_dpo"),
+        ("fsdp2", "optim.name=muon objective=online_grpo rollout.interval=2 rollout.chunk_size=3"),
+        ("fsdp2", "optim.name=nora_nadamw objective=dpo lora.rank=2"),
+        ("zero3", "optim.name=nadamw objective=grpo"),
+    ],
+)
+def test_optimizers_and_objectives_give_the_single_process_result(engine, settings):
+    train(small("train.max_steps=20"), "base")
+    settings = [
+        "model.init_from=runs/base",
+        "data.path=builtin:arithmetic",
+        "train.batch_size=5",
+        "optim.lr=1e-3",
+        *settings.split(),
+    ]
+    settings += ["rollout.max_tokens=6", "rollout.temperature=1.5", "rollout.rewards=[{function: regex, args: {pattern: e}}]", "train.max_steps=4"]
+    train(small(*settings), "alone")
+    launch(engine, "a", *settings, "train.micro_batch_size=2")
+    assert_close_runs("runs/a", "runs/alone", 1e-3)
+    assert max(column("runs/a", "grad_norm")) > 0
+
+
+def test_torchrun_reads_a_stream_once_for_all():
+    settings = ["data.sources=[{path: rows.jsonl, streaming: true}]", "data.block_rows=10"]
+    train(small(*settings), "alone")
+    torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 3, "--master_port", free_port()]
+    python(*torchrun, ROOT / "train.py", "--run-name", "a", "--set", *SMALL, *SHORT, *settings)
+    assert_close_runs("runs/a", "runs/alone")
+
+
+def test_two_launchers_on_loopback_are_two_machines():
+    train(small(), "alone")
+    command = [sys.executable, *map(str, launcher("multi_node", "--main_process_ip", "127.0.0.1"))]
+    script = [str(ROOT / "train.py"), "--run-name", "a", "--set", *SMALL, *SHORT]
+    machines = [subprocess.Popen([*command, "--machine_rank", str(rank), *script]) for rank in (0, 1)]
+    assert [machine.wait(200) for machine in machines] == [0, 0]
+    assert_close_runs("runs/a", "runs/alone")
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="these set-ups are right on a GPU")
+def test_set_ups_that_would_train_something_else_are_refused():
+    assert "Accelerate set up NO" in launch("fsdp2", "a", status=1, script=ROOT / "train.py")
+    assert "flattened" in python("train.py", env={"ACCELERATE_USE_DEEPSPEED": "true"}, status=2)
+    assert "train alone" in python("train.py", env={"SLURM_STEP_NUM_TASKS": "2"}, status=2)
+    assert "launcher asks" in python(
+        "train.py", "--set", "train.precision=fp32", env={"ACCELERATE_MIXED_PRECISION": "bf16"}, status=2
+    )
+    assert not Path("runs").exists()
+
+
+def test_the_slurm_script_saves_on_its_warning_requeues_and_resumes(tmp_path):
+    """Slurm itself is absent: two one-line scripts stand in for srun and scontrol."""
+    for name, line in {
+        "srun": 'shift; exec "$@"',
+        "scontrol": f'[ $1 = show ] && echo 127.0.0.1 || touch "{tmp_path}/$1"',
+    }.items():
+        Path(name).write_text(f"#!/bin/sh\n{line}\n")
+        Path(name).chmod(0o755)
+    env = os.environ | {
+        "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PORT": str(free_port()),
+    }
+    env |= {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "a", "SLURM_NODEID": "0", "SLURM_NNODES": "1"}
+    env |= {"SLURM_GPUS_PER_NODE": "2", "OUT_DIR": str(tmp_path / "runs")}
+    command = ["bash", "accelerate_configs/slurm.sh", "a", "--set", *SMALL, *SHORT, "train.max_steps=150"]
+    job = subprocess.Popen(command, cwd=ROOT, env=env)
+    wait_for(lambda: column("runs/a", "step"), job)
+    job.send_signal(signal.SIGUSR1)
+    assert job.wait(100) == 0 and Path("requeue").exists() and len(column("runs/a", "step")) < 150
+    assert (
+        "resuming from" in subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=True).stdout
+    )
+    assert column("runs/a", "step") == list(range(1, 151))

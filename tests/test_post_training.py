@@ -1,0 +1,231 @@
+import contextlib
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_run, column, history, jsonl, last_tensors, python, small
+
+import hf
+from checks import Subject, overfits
+from config import Reward
+from console import UserError
+from export import export
+from pretrained import open_model
+from rewards import RewardFunction, final_number
+from run import Run
+from train import train
+
+OBJECTIVES = ["sft", "dpo", "grpo", "online_grpo", "online_dpo"]
+TASK = ["data.path=builtin:arithmetic", "optim.lr=1e-3", "optim.name=adamw", "rollout.max_tokens=6"]
+TASK += ["rollout.rewards=[{function: regex, args: {pattern: e}}]", "rollout.temperature=1.5", "rollout.top_p=0.99"]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return train(small("train.max_steps=30", f"log.out_dir={tmp_path_factory.mktemp('base')}"))["folder"]
+
+
+def tuned(base, objective, *more):
+    return small(f"model.init_from={base}", f"objective={objective}", *TASK, *more)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_resume_is_exact_micro_batches_do_not_matter_and_export_matches(base, objective, rank):
+    settings = [objective, f"lora.rank={rank}", "rollout.interval=3", "train.max_steps=5"]
+    train(tuned(base, *settings), "straight")
+    for stop in (1, 4, 9):
+        train(tuned(base, *settings, f"train.stop_after_step={stop}"), "broken", resume=True)
+    assert_same_run("runs/straight", "runs/broken")
+    train(tuned(base, *settings, "train.micro_batch_size=1", "rollout.chunk_size=3"), "split")
+    for ours, theirs in zip(history("runs/split"), history("runs/straight"), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-3)
+    assert min(column("runs/straight", "grad_norm")) > 0
+    assert export("runs/straight", Path("out")) < 1e-4
+    assert all("lora_" in name for name in last_tensors("runs/straight")) == bool(rank)
+    assert bool(list(Path("runs/straight").glob("*/reference.safetensors"))) == (objective != "sft" and not rank)
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_one_batch_overfits(base, objective, tmp_path):
+    assert "last loss" in overfits(Subject(tuned(base, objective), train, tmp_path))
+
+
+def test_dpo_starts_at_ln_2_despite_dropout_and_outlives_its_starting_run(base):
+    shutil.copytree(base, "start")
+    train(tuned("start", "dpo", "model.dropout=0.3", "train.stop_after_step=2"), "a")
+    shutil.rmtree("start")
+    train(tuned("start", "dpo", "model.dropout=0.3"), "a", resume=True)
+    assert column("runs/a", "loss")[0] == pytest.approx(math.log(2))
+    torch.testing.assert_close(last_tensors("runs/a", "reference.safetensors"), last_tensors(base), rtol=0, atol=0)
+
+
+def test_merged_adapters_score_as_they_did_in_training_and_notice_a_changed_base(base):
+    shutil.copytree(base, "start")
+    first = train(tuned("start", "sft", "lora.rank=4", "optim.lr=0.02"), "a")
+    assert train(tuned("runs/a", "sft", "optim.lr=0"))["final_val_loss"] == pytest.approx(
+        first["best_val_loss"], rel=1e-4
+    )
+    shutil.rmtree("start")
+    shutil.copytree(train(small())["folder"], "start")
+    with pytest.raises(UserError, match="weights have changed"):
+        open_model("runs/a")
+
+
+def test_smoothing_and_neftune_change_training_and_never_validation(base):
+    runs = [
+        train(tuned(base, "sft", "optim.lr=0", s))
+        for s in ("seed=0", "loss.label_smoothing=0.1", "loss.neftune_alpha=5")
+    ]
+    assert len({run["first_loss"] for run in runs}) == 3 and len({run["final_val_loss"] for run in runs}) == 1
+
+
+def test_online_grpo_raises_its_reward_without_a_reference(base):
+    settings = ["loss.kl_weight=0", "train.max_steps=30", "optim.lr=3e-3", "eval.max_batches=16", "eval.interval=1"]
+    summary = train(
+        tuned(base, "online_grpo", *settings, "rollout.rewards=[{function: regex, args: {pattern: e.*e}}]"), "a"
+    )
+    rewards = column("runs/a", "val_reward")
+    assert summary["best_val_reward"] == max(rewards) > rewards[0] + 0.3
+    assert not column("runs/a", "kl") and not list(Path("runs/a").glob("*/reference.safetensors"))
+    assert max(column("runs/a", "clipped")) == 0  # sampling and training agree on the log-probs
+
+
+@pytest.mark.parametrize("objective, skipped", [("online_grpo", 0), ("online_dpo", 6)])
+def test_tied_groups_are_harmless(base, objective, skipped):
+    summary = train(tuned(base, objective, "rollout.rewards=[{function: regex, args: {pattern: ''}}]"), "a")
+    assert summary["skipped_steps"] == skipped and set(column("runs/a", "tied_groups")) == {1}
+    assert all(tensor.isfinite().all() for tensor in last_tensors("runs/a").values())
+
+
+def test_cut_off_completions_can_be_left_out(base):
+    summary = train(tuned(base, "online_grpo", "rollout.skip_cut_off=true", "rollout.top_k=1"), "a")
+    assert set(column("runs/a", "cut_off")) == {1} and summary["skipped_steps"] == 6
+
+
+def test_a_users_reward_gets_the_columns_and_is_never_run_by_opening_the_checkpoint(base):
+    Path("mine.py").write_text(
+        "open('ran', 'w').close()\n"
+        "def odd(prompts, completions, Level, **others):\n"
+        "    assert prompts[0][0]['role'] == 'user' and completions[0][0]['role'] == 'assistant'\n"
+        "    return [1.5 if level % 2 else None for level in Level]\n"
+    )
+    path = jsonl("a.jsonl", [{"question": f"{i}?", "Level": i} for i in range(60)])
+    rewards = "rollout.rewards=[{function: 'mine.py:odd', weight: 2}, 'trl.rewards:think_format_reward']"
+    train(tuned(base, "online_grpo", f"data.path={path}", rewards), "a")
+    assert set(column("runs/a", "reward/odd")) == {1.5} and set(column("runs/a", "reward")) <= {0, 0.75, 1.5, 2.25, 3}
+    Path("ran").unlink()
+    export("runs/a", Path("out"))
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    "body, message", [("1 / 0", "ZeroDivision"), ("[float('nan')]", "NaN"), ("[1, 2]", "2 values for 1")]
+)
+def test_a_broken_reward_is_named(body, message):
+    Path("mine.py").write_text(f"def bad(completions):\n    return {body}")
+    with pytest.raises(UserError, match=f"mine.py:bad.*{message}"):
+        RewardFunction(Reward("mine.py:bad"))(completions=["a"], prompts=["b"])
+
+
+def test_shipped_rewards_and_trls_factories():
+    texts = {"so 3 + 4\n#### 1,234 dollars, not 5": 1234, "it is 7.50.": 7.5, "10-3": 3, "x = -2": -2, "none": None}
+    assert {text: final_number(text) for text in texts} == texts
+    columns = {"completions": ["It is 18.", "19"], "completion_ids": [[1] * 9, [1]], "answer": ["9*2\n#### 18"] * 2}
+    overlong = Reward(
+        "trl.rewards:get_soft_overlong_punishment", args={"max_completion_len": 10, "soft_punish_cache": 2}
+    )
+    found = [RewardFunction(r)(**columns) for r in (Reward(), Reward("length", args={"target": 2}), overlong)]
+    assert found == [[1, 0], [-7, -1], [-0.5, 0]]
+
+
+@pytest.mark.slow
+def test_the_classifier_reward_matches_the_pipeline():
+    from transformers import pipeline
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    reward = RewardFunction(Reward("classifier", args={"model": name, "label": "NEGATIVE"}))
+    scores = reward(prompts=["The film is"] * 2, completions=[" a dull mess", " fine"])
+    results = pipeline("text-classification", name, top_k=None)(["The film is a dull mess", "The film is fine"])
+    assert scores == pytest.approx(
+        [r["score"] for result in results for r in result if r["label"] == "NEGATIVE"], abs=1e-4
+    )
+
+
+@pytest.mark.slow
+def test_chat_answers_stops_and_warns_of_a_model_that_was_never_taught(base):
+    rows = [{"instruction": f"Say {i}", "output": "ok"} for i in range(50)]
+    train(tuned(base, "sft", f"data.path={jsonl('a.jsonl', rows)}", "train.max_steps=60", "optim.lr=0.01"), "a")
+    assert python("generate.py", "runs/a", "--chat", "--temperature", 0, input=b"Say 3\n") == "ok\n"
+    assert "never taught to chat" in python("generate.py", base, "--chat", "--prompt", "Hi", "--max-tokens", 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["sft", "dpo", "grpo", "online_grpo"])
+def test_losses_and_gradients_match_trl(base, objective):
+    import datasets
+    import transformers
+    import trl
+
+    export(base, Path("start"))
+    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained("start") for _ in range(2))
+    with contextlib.ExitStack() as cleanup:
+        run = Run(tuned(base, objective, "train.micro_batch_size=4"), "a", False, None, cleanup)
+        run.start()
+        [batch], _ = run.objective.prepare(run.loader, 1)
+        for p in run.model.parameters():  # away from the reference and the sampler, so that clipping and KL count
+            p.data += 0.02 * torch.randn_like(p)
+        loss = run.objective.loss(batch)[0] / run.objective.count(batch)
+        loss.backward()
+    policy.load_state_dict(hf.export_weights(run.model.state_dict(), run.model.config, "qwen3"))
+
+    sequences = [
+        (ids[flags & 1 == 0].tolist(), ids[flags & 1 == 1].tolist())
+        for e in batch.examples
+        for ids, flags in zip(*(np.split(x, np.flatnonzero(e.flags & 2)[1:]) for x in (e.ids, e.flags)), strict=True)
+    ]
+    common = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained("start")
+    row = {"prompt": ["a"], **dict.fromkeys(["chosen", "rejected"] if objective == "dpo" else ["completion"], ["b"])}
+    shared = {"processing_class": tokenizer, "train_dataset": datasets.Dataset.from_dict(row)}
+
+    def padded(rows, side="right", value=0):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(r) for r in rows], True, value, side)
+
+    if objective in ("sft", "dpo"):
+        sequences = sequences[::2] + sequences[1::2]
+        inputs = {"input_ids": padded([p + c for p, c in sequences])}
+        inputs["attention_mask"] = padded([[1] * len(p + c) for p, c in sequences])
+        inputs["completion_mask"] = padded([[0] * len(p) + [1] * len(c) for p, c in sequences])
+    if objective == "sft":
+        trainer = trl.SFTTrainer(policy, trl.SFTConfig("trl", **common), **shared)
+        inputs["labels"] = inputs["input_ids"].masked_fill(inputs.pop("completion_mask") == 0, -100)
+    elif objective == "dpo":
+        trainer = trl.DPOTrainer(policy, reference, trl.DPOConfig("trl", **common), **shared)
+    else:
+        options = {"loss_type": "dapo", "beta": 0.01, "use_bias_correction_kl": False, "disable_dropout": True}
+        options |= {"temperature": (temperature := 1.5 if objective == "online_grpo" else 1.0)}
+        trainer = trl.GRPOTrainer(policy, lambda **_: [], trl.GRPOConfig("trl", **options, **common), **shared)
+        trainer.current_gradient_accumulation_steps = 1
+        rewards = torch.tensor([example.note["rewards"] for example in batch.examples], dtype=torch.float32)
+        advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, correction=0, keepdim=True) + 1e-8)
+        with torch.no_grad():
+            logits = [reference(torch.tensor([p + c])).logits[0, len(p) - 1 : -1] / temperature for p, c in sequences]
+        before = padded(
+            [x.log_softmax(-1)[range(len(c)), c].tolist() for x, (_, c) in zip(logits, sequences, strict=True)]
+        )
+        inputs = {"advantages": advantages.flatten(), "old_per_token_logps": before, "ref_per_token_logps": before}
+        for name, index, side in (("prompt", 0, "left"), ("completion", 1, "right")):
+            inputs[f"{name}_ids"] = padded([s[index] for s in sequences], side)
+            inputs[f"{name}_mask"] = padded([[1] * len(s[index]) for s in sequences], side)
+        inputs["num_items_in_batch"] = inputs["completion_mask"].sum()
+    expected = trainer.compute_loss(policy.train(), inputs)
+    expected.backward()
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
+    for ours, theirs in [(run.model.embedding, policy.model.embed_tokens), (run.model.head, policy.lm_head)]:
+        torch.testing.assert_close(
+            ours.weight.grad, theirs.weight.grad, rtol=0, atol=1e-3 * theirs.weight.grad.abs().max().item()
+        )

@@ -1,0 +1,52 @@
+"""train.py as a launcher starts it, with two additions that belong in tests only.
+
+Without a GPU, Accelerate is told that CPUs are GPUs, or it would not set up FSDP. And FAULTS makes things go wrong on
+rank 1 alone: "nan@3,signal@5" spoils its loss at step 3 and sends it SIGUSR1 at step 5.
+"""
+
+import math
+import os
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT))
+
+if __name__ == "__main__":
+    from accelerate import DistributedType, PartialState
+
+    from engine import Engine
+    from objectives import NextToken
+
+    if os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+        PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
+
+    faults = os.environ.get("FAULTS", "").split(",") if os.environ.get("RANK") == "1" else []
+    real_seed, real_loss, step = Engine.seed, NextToken.loss, [0]
+
+    def seed(self, *entropy):
+        step[0] = entropy[-1]
+        for name, number in (("signal", signal.SIGUSR1), ("kill", signal.SIGKILL)):
+            if f"{name}@{step[0]}" in faults:
+                os.kill(os.getpid(), number)
+        real_seed(self, *entropy)
+        if os.environ.get("REPORT") and step[0] == 2:
+            import torch
+
+            from optim import local
+
+            weights = sum(local(getattr(p, "ds_tensor", p)).numel() for p in self.model.parameters())
+            state = sum(
+                local(t).numel() for s in self.optimizer.state.values() for t in s.values() if torch.is_tensor(t)
+            )
+            Path(f"rank{self.rank}.txt").write_text(f"{weights} {state} {torch.initial_seed()}")
+
+    Engine.seed = seed
+    NextToken.loss = lambda self, batch: (
+        real_loss(self, batch)[0] * (math.nan if f"nan@{step[0]}" in faults else 1),
+        {},
+    )
+    runpy.run_path(str(ROOT / "train.py"), run_name="__main__")

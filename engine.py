@@ -157,12 +157,11 @@ class Engine:
         if self.accelerator.scaler and "scaler" in state:
             self.accelerator.scaler.load_state_dict(state["scaler"])
 
-    def start_state(self, updates: int | None = None) -> None:
-        """Create the optimizer's state if no step has yet. `updates` sets its step count."""
+    def start_state(self, updates: int = 0) -> None:
+        """Create the optimizer's state, once the weights are in place, as it is after so many updates."""
         for group in self.optimizer.param_groups:
             for p in group["params"]:
-                state = self.optimizer.state_of(p, group)
-                state["step"] = state["step"] if updates is None else updates
+                self.optimizer.state_of(p, group)["step"] = updates
 
     def read(self, p: Tensor, state: str | None = None) -> Tensor:
         """A whole parameter, or the named part of its optimizer state. Every process must call it."""
@@ -188,7 +187,6 @@ class Engine:
     def swap_average(self) -> None:
         self.release()
         if self.config.optim.ema_decay:
-            self.start_state()
             for p in self.trained.values():
                 raw, average = self.read(p).clone(), self.read(p, "average")
                 self.write(p, average)
@@ -326,7 +324,7 @@ class DeepSpeed(Engine):
         if self.precision == "fp16" and state.get("zero_scaler", {}).get("dynamic"):
             vars(self.zero.loss_scaler).update(state["zero_scaler"])
 
-    def start_state(self, updates: int | None = None) -> None:
+    def start_state(self, updates: int = 0) -> None:
         if self.stage == 3:  # it lends the optimizer its flat shards only during a step
             self.zero._set_fp32_optimizer_param_groups()
             super().start_state(updates)

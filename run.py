@@ -165,6 +165,7 @@ class Run:
             ops.compile_blocks(self.model, config.train.compile_mode)
         forward = engine.prepare(self.model)
         self.load_origin(self.model)
+        engine.start_state()
         self.reference: nn.Module | None = None
         reference: Callable[..., Any] = lora.without_adapters(self.model, forward)
         if kind.needs_reference(config) and not config.lora.rank:
@@ -232,7 +233,6 @@ class Run:
                 if best
                 else weights | {"average": "ema.safetensors"}
             )
-        engine.start_state()
         engine.release(self.reference)
 
         def gathered() -> Iterator[tuple[str, dict[str, Tensor]]]:

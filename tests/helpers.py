@@ -23,7 +23,29 @@ from plan import resolve
 from tracking import read_metrics
 
 ROOT = Path(__file__).parent.parent
-WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "dog", "ran", "far", "from", "it", "while", "birds", "sang", "in", "tall", "green", "trees", "near", "café"]
+WORDS = [
+    "the",
+    "cat",
+    "sat",
+    "on",
+    "a",
+    "mat",
+    "and",
+    "dog",
+    "ran",
+    "far",
+    "from",
+    "it",
+    "while",
+    "birds",
+    "sang",
+    "in",
+    "tall",
+    "green",
+    "trees",
+    "near",
+    "café",
+]
 SMALL = ["model.n_layers=2", "model.d_model=32", "model.n_heads=2", "data.seq_len=32"]
 SHORT = ["train.max_steps=6", "train.batch_size=4", "log.interval=1", "log.plot=false", "log.sample_tokens=4"]
 SHORT += ["eval.max_batches=2", "train.precision=fp32", "train.device=cpu"]

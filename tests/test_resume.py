@@ -37,7 +37,15 @@ def test_the_early_stopping_count_and_the_best_are_remembered():
 
 def test_the_newest_the_best_and_milestones_are_kept():
     train(small("train.max_steps=12", "checkpoint.interval=1", "checkpoint.milestones=2"), "a")
-    assert sorted(p.name[-2:] for p in Path("runs/a").glob("checkpoint-*")) == ["02", "08", "09", "10", "11", "12", "st"]
+    assert sorted(p.name[-2:] for p in Path("runs/a").glob("checkpoint-*")) == [
+        "02",
+        "08",
+        "09",
+        "10",
+        "11",
+        "12",
+        "st",
+    ]
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "state.json", "tokenizer.json"])

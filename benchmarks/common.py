@@ -1,0 +1,79 @@
+"""Shared by the benchmarks: each side runs in a process of its own, the sides alternate, and ratios are paired."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import hardware
+from console import table
+from tracking import read_metrics
+
+ROOT = Path(__file__).parent.parent
+DEVICE = hardware.default_device()
+Result = dict[str, Any]
+
+
+def parser(description: str | None, repeats: int = 3) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    result.add_argument("--repeats", type=int, default=repeats)
+    return result
+
+
+def python(*arguments: Any) -> Result:
+    """The process's time from launch to exit, and the JSON on its last line if there is any."""
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    last = done.stdout.strip().rpartition("\n")[2]
+    return {"seconds": time.perf_counter() - began} | (json.loads(last) if last.startswith("{") else {})
+
+
+def train_py(config: str, *settings: str, launcher: tuple[str, ...] = ()) -> Result:
+    """train.py as a user runs it: its summary, its metrics and its time."""
+    with tempfile.TemporaryDirectory() as out:
+        timed = python(
+            *launcher, "train.py", "--config", config, "--run-name", "a", "--set", *settings, f"log.out_dir={out}"
+        )
+        return json.loads(Path(out, "a", "summary.json").read_bytes()) | timed | {"rows": read_metrics(Path(out, "a"))}
+
+
+def alternate(sides: dict[str, Callable[[int], Result]], repeats: int) -> dict[str, list[Result]]:
+    results: dict[str, list[Result]] = {name: [] for name in sides}
+    for repeat in range(repeats):
+        for name in list(sides)[:: -1 if repeat % 2 else 1]:
+            results[name].append(sides[name](repeat))
+    return results
+
+
+def spread(values: list[float]) -> str:
+    median, low, high = (
+        f"{v:,.0f}" if abs(v) >= 100 else f"{v:.4g}" for v in (statistics.median(values), min(values), max(values))
+    )
+    return f"{median} ({low} to {high})"
+
+
+def show(results: dict[str, list[Result]], *keys: str) -> None:
+    print(f"\n{hardware.device_name(DEVICE)}, {hardware.cores()} cores, torch {torch.__version__}; median (range)")
+    rows = [[name, *(spread([run[key] for run in runs]) for key in keys)] for name, runs in results.items()]
+    print(table([["", *keys], *rows]), flush=True)
+
+
+def ratio(results: dict[str, list[Result]], top: str, bottom: str, key: str) -> None:
+    values = [a[key] / b[key] for a, b in zip(results[top], results[bottom], strict=True)]
+    print(f"{key}, {top} / {bottom}: {spread(values)}", flush=True)
+
+
+def now() -> float:
+    if DEVICE.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()

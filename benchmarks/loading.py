@@ -1,0 +1,130 @@
+"""Data and start-up: tokenizing speed, memory on a large corpus, start and resume against size, and waiting for data.
+
+python -m benchmarks.loading novels.jsonl [tokenizing] [memory] [start] [waiting]
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from batches import Splitter
+from benchmarks.common import Result, alternate, parser, python, ratio, show
+from config import Source
+from config_io import load_config
+from console import silence
+from corpora import load_corpus
+from data import Data, Loader
+from plan import resolve
+from run import Run
+from sources import complete
+from train import train, train_step
+
+GPT2 = "data.tokenizer=openai-community/gpt2"
+QUIET = ["log.plot=false", "log.sample_interval=0", "eval.max_batches=1"]
+PEAK = "import data, hardware, json, torch; data.main(); print(json.dumps({'peak_memory_mb': hardware.peak_memory_mb(torch.device('cpu'))}))"
+FIRST_STEP = "import os, runpy, engine; engine.Engine.clip_and_step = lambda _: os._exit(0); runpy.run_path('train.py', run_name='__main__')"
+
+
+def timed(work: Callable[[], object]) -> Result:
+    began = time.perf_counter()
+    work()
+    return {"seconds": time.perf_counter() - began}
+
+
+def write_corpus(path: Path, megabytes: float) -> Path:
+    """The given texts over and over: as rows of 500 characters, or as one text."""
+    pieces = (text[i : i + 500] for text in itertools.cycle(TEXTS) for i in range(0, len(text), 500))
+    with path.open("w", encoding="utf-8") as file:
+        size = 0
+        while size < megabytes * 1e6:
+            size += file.write(
+                next(pieces) if path.suffix == ".txt" else json.dumps({"text": f"{size} {next(pieces)}"}) + "\n"
+            )
+    return path
+
+
+def tokenizing(folder: Path) -> None:
+    def ours(repeat: int) -> Result:
+        config.data.cache_dir = str(folder / f"cache-{repeat}")
+        return timed(lambda: load_corpus(complete([Source(str(ARGS.file))], config.data)[0], config, tokenizer))
+
+    config, tokenizer, _ = resolve(load_config(None, [GPT2]))
+    sides = {"flatlm": ours, "encode_batch": lambda _: timed(lambda: tokenizer.backend.encode_batch(TEXTS))}
+    show(results := alternate(sides, ARGS.repeats), "seconds")
+    ratio(results, "flatlm", "encode_batch", "seconds")
+
+
+def memory(folder: Path) -> None:
+    results = {}
+    for name in ("one.txt", "rows.jsonl"):
+        path = write_corpus(folder / name, ARGS.megabytes)
+        results[name] = [python("-c", PEAK, "--set", f"data.path={path}", f"data.tokenizer={ARGS.tokenizer}")]
+        path.unlink()
+    show(results, "peak_memory_mb", "seconds")
+
+
+def start(folder: Path) -> None:
+    def first_batch(settings: list[str], rank: int = 0, world: int = 1) -> None:
+        config, tokenizer, _ = resolve(load_config(None, settings))
+        loader = Loader(
+            Data(config, tokenizer), 16 * world, Splitter.for_run(config, tokenizer, 16, rank, world), False, id
+        )
+        next(loader)
+        loader.close()
+
+    def resume(step: int) -> None:
+        with silence(), contextlib.ExitStack() as cleanup:
+            run = Run(load_config(None, small), f"at-{step}", True, None, cleanup)
+            run.start()
+            next(run.loader)
+
+    sized = {mb: [f"data.path={write_corpus(folder / f'{mb}.jsonl', mb)}"] for mb in (10, 100)}
+    small = [*sized[10], *QUIET, f"log.out_dir={folder}", "model.d_model=16", "model.n_layers=1", "data.seq_len=8"]
+    with silence():
+        for step in (50, 500):
+            train(load_config(None, [*small, f"train.stop_after_step={step}"]), f"at-{step}")
+    sides: dict[str, Callable[[int], Result]] = {
+        "first batch, 10 MB": lambda _: timed(lambda: first_batch(sized[10])),
+        "first batch, 100 MB": lambda _: timed(lambda: first_batch(sized[100])),
+        "first batch, 1 rank of 8": lambda _: timed(lambda: first_batch(sized[10], 0, 8)),
+        "resume at step 50": lambda _: timed(lambda: resume(50)),
+        "resume at step 500": lambda _: timed(lambda: resume(500)),
+        "import torch, accelerate": lambda _: python("-c", "import os, torch, accelerate; os._exit(0)"),
+        "train.py to its first step": lambda _: python("-c", FIRST_STEP, "--set", f"log.out_dir={folder}"),
+    }
+    alternate(sides, 1)  # fills the cache
+    show(alternate(sides, ARGS.repeats), "seconds")
+
+
+def waiting(folder: Path) -> None:
+    """With the default model, whose step is the shortest."""
+    with silence(), contextlib.ExitStack() as cleanup:
+        run = Run(load_config(None, [f"data.path={ARGS.file}", f"log.out_dir={folder}"]), None, False, None, cleanup)
+        run.start()
+        waited, began = 0.0, time.perf_counter()
+        for run.progress.step in range(1, 41):
+            asked = time.perf_counter()
+            batches = next(run.loader)
+            waited += time.perf_counter() - asked
+            train_step(run, batches, {})
+    print(f"\nwaiting for data: {waited / (time.perf_counter() - began):.2%} of 40 steps")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (tokenizing, memory, start, waiting)}
+    flags = parser(__doc__)
+    flags.add_argument("file", type=lambda name: Path(name).resolve(), help="JSON Lines with a text field")
+    flags.add_argument("parts", nargs="*", default=list(parts))
+    flags.add_argument("--megabytes", type=float, default=1000, help="of the corpus for `memory`")
+    flags.add_argument("--tokenizer", default="openai-community/gpt2", help="for `memory`")
+    ARGS = flags.parse_args()
+    TEXTS = [json.loads(line)["text"] for line in ARGS.file.read_bytes().splitlines()]
+    for part in ARGS.parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["FLATLM_CACHE"] = scratch
+            parts[part](Path(scratch))

@@ -1,0 +1,93 @@
+"""The 25M model's step of 8 x 1,024 tokens: beside the peer, the best matmul rate, dropout, and a second process.
+
+python -m benchmarks.step [peer] [dropout] [processes]
+"""
+
+import functools
+import statistics
+
+import torch
+
+import hardware
+import ops
+from benchmarks.common import DEVICE, Result, alternate, now, parser, python, ratio, show, spread, train_py
+from engine import DTYPES
+
+SETTINGS = [
+    "data.path=builtin:python",
+    "data.val_fraction=0",
+    "train.batch_size=8",
+    "log.sample_interval=0",
+    "log.plot=false",
+]
+TWO_PROCESSES = ("-m", "accelerate.commands.launch", "--config_file", "accelerate_configs/cpu_ddp.yaml")
+
+
+def matmul_rate(precision: str) -> float:
+    """The best FLOP/s seen at any of several shapes, from torch's default library or the one that ops.py picks."""
+    torch.set_float32_matmul_precision("high" if DEVICE.type == "cuda" else "highest")
+    rates, side = [], 2048 if DEVICE.type == "cpu" else 8192
+    for rows, inner, columns in [(side, side, side), (2 * side, 1280, 320), (2 * side, 320, 1280)]:
+        x, weight = (torch.randn(n, inner, device=DEVICE, dtype=DTYPES[precision]) for n in (rows, columns))
+        for multiply in [torch.nn.functional.linear, ops.linear] * 8:
+            began = now()
+            multiply(x, weight)
+            rates.append(2 * rows * inner * columns / (now() - began))
+    return max(rates)
+
+
+def ours(*settings: str, launcher: tuple[str, ...] = ()) -> Result:
+    return train_py(
+        "configs/25m.yaml", *SETTINGS, "model.dropout=0", f"train.max_steps={ARGS.steps}", *settings, launcher=launcher
+    )
+
+
+def beside_peer(precision: str, dropout: bool) -> None:
+    def peer(compiled: int, _: int) -> Result:
+        return python("-m", "benchmarks.peer", "--steps", ARGS.steps, "--precision", precision, "--compile", compiled)
+
+    sides = {
+        "flatlm": lambda _: ours(f"train.precision={precision}"),
+        "flatlm, compiled": lambda _: ours(f"train.precision={precision}", "train.compile=true"),
+        "peer": functools.partial(peer, 0),
+        "peer, compiled": functools.partial(peer, 1),
+    }
+    if dropout:
+        sides["flatlm, dropout"] = lambda _: ours(f"train.precision={precision}", "model.dropout=0.1")
+    rate, results = matmul_rate(precision), alternate(sides, ARGS.repeats)
+    rate = max(rate, matmul_rate(precision))
+    show(results, "tokens_per_sec", "peak_memory_mb")
+    faster = max(
+        "peer", "peer, compiled", key=lambda side: statistics.median(r["tokens_per_sec"] for r in results[side])
+    )
+    for side in ("flatlm", "flatlm, compiled"):
+        ratio(results, side, faster, "tokens_per_sec")
+        ratio(results, side, faster, "peak_memory_mb")
+        flops = [run["tokens_per_sec"] * run["flops_per_token"] for run in results[side]]
+        print(
+            f"{precision}, {side}, share of the best matmul ({rate / 1e9:,.0f} GFLOP/s): {spread([f / rate for f in flops])}"
+        )
+        if ARGS.peak_tflops:
+            print(f"model FLOPs utilisation: {spread([f / ARGS.peak_tflops / 1e12 for f in flops])}")
+    if dropout:
+        ratio(results, "flatlm, dropout", "flatlm", "tokens_per_sec")
+
+
+def second_process() -> None:
+    settings = ("train.device=cpu", "train.threads=1")
+    sides = {"one": lambda _: ours(*settings), "two": lambda _: ours(*settings, launcher=TWO_PROCESSES)}
+    show(results := alternate(sides, ARGS.repeats), "tokens_per_sec")
+    ratio(results, "two", "one", "tokens_per_sec")
+
+
+if __name__ == "__main__":
+    flags = parser(__doc__)
+    flags.add_argument("parts", nargs="*", default=["peer", "dropout", "processes"])
+    flags.add_argument("--steps", type=int, default=3 if DEVICE.type == "cpu" else 50, help="the first is not timed")
+    flags.add_argument("--peak-tflops", type=float, help="the GPU's rated peak, for model FLOPs utilisation")
+    ARGS = flags.parse_args()
+    if {"peer", "dropout"} & set(ARGS.parts):
+        for name in ["fp32"] + ["bf16"] * hardware.has_bf16(DEVICE):
+            beside_peer(name, "dropout" in ARGS.parts)
+    if "processes" in ARGS.parts:
+        second_process()

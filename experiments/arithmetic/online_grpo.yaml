@@ -1,0 +1,14 @@
+# The model's own answers, rewarded when they are right.
+extends: pretrain.yaml
+objective: online_grpo
+train:
+  max_steps: 150
+  batch_size: 16
+optim:
+  lr: 3e-4
+rollout:
+  rewards: [numeric_answer]
+  group_size: 8
+  max_tokens: 5
+  temperature: 1
+  top_p: 1

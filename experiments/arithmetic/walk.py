@@ -1,0 +1,56 @@
+"""Pretrain, SFT, DPO and online GRPO on two-digit sums, with the held-out accuracy after each. Downloads nothing.
+
+    python -m experiments.arithmetic.walk
+
+The first three stages run once. GRPO runs from their result with three seeds.
+"""
+
+import statistics
+from pathlib import Path
+
+import torch
+
+from builtin_data import arithmetic
+from chat import encode_prompt
+from config_io import load_config
+from console import command, say, silence
+from pretrained import open_model
+from sampling import Sampler
+from train import train
+
+
+def accuracy(run: str) -> float:
+    """Of greedy answers to every held-out sum: asked in a chat, once the model has been taught to chat."""
+    pretrained, rows = open_model(run), list(arithmetic("test"))
+    tokenizer = pretrained.tokenizer
+    sampler = Sampler(pretrained.load(), pretrained.config, tokenizer, torch.device("cpu"), temperature=0)
+    prompts = [
+        encode_prompt(tokenizer, [{"role": "user", "content": row["question"]}])
+        if tokenizer.chats
+        else tokenizer.start() + tokenizer.encode(row["question"])
+        for row in rows
+    ]
+    answers = sampler.complete(prompts, 5, range(len(rows)))
+    return statistics.mean(sampler.text(ids) == row["answer"] for (ids, _), row in zip(answers, rows, strict=True))
+
+
+def stage(name: str, start: str | None, seed: int = 0) -> tuple[str, float]:
+    config = load_config(
+        Path(__file__).with_name(f"{name}.yaml"), [f"model.init_from={start or 'null'}", f"seed={seed}"]
+    )
+    config.name = f"walk-{name}"
+    with silence():
+        summary = train(config)
+    score = accuracy(summary["folder"])
+    say(f"{name:12} seed {seed}  accuracy {score:6.1%}  {summary['wall_clock_sec']:4.0f} s  {summary['folder']}")
+    return summary["folder"], score
+
+
+if __name__ == "__main__":
+    with command():
+        folder = None
+        for objective in ("pretrain", "sft", "dpo"):
+            folder, before = stage(objective, folder)
+        scores = [stage("online_grpo", folder, seed)[1] for seed in range(3)]
+        gain, spread = statistics.mean(scores) - before, max(scores) - min(scores)
+        say(f"GRPO gained {100 * gain:.1f} points on average; its seeds span {100 * spread:.1f}")

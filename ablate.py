@@ -56,9 +56,8 @@ def run_once(config: Config, name: str, folder: Path) -> Outcome:
     if summary["status"] == "interrupted":
         raise RunError("interrupted. Run the same command again to continue")
     loss = summary.get("final_val_loss")
-    say(
-        f"{name}, seed {config.seed}: {summary['status']}{f', val_loss {loss:.4f}' if loss else ''}{' (reused)' * was_done}"
-    )
+    result = summary["status"] + (f", val_loss {loss:.4f}" if loss else "") + " (reused)" * was_done
+    say(f"{name}, seed {config.seed}: {result}")
     return Outcome(run, summary)
 
 
@@ -136,9 +135,8 @@ def main() -> None:
         tune(variant, axes, folder)
     for seed, variant in itertools.product(range(first.seed, first.seed + args.seeds), variants):
         variant.outcomes[seed] = run_once(updated(variant.config, {"seed": seed}), variant.name, folder)
-    say(
-        f"\n{report(variants, choose_metric(variants), folder)}\nsaved in {folder}: table.md, results.csv, curves.csv and plots"
-    )
+    say("\n" + report(variants, choose_metric(variants), folder))
+    say(f"saved in {folder}: table.md, results.csv, curves.csv and plots")
 
 
 if __name__ == "__main__":

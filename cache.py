@@ -23,6 +23,7 @@ from console import is_heard
 from documents import Piece
 
 VERSION = 1  # part of every entry's name. Raise it when a change to the code changes the tokens
+FAMILY = 2**23  # keys within one such range belong to rows with the same prompt; see documents.py
 
 
 def as_number(key: bytes) -> int:
@@ -81,8 +82,8 @@ class Corpus:
     def split(self, fraction: float, whole_documents: bool = False) -> tuple["Corpus", "Corpus"]:
         """Hold out the last `fraction` of the text: whole documents, with all their duplicates, where that is near."""
         total = int(self.sizes[-1])
-        family = self.keys[min(self.sizes.searchsorted(int(total * (1 - fraction))), len(self.keys) - 1)] >> 23 << 23
-        edges = [int(self.keys.searchsorted(family)), int(self.keys.searchsorted(family + 2**23 - 1, side="right"))]
+        family = self.keys[self.sizes.searchsorted(int(total * (1 - fraction)))] // FAMILY * FAMILY
+        edges = [int(self.keys.searchsorted(family)), int(self.keys.searchsorted(family + (FAMILY - 1), side="right"))]
         shares = {edge: 1 - self.sizes[edge - 1] / total for edge in edges if 0 < edge < len(self.keys)}
         edge = min(shares, key=lambda edge: abs(shares[edge] - fraction), default=0)
         if whole_documents or len(self.flags) or (edge and fraction / 2 <= shares[edge] <= fraction * 2):

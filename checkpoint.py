@@ -105,7 +105,7 @@ def write(
         shutil.rmtree(aside, ignore_errors=True)
         tidy(folder.parent)
         raise RunError(
-            f"cannot write {folder} ({first_line(error)}). Earlier checkpoints are intact: free some space, then --resume"
+            f"cannot write {folder} ({first_line(error)}). Earlier checkpoints are intact: make room, then --resume"
         ) from None
     shutil.rmtree(old, ignore_errors=True)
 

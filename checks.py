@@ -64,7 +64,11 @@ def shrink(config: Config) -> Config:
     small = {"init_from": None, "n_layers": min(model.n_layers, 2), "d_model": 64, "n_heads": 4, "n_kv_heads": kv_heads}
     small |= {"head_dim": 16 if model.d_head * model.n_heads == model.d_model else 8, "d_mlp": 128}
     small |= dict.fromkeys(["vocab_size", "max_positions", "parameters"])
-    data = {"path": "builtin:python" if is_text else "builtin:arithmetic", "val_fraction": 0.05, "tokenizer": "byte"}
+    data: dict[str, Any] = {
+        "path": "builtin:python" if is_text else "builtin:arithmetic",
+        "val_fraction": 0.05,
+        "tokenizer": "byte",
+    }
     data |= {"seq_len": 48, "stride": None, "text_field": "text", "columns": {}, "chat_template": None}
     train = {
         "max_steps": 4,

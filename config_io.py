@@ -23,7 +23,7 @@ Layer = dict[str, Any]
 
 
 def schema(cls: Any = Config, prefix: str = "") -> dict[str, dataclasses.Field[Any]]:
-    keys = {}
+    keys: dict[str, dataclasses.Field[Any]] = {}
     for field in dataclasses.fields(cls):
         is_section = dataclasses.is_dataclass(field.type)
         keys |= schema(field.type, f"{field.name}.") if is_section else {prefix + field.name: field}
@@ -152,7 +152,7 @@ def checked(name: str, value: Any, fields: dict[str, dataclasses.Field[Any]]) ->
 def make_layer(tree: Any, where: str, beside: Path = Path()) -> Layer:
     if not isinstance(tree or {}, dict):
         raise UserError(f"{where}: expected keys and values, such as `seed: 1`")
-    fields, layer = schema(), {}
+    fields, layer = schema(), Layer()
     sections = {name.split(".")[0] for name in fields if "." in name}
     for name, value in (tree or {}).items():
         if name in sections and not isinstance(value or {}, dict):
@@ -182,7 +182,7 @@ def file_layers(path: Path, children: tuple[Path, ...] = ()) -> tuple[Layer, Lay
     tree = read_yaml(path) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{path}: expected keys and values, such as `seed: 1`")
-    parents, demo, merged = tree.pop("extends", None) or [], tree.pop("demo", None), {}
+    parents, demo, merged = tree.pop("extends", None) or [], tree.pop("demo", None), Layer()
     for parent in parents if isinstance(parents, list) else [parents]:
         merged |= file_layers(find_config(str(parent), path.parent), (*children, path.resolve()))[0]
     demo_layer = None if demo is None else make_layer(demo, f"{path}, demo block", path.parent)

@@ -28,7 +28,7 @@ class Pick(NamedTuple):
     """A row that has been chosen but not read: each process reads only its own."""
 
     rows: Rows
-    index: int
+    number: int
 
 
 class CachedFeed:
@@ -126,7 +126,7 @@ class Data:
         for _ in range(count):
             name = self.next_source()
             picks.append(pick := next(self.feeds[name]))
-            self.tokens[name] += pick.rows.tokens(pick.index)
+            self.tokens[name] += pick.rows.tokens(pick.number)
         return picks
 
     def start(self) -> None:
@@ -213,6 +213,9 @@ class Loader:
             return [rows[index] for rows, index in picks], self.data.state_dict()
         mine = self.splitter.share(self.data.take(self.rows))
         return self.collate([rows[index] for rows, index in mine]), self.data.state_dict()
+
+    def __iter__(self) -> "Loader":
+        return self
 
     def __next__(self) -> list[Batch]:
         batches, self.position = self.ahead.result()

@@ -154,7 +154,7 @@ class Encoder:
             yield Piece(ids, len(content), key, flags, json.dumps(note, default=str).encode() if note else b"")
 
     def fit(self, sequence: chat.Sequence) -> chat.Sequence:
-        """A prompt too long loses its start: down to half the row if the answer needs it. Then the answer's end goes."""
+        """A long prompt loses its start, down to half the row if the answer needs it. Then the answer's end goes."""
         room = self.room + (self.form != "prompt")  # the last token is only a target
         if len(sequence.ids) <= room:
             return sequence

@@ -45,7 +45,7 @@ def out_of_memory_advice() -> Iterator[None]:
             raise
         raise RunError(
             f"out of memory ({first_line(error)}). Lower train.micro_batch_size (results stay the same), data.seq_len "
-            "or rollout.chunk_size, set model.activation_checkpointing=true, or shard with accelerate_configs/fsdp2.yaml"
+            "or rollout.chunk_size, set model.activation_checkpointing=true, or use accelerate_configs/fsdp2.yaml"
         ) from None
 
 
@@ -62,7 +62,7 @@ def review_gradient(run: Run, norm: float) -> None:
     if math.isfinite(norm):
         if progress.step > 10 and norm > config.log.spike_factor * progress.mean_grad_norm > 0:
             warn(
-                f"step {progress.step}: gradient norm {norm:.3g}, against a recent mean of {progress.mean_grad_norm:.3g}"
+                f"step {progress.step}: gradient norm {norm:.3g}, after a recent mean of {progress.mean_grad_norm:.3g}"
             )
         progress.mean_grad_norm += max(0.05, 1 / progress.step) * (norm - progress.mean_grad_norm)
         progress.failures_in_a_row = 0

@@ -62,7 +62,7 @@ class HarnessModel(TemplateLM):
         totals = []
         for request in requests:
             windows = get_rolling_token_windows(self.ours.encode(request.args[0]), self.eot_token_id, self.window, 1)
-            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(window)) for window in windows])
+            scores = self._loglikelihood_tokens([(None, a, b) for a, b in map(make_disjoint_window, windows)])
             totals.append(sum(logp for logp, _ in scores))
         return totals
 

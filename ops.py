@@ -313,17 +313,13 @@ class _PerToken(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, smoothing: float, entropy: bool) -> Any:
         ctx.save_for_backward(hidden, head, targets)
-        ctx.settings = smoothing, _compute_dtype(head)
-        picked, entropies, _, _ = _chunked_head(hidden, head, targets, *ctx.settings, entropy=entropy)
+        ctx.smoothing, ctx.dtype = smoothing, _compute_dtype(head)
+        picked, entropies, _, _ = _chunked_head(hidden, head, targets, smoothing, ctx.dtype, entropy=entropy)
         ctx.mark_non_differentiable(entropies)
         return picked, entropies
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, head, targets), (smoothing, dtype), train_head = (
-            ctx.saved_tensors,
-            ctx.settings,
-            ctx.needs_input_grad[1],
-        )
-        *_outputs, d_hidden, d_head = _chunked_head(hidden, head, targets, smoothing, dtype, grad, train_head)
+        (hidden, head, targets), train_head = ctx.saved_tensors, ctx.needs_input_grad[1]
+        d_hidden, d_head = _chunked_head(hidden, head, targets, ctx.smoothing, ctx.dtype, grad, train_head)[2:]
         return d_hidden, d_head if train_head else None, None, None, None

@@ -117,14 +117,17 @@ def names_any(names: Iterable[str], wanted: Collection[str]) -> bool:
     return any(name.strip().lower() in wanted for name in names)
 
 
+def cells_of(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
 def find_header(lines: list[str], delimiters: str, wanted: Collection[str]) -> tuple[int, str] | None:
     """The line and delimiter of the first header with several columns, or else of the first with one."""
     found = [
         (len(cells) == 1, index, rank)
         for index, line in enumerate(lines)
         for rank, delimiter in enumerate(delimiters)
-        if names_any(cells := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []), wanted)
-        and all(len(cell) < 100 for cell in cells)
+        if names_any(cells := cells_of(line, delimiter), wanted) and all(len(cell) < 100 for cell in cells)
     ]
     return (min(found)[1], delimiters[min(found)[2]]) if found else None
 
@@ -138,14 +141,13 @@ def read_table(path: Path, source: Source, wanted: Collection[str]) -> Iterator[
         if first is None:
             return
         if source.header:
-            skipped, names = 0, source.header
-            fits = (d for d in delimiters if len(next(csv.reader([first], delimiter=d))) == len(names))
+            skipped, names, spaced = 0, source.header, False
+            fits = (d for d in delimiters if len(cells_of(first, d)) == len(names))
             delimiter = next(fits, delimiters[0])
         elif header := find_header(lines, delimiters, wanted):
             skipped, delimiter = header[0] + 1, header[1]
-            names = [
-                n.strip() for n in next(csv.reader([lines[header[0]]], delimiter=delimiter, skipinitialspace=True))
-            ]
+            names = [name.strip() for name in cells_of(lines[header[0]], delimiter)]
+            spaced = f"{delimiter} " in lines[header[0]]  # if the header has a space there, it is no part of the text
         else:
             raise UserError(
                 f"{path} has no column named {' or '.join(sorted(wanted))}. Its first line is {first.strip()[:200]!r}. "
@@ -154,7 +156,8 @@ def read_table(path: Path, source: Source, wanted: Collection[str]) -> Iterator[
         for name in wanted:
             if [n.lower() for n in names].count(name) > 1:
                 raise UserError(f"{path}, line {skipped}: two columns are named {name}. Rename one")
-        reader = csv.reader(itertools.chain(lines[skipped:], file), delimiter=delimiter, strict=True)
+        rest = itertools.chain(lines[skipped:], file)
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         while True:
             where = f"{path}, line {skipped + reader.line_num + 1}"
             try:

@@ -58,7 +58,8 @@ def refuse_changes(saved: Checkpoint, config: Config, is_branch: bool, resolved:
     if refused:
         lines = "".join(f"\n  {key}: was {before[key]}, now {now[key]}" for key in refused)
         raise UserError(
-            f"cannot continue {saved.folder} with these changes:{lines}\nUse --config {saved.folder}/config.yaml. {advice}"
+            f"cannot continue {saved.folder} with these changes:{lines}\n"
+            f"To continue it unchanged, use --config {saved.folder}/config.yaml. {advice}"
         )
 
 

@@ -1,7 +1,8 @@
 """Reward functions: those that ship, and how any is found and called.
 
 A reward takes `prompts`, `completions`, `completion_ids` and the rows' other columns, each a list, as in TRL. For a
-chat, prompts and completions are lists of messages. It returns one number a completion, or None where it does not apply.
+chat, prompts and completions are lists of messages. It returns a number for each completion, or None where it does
+not apply.
 """
 
 import functools

@@ -35,7 +35,8 @@ class Rollouts:
     def sample(self, prompts: list[list[int]], seeds: list[tuple[int, ...]]) -> list[tuple[list[int], list[float]]]:
         """In chunks that fit. With sharded weights, a process that has run out keeps the others company."""
         chunks = math.ceil(len(prompts) / self.chunk_size)
-        completions, size = [], math.ceil(len(prompts) / max(chunks, 1))
+        size = math.ceil(len(prompts) / max(chunks, 1))
+        completions: list[tuple[list[int], list[float]]] = []
         while self.sampler.anyone(len(completions) < len(prompts)):
             part = slice(len(completions), len(completions) + size)
             sampled = self.sampler.complete(prompts[part] or [[0]], self.config.max_tokens, seeds[part] or [0])

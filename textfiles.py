@@ -40,9 +40,9 @@ def sniff(head: bytes) -> str | None:
         if head.startswith(bom):
             return encoding
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 20 and min(even, odd) < max(even, odd) / 10:
+    if max(even, odd) > max(1, len(head) / 20) and min(even, odd) < max(even, odd) / 10:
         return "utf-16-le" if odd > even else "utf-16-be"
-    return None if even + odd > len(head) / 1000 or head.startswith((b"%PDF", b"PK\x03\x04")) else "utf-8"
+    return None if even + odd > 4 or head.startswith((b"%PDF", b"PK\x03\x04")) else "utf-8"
 
 
 def undecodable_line(path: Path, encoding: str) -> int | None:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ def train_py(config: str, *settings: str, launcher: tuple[str, ...] = ()) -> Res
         return json.loads(Path(out, "a", "summary.json").read_bytes()) | timed | {"rows": read_metrics(Path(out, "a"))}
 
 
-def alternate(sides: dict[str, Callable[[int], Result]], repeats: int) -> dict[str, list[Result]]:
+def alternate(sides: Mapping[str, Callable[[int], Result]], repeats: int) -> dict[str, list[Result]]:
     results: dict[str, list[Result]] = {name: [] for name in sides}
     for repeat in range(repeats):
         for name in list(sides)[:: -1 if repeat % 2 else 1]:

@@ -5,6 +5,7 @@ python -m benchmarks.step [peer] [dropout] [processes]
 
 import functools
 import statistics
+from collections.abc import Callable
 
 import torch
 
@@ -46,7 +47,7 @@ def beside_peer(precision: str, dropout: bool) -> None:
     def peer(compiled: int, _: int) -> Result:
         return python("-m", "benchmarks.peer", "--steps", ARGS.steps, "--precision", precision, "--compile", compiled)
 
-    sides = {
+    sides: dict[str, Callable[[int], Result]] = {
         "flatlm": lambda _: ours(f"train.precision={precision}"),
         "flatlm, compiled": lambda _: ours(f"train.precision={precision}", "train.compile=true"),
         "peer": functools.partial(peer, 0),
@@ -64,9 +65,8 @@ def beside_peer(precision: str, dropout: bool) -> None:
         ratio(results, side, faster, "tokens_per_sec")
         ratio(results, side, faster, "peak_memory_mb")
         flops = [run["tokens_per_sec"] * run["flops_per_token"] for run in results[side]]
-        print(
-            f"{precision}, {side}, share of the best matmul ({rate / 1e9:,.0f} GFLOP/s): {spread([f / rate for f in flops])}"
-        )
+        share = spread([f / rate for f in flops])
+        print(f"{precision}, {side}, share of the best matmul ({rate / 1e9:,.0f} GFLOP/s): {share}")
         if ARGS.peak_tflops:
             print(f"model FLOPs utilisation: {spread([f / ARGS.peak_tflops / 1e12 for f in flops])}")
     if dropout:

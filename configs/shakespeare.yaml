@@ -1,8 +1,11 @@
 # Tiny Shakespeare by characters to validation loss 1.88, in the least time.
 model:
   n_layers: 2
-  d_model: 96
-  n_heads: 3
+  d_model: 64
+  n_heads: 2
+  activation: swiglu
+  d_mlp: 160
+  rope_theta: 100  # a window of 64 has no use for slow rotations
   zero_init: true
 data:
   path: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt
@@ -14,7 +17,10 @@ train:
   batch_size: 24
 optim:
   name: muon
-  lr: 0.01
+  lr: 0.015
+  betas: [0.8, 0.95]
+  momentum: 0.85
+  ns_steps: 3
   weight_decay: 0
 schedule:
   name: wsd

@@ -3,7 +3,7 @@
 data:
   path: builtin:python
 train:
-  max_steps: 600
+  max_steps: 450
   batch_size: 16
 optim:
   name: muon
@@ -12,5 +12,5 @@ schedule:
   name: wsd
   stable_ratio: 0.3
 eval:
-  interval: 200
+  interval: 150
   max_batches: 20

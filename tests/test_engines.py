@@ -107,7 +107,6 @@ def test_every_engine_trains_as_one_process_does_and_shares_its_checkpoints(engi
 def test_one_ranks_nan_is_skipped_by_all_and_its_death_loses_nothing(engine, monkeypatch):
     settings = [
         "optim.name=adamw",
-        "model.dropout=0.1",
         "checkpoint.interval=2",
         "train.max_steps=99",
         "eval.interval=2",

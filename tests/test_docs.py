@@ -1,0 +1,57 @@
+"""The manual matches the code, and the commands in its `sh` blocks run."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, SHORT, edited_copy
+
+from config_io import make_layer, parse_yaml, schema
+from scripts import config_docs
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_configuration_page_is_up_to_date():
+    assert config_docs.PAGE.read_text(encoding="utf-8") == config_docs.page()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_keys_and_yaml_are_real(page):
+    text, keys = page.read_text(encoding="utf-8"), schema()
+    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+    sections = "|".join({key.split(".")[0] for key in keys if "." in key})
+    mentioned = set(re.findall(rf"`((?:{sections})\.(?!py|log|png|safetensors)\w+)", text))
+    assert mentioned <= keys.keys()
+    assert all(
+        make_layer(parse_yaml(block, page.name), page.name) for block in blocks(page, "yaml") if "task:" not in block
+    )
+
+
+@pytest.mark.slow
+def test_the_commands_run():
+    """In order, in one copy of the repository, and with short budgets."""
+    copy = edited_copy("copy")
+    for name in ("docs", "accelerate_configs"):
+        shutil.copytree(ROOT / name, copy / name)
+    shutil.copy(ROOT / "README.md", copy)
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    commands = [
+        line.partition("  #")[0] for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()
+    ]
+    assert len(commands) > 15
+    for command in commands:
+        if re.search(r"(train|ablate)\.py", command) and "--overfit_tiny" not in command:
+            command += f" --set {' '.join(SHORT)} data.seq_len=32"
+        if "25m.yaml" in command and "check.py" not in command:
+            command += " --demo"  # tests reach for no hub dataset
+        done = subprocess.run(command, shell=True, cwd=copy, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"

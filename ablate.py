@@ -19,6 +19,7 @@ from comparison import Outcome, Variant, choose_metric, report
 from config import Config
 from config_io import config_parser, load_config, to_yaml, updated
 from console import RunError, UserError, command, say, silence, warn, write_text
+from pretrained import open_model
 from sources import digest
 from train import train
 
@@ -39,9 +40,16 @@ def plan_of(config: Config) -> dict[str, Any]:
         return train(config, dry_run=True)
 
 
+def outside_inputs(config: Config) -> list[Any]:
+    """What decides a run besides its config, its data and our code: the starting weights and reward files."""
+    files = [Path(reward.function.rpartition(":")[0]).expanduser() for reward in config.rollout.rewards]
+    weights = config.model.init_from and open_model(config.model.init_from).fingerprint()
+    return [weights, [file.read_bytes() for file in files if file.is_file()]]
+
+
 def run_once(config: Config, name: str, folder: Path) -> Outcome:
     config = updated(config, {"log": {"out_dir": str(folder / "runs"), "plot": False, "sample_interval": 0}})
-    key = digest(to_yaml(config), provenance.CODE, plan_of(config)["data"])[:8]
+    key = digest(to_yaml(config), provenance.CODE, plan_of(config)["data"], outside_inputs(config))[:8]
     run = folder / "runs" / f"{re.sub(r'[^A-Za-z0-9_.=-]+', '_', name)[:100]}-seed{config.seed}-{key}"
     summary = json.loads((run / "summary.json").read_bytes()) if (run / "summary.json").exists() else {}
     was_done = summary.get("status") not in (None, "interrupted")

@@ -25,11 +25,7 @@ class Batch:
     answer: Tensor  # which answer of the batch each token belongs to: a pair has two, a group several
     lengths: tuple[int, ...] | None  # of the sequences that fill the rows, if they must not see each other
     count: int  # of targets
-
-    @property
-    def tokens(self) -> int:
-        """That the model reads, without padding."""
-        return self.ids.numel() if len(self.answer) and self.examples else sum(len(e.ids) - 1 for e in self.examples)
+    tokens: int  # that the model reads, without padding
 
     def map(self, move: Any) -> "Batch":
         return dataclasses.replace(self, ids=move(self.ids), targets=move(self.targets), answer=move(self.answer))
@@ -54,8 +50,8 @@ def stack(examples: list[Example], width: int, eos: int | None = None) -> Batch:
     if eos is not None:
         ends = np.flatnonzero((ids == eos) | (np.arange(width) == width - 1)) + 1
         lengths = tuple(np.diff(ends, prepend=0).tolist())
-    count = int((targets != IGNORE).sum())
-    return Batch(examples, torch.from_numpy(ids), torch.from_numpy(targets), torch.empty(0), lengths, count)
+    count, tokens = int((targets != IGNORE).sum()), sum(len(example.ids) - 1 for example in examples)
+    return Batch(examples, torch.from_numpy(ids), torch.from_numpy(targets), torch.empty(0), lengths, count, tokens)
 
 
 def pack(examples: list[Example]) -> Batch:
@@ -68,7 +64,9 @@ def pack(examples: list[Example]) -> Batch:
     answer = np.cumsum(flags[:-1] & NEW_ANSWER > 0) - 1
     lengths = tuple(n for n in (np.diff(starts, append=len(flags)) - 1).tolist() if n)
     ids_, targets_, answer_ = (torch.from_numpy(values[read])[None] for values in (ids, targets, answer))
-    return Batch(examples, ids_, targets_, answer_, lengths, int((targets != IGNORE).sum()))
+    return Batch(
+        examples, ids_, targets_, answer_, lengths, int((targets != IGNORE).sum()), sum(lengths) if examples else 0
+    )
 
 
 @dataclasses.dataclass

@@ -22,7 +22,7 @@ from tqdm import tqdm
 from console import is_heard
 from documents import Piece
 
-VERSION = 1  # part of every entry's name. Raise it when a change to the code changes the tokens
+VERSION = 2  # part of every entry's name. Raise it when a change to the code changes the tokens
 FAMILY = 2**23  # keys within one such range belong to rows with the same prompt; see documents.py
 
 

@@ -136,7 +136,7 @@ def newest_whole(run: Path) -> Checkpoint | None:
     """The checkpoint to resume from. Damaged ones are set aside, not deleted."""
     tidy(run)
     whole, damaged = [], {}
-    for folder in [run / BEST] * (run / BEST).exists() + list(numbered(run).values())[::-1]:
+    for folder in [*run.glob(BEST), *reversed(numbered(run).values())]:
         try:
             (checkpoint := Checkpoint(folder)).verify()
         except DamagedError as error:

@@ -13,6 +13,7 @@ from scipy import stats
 
 from config import Config
 from console import table, write_text
+from sources import training_sources, validation_sources
 from tracking import read_metrics
 
 
@@ -37,6 +38,15 @@ class Variant:
 
     def scores(self, metric: str) -> np.ndarray:
         return np.array([outcome.score(metric) for outcome in self.outcomes.values()])
+
+    def yardstick(self) -> list[Any]:
+        """What its score is measured on and with. Two variants can be compared only if these agree."""
+        config, data = self.config, self.config.data
+        held_out: list[Any] = [validation_sources(data) or training_sources(data), data.val_fraction]
+        scale = (
+            [config.loss.dpo_beta, config.loss.kl_weight, config.loss.clip] if "online" not in config.objective else []
+        )
+        return [held_out, data.layout == "documents", config.objective, scale, config.rollout.rewards]
 
     def mean(self, key: str) -> float:
         values = [outcome.summary[key] for outcome in self.outcomes.values() if key in outcome.summary]
@@ -125,10 +135,11 @@ def report(variants: list[Variant], metric: str, folder: Path) -> str:
         difference, margin = paired(scores, baseline)
         interval = "" if math.isnan(margin) else f" ({difference - margin:+.4f} to {difference + margin:+.4f})"
         compared = "" if base is variant or math.isnan(difference) else f"{difference:+.4f}{interval}"
+        judgement = verdict(scores, baseline)
+        if variant.yardstick() != base.yardstick():
+            judgement = "not comparable: other validation data or another loss"
         sizes = [f"{variant.mean(key):,.0f}" for key in ("parameters", "tokens", "tokens_per_sec")]
-        rows.append(
-            [variant.name, " ".join(variant.tuned), f"{scores.mean():.4f}", compared, verdict(scores, baseline), *sizes]
-        )
+        rows.append([variant.name, " ".join(variant.tuned), f"{scores.mean():.4f}", compared, judgement, *sizes])
     caveats = "".join(f"\n{caveat}" for variant in variants for caveat in variant.caveats)
     quoted = [
         [f"`{cell.replace('|', chr(92) + '|')}`" if i < 2 and cell else cell for i, cell in enumerate(row)]

@@ -9,7 +9,7 @@ import cache
 import sources
 from config import Config, Source
 from console import UserError
-from documents import Encoder, token_file_pieces
+from documents import Encoder, Piece, token_file_pieces
 from readers import suffix
 from tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_tokenizer
 
@@ -70,7 +70,7 @@ def make_tokenizer(config: Config) -> Tokenizer:
         tokenizer = load_tokenizer(name)
         tokenizer.chats = False
         return tokenizer
-    read = sources.training_sources(data) + sources.validation_sources(data) * (name == "char")
+    read = sources.training_sources(data) + (sources.validation_sources(data) if name == "char" else [])
     learn, is_text = learn_characters if name == "char" else learn_bpe, config.objective == "pretrain"
     marks = [sources.fingerprint(source, is_text) for source in read]
     key = sources.digest(cache.VERSION, name, data.bpe_vocab_size, config.objective, marks)
@@ -84,15 +84,16 @@ def load_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: b
 
     def build(folder: Path) -> None:
         files = sources.all_files(source, root, is_text)
+        pieces: Iterator[Piece]
         if is_text and files and all(suffix(path) in sources.TOKEN_FILES for path in files):
-            pieces = itertools.chain.from_iterable(token_file_pieces(path, source, tokenizer) for path in files)
+            pieces = (piece for path in files for piece in token_file_pieces(path, source, tokenizer))
         else:
-            pieces = itertools.chain(encoder.pieces(sources.read_rows(source, encoder.wanted, root), tokenizer))
+            pieces = encoder.pieces(sources.read_rows(source, encoder.wanted, root), tokenizer)
         cache.write_corpus(folder, pieces, tokenizer.size, encoder.counts, source.name, shuffle)
 
     key = sources.digest(cache.VERSION, sources.fingerprint(source, is_text), encoder.settings(tokenizer), shuffle)
     corpus = cache.open_corpus(cache.entry(root / "corpora" / key, build), tokenizer.eos)
-    if len(corpus) < 2 - (not is_text):
+    if len(corpus) < (2 if is_text else 1):
         dropped = json.dumps(corpus.facts["counts"]) if corpus.facts["counts"] else "no rows"
         raise UserError(f"{source.path} holds nothing to train on ({dropped}). Check the file and its field names")
     return corpus

@@ -11,16 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 import sources
 from batches import Batch, Splitter
 from config import Config, Source
-from console import UserError, command, say, table
+from console import UserError, command, say
 from corpora import load_corpus
-from documents import TRAINED
-from layouts import Documents, Example, Rows, lay_out, shuffled
-from streams import Place, Stream
+from layouts import Example, Rows, lay_out, shuffled
+from streams import Place, Stream, StreamError
 from tokenizer import Tokenizer
 
 
@@ -64,7 +62,6 @@ class StreamFeed:
         if config.data.val_fraction:  # from the first block; those documents are left out wherever they turn up
             self.held_out = corpus.split(config.data.val_fraction, whole_documents=True)[1]
             self.stream.excluded = set(corpus.keys[self.held_out.documents().start :].tolist())
-        self.stream.patience = config.data.retry_minutes * 60
         self.rows = lay_out(corpus, config, training=True)  # stands for the stream in statistics
         self.position: dict[str, Any] = {"place": list(Place()), "row": 0, "digest": None}
         self.loaded: tuple[list[int], Rows, Place] | None = None
@@ -97,6 +94,7 @@ class Data:
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         data, self.config = config.data, config
         self.sources = {str(source.name): source for source in sources.training_sources(data)}
+        sources.check_held_out(data)
         self.feeds = {
             name: (StreamFeed if source.streaming else CachedFeed)(source, config, tokenizer)
             for name, source in self.sources.items()
@@ -111,7 +109,7 @@ class Data:
         # Weights are shares of tokens, so a source with short rows is picked more often.
         self.rates = {name: self.sources[name].weight / feed.rows.mean_tokens for name, feed in self.feeds.items()}
         self.picks, self.tokens = dict.fromkeys(self.feeds, 0), dict.fromkeys(self.feeds, 0)
-        self.streams = any(source.streaming for source in self.sources.values())
+        self.streams = [feed.stream for feed in self.feeds.values() if isinstance(feed, StreamFeed)]
         self.rows_per_epoch = None if self.streams else sum(len(feed.rows) for feed in self.feeds.values())
         self.tokens_per_row = sum(source.weight for source in self.sources.values()) / sum(self.rates.values())
 
@@ -133,14 +131,15 @@ class Data:
         """Go to data.start_epoch and data.start_sample. Cached sources jump there; a stream's rows are read."""
         data = self.config.data
         count = data.start_sample + data.start_epoch * (self.rows_per_epoch or 0)
+        # Each source gets its share of all but the last few picks at once. The usual rule makes those few.
         sure = max(0, count - len(self.rates)) / sum(self.rates.values())
         self.picks = {name: math.floor(sure * rate + 0.5) for name, rate in self.rates.items()}
         while sum(self.picks.values()) < count:
             self.next_source()
         for name, feed in self.feeds.items():
-            if self.streams and isinstance(feed, StreamFeed):
+            if isinstance(feed, StreamFeed):
                 feed.position["place"] = list(Place(epoch=data.start_epoch))
-            elif self.streams:
+            elif self.streams:  # the mixture has no length, so each source counts its own epochs
                 feed.skip(data.start_epoch * len(feed.rows))
             feed.skip(self.picks[name])
 
@@ -167,6 +166,8 @@ class Data:
                 unclaimed.remove(old)
                 self.feeds[name].position, self.tokens[name] = old["position"], old["tokens"]
                 self.picks[name] = old["picks"] if same_mixture else 0
+            else:
+                say(f"{name} starts from its beginning: the checkpoint was not trained on these same rows")
 
     def validation_batches(self, name: str, splitter: Splitter) -> Iterator[list[Batch]]:
         rows, size, limit = self.validation[name], self.config.train.batch_size, self.config.eval.max_batches
@@ -176,22 +177,6 @@ class Data:
             batch = chosen[start : start + size]
             yield splitter.split([rows[i] for i in splitter.share(batch)], len(batch))
 
-    def statistics(self) -> list[dict[str, Any]]:
-        parts = [("train", name, feed.rows) for name, feed in self.feeds.items()]
-        parts += [("validation", name, rows) for name, rows in self.validation.items()]
-        whole, facts = sum(source.weight for source in self.sources.values()), []
-        for use, name, rows in parts:
-            is_training = use == "train"
-            counted = is_training or not self.config.data.val_fraction  # a held-out part shares its source's counts
-            counts = {k: n for k, n in rows.corpus.facts["counts"].items() if counted}
-            if isinstance(rows, Documents) and rows.cut:
-                counts["long documents cut"] = rows.cut
-            facts.append({"use": use, "name": name, "documents": len(rows.corpus.documents()), "rows": len(rows)})
-            facts[-1] |= {"tokens": len(rows.corpus), "counts": counts, "digest": rows.corpus.facts["digest"]}
-            facts[-1] |= {"share": self.sources[name].weight / whole if is_training else None}
-            facts[-1] |= {"streaming": is_training and self.sources[name].streaming}
-        return facts
-
 
 class Loader:
     """This process's micro-batches for each step, read in the background one step ahead."""
@@ -199,9 +184,12 @@ class Loader:
     def __init__(self, data: Data, rows: int, splitter: Splitter, pin: bool, broadcast: Callable[[Any], Any]) -> None:
         self.data, self.rows, self.splitter, self.pin, self.broadcast = data, rows, splitter, pin, broadcast
         self.position = data.state_dict()  # after the last batch handed out, however far the reading has got
-        self.relayed = data.streams and splitter.world > 1  # one process reads a stream for all
+        self.relayed = bool(data.streams) and splitter.world > 1  # one process reads a stream for all
         self.worker = ThreadPoolExecutor(1)
         self.ahead = self.worker.submit(self.read)
+        self.ahead.result()  # data that is out of reach is an error now, not a long wait later
+        for stream in data.streams:
+            stream.in_training = True
 
     def collate(self, mine: list[Example]) -> list[Batch]:
         batches = self.splitter.split(mine, self.rows)
@@ -218,82 +206,35 @@ class Loader:
         return self
 
     def __next__(self) -> list[Batch]:
-        batches, self.position = self.ahead.result()
-        self.ahead = self.worker.submit(self.read)
+        failure = self.ahead.exception()
+        result = failure if isinstance(failure, StreamError) else self.ahead.result()
         if self.relayed:
-            examples, self.position = self.broadcast((batches, self.position))
-            return self.collate(self.splitter.share(examples))
-        return batches
+            result = self.broadcast(result)
+        if isinstance(result, StreamError):
+            raise result
+        rows, self.position = result
+        self.ahead = self.worker.submit(self.read)
+        return self.collate(self.splitter.share(rows)) if self.relayed else rows
 
     def metrics(self) -> dict[str, float]:
         """The epoch is counted in rows; with a stream in the mixture, it is the least that any source has reached."""
-        sources, rows = self.position, self.data.rows_per_epoch
-        epochs = {name: source["epochs"] for name, source in zip(self.data.feeds, sources, strict=True)}
-        overall = sum(epochs[name] * len(feed.rows) for name, feed in self.data.feeds.items()) / (rows or 1)
-        metrics = {"epoch": overall if rows else min(epochs.values())}
-        for source in sources * (len(sources) > 1):
-            metrics |= {f"{unit}/{source['name']}": source[unit] for unit in ("tokens", "epochs")}
+        epochs, sizes = [source["epochs"] for source in self.position], [len(f.rows) for f in self.data.feeds.values()]
+        metrics = {"epoch": min(epochs) if self.data.streams else float(np.average(epochs, weights=sizes))}
+        if len(self.position) > 1:
+            metrics |= {f"{unit}/{s['name']}": s[unit] for s in self.position for unit in ("tokens", "epochs")}
         return metrics
 
+    def stop_retrying(self) -> None:
+        for stream in self.data.streams:
+            stream.stop_retrying.set()
+
     def close(self) -> None:
-        for feed in self.data.feeds.values():
-            if isinstance(feed, StreamFeed):
-                feed.stream.closed.set()
+        self.stop_retrying()
         self.worker.shutdown(cancel_futures=True)
 
 
-def describe(data: Data) -> str:
-    rows = [["data", "", "share", "documents", "rows", "tokens", ""]]
-    for part in data.statistics():
-        notes = ["in the stream's first block"] * part["streaming"] + [f"{n:,} {k}" for k, n in part["counts"].items()]
-        sizes = [f"{part[unit]:,}" for unit in ("documents", "rows", "tokens")]
-        rows.append(
-            [
-                f"  {part['use']}",
-                part["name"],
-                f"{part['share']:.0%}" if part["share"] else "",
-                *sizes,
-                ", ".join(notes),
-            ]
-        )
-    return table(rows)
-
-
-def marked(example: Example, tokenizer: Tokenizer) -> str:
-    """The example as text, with the tokens that are trained between « and »."""
-    trained = np.arange(len(example.ids)) > 0 if example.flags is None else example.flags & TRAINED > 0
-    texts = [tokenizer.decode(run, special=True) for run in np.split(example.ids, np.flatnonzero(np.diff(trained)) + 1)]
-    return "".join(f"«{text}»" if index % 2 else text for index, text in enumerate(texts))
-
-
-def main() -> None:
-    from config_io import config_parser, load_config
-    from plan import resolve, total_steps
-
-    parser = config_parser(__doc__)
-    parser.add_argument("--demo", action="store_true", help="apply the config's demo block")
-    parser.add_argument("--tokens", type=float, metavar="N", help="of streams to cache (default: the whole run's)")
-    args = parser.parse_args()
-    config, tokenizer, _ = resolve(load_config(args.config, args.set, args.demo))
-    data = Data(config, tokenizer)
-    data.start()
-    for feed in data.feeds.values():
-        if isinstance(feed, StreamFeed):
-            feed.stream.keep_blocks = True
-    say(describe(data))
-    for rows, index in data.take(min(config.train.batch_size, 2)):
-        say(f"--- a row of the first batch; «trained tokens» are marked ---\n{marked(rows[index], tokenizer)[:2000]}")
-    if data.streams:  # one step more than the run, because the loader reads ahead
-        steps = (
-            math.ceil(args.tokens / data.tokens_per_row / config.train.batch_size)
-            if args.tokens
-            else total_steps(config, data)
-        )
-        for _ in tqdm(range(steps + config.rollout.interval), "caching streams", unit=" steps", disable=None):
-            data.take(config.train.batch_size)
-    say(f"cached in {sources.cache_folder(config.data)}")
-
-
 if __name__ == "__main__":
+    from data_report import main
+
     with command():
         main()

@@ -44,7 +44,9 @@ class Encoder:
 
     def __init__(self, source: Source, config: Config) -> None:
         self.source, self.form = source, FORMS[config.objective]
-        self.room = config.data.row_length - config.rollout.max_tokens * (self.form == "prompt")
+        self.room = config.data.row_length + 1  # the last token is only a target
+        if self.form == "prompt":
+            self.room = config.data.row_length - config.rollout.max_tokens
         self.counts: Counter[str] = Counter()
         columns = (
             {str(source.text_field)} if self.form == "text" else {*forms.COLUMNS, *(source.columns or {}).values()}
@@ -53,7 +55,7 @@ class Encoder:
 
     def settings(self, tokenizer: Tokenizer) -> list[Any]:
         """All that decides the result, besides the source."""
-        return [self.form, tokenizer.identity, *([self.room, tokenizer.chat_template] * (self.form != "text"))]
+        return [self.form, tokenizer.identity, None if self.form == "text" else (self.room, tokenizer.chat_template)]
 
     def pieces(self, rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Piece]:
         return self.text_pieces(rows, tokenizer) if self.form == "text" else self.exchange_pieces(rows, tokenizer)
@@ -77,7 +79,7 @@ class Encoder:
         for row in rows:
             text, where = self.text_of(row), row.where
             if join is not None and not row.continues:
-                yield join * inside + text, False, where
+                yield join + text if inside else text, False, where
                 inside = True
             elif inside or (text and not text.isspace()):
                 yield text, not row.continues, where
@@ -90,16 +92,14 @@ class Encoder:
     def text_pieces(self, rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Piece]:
         waiting: list[tuple[str, int, bytes | None, str]] = []
         rest, size, characters, hasher = "", 0, 0, hashlib.blake2b(digest_size=8)
-        begin, end = (
-            np.array(tokenizer.bos, np.int32),
-            np.array([tokenizer.eos] * (tokenizer.eos is not None), np.int32),
-        )
         starts_document = True
 
         def flush() -> Iterator[Piece]:
             nonlocal starts_document
             for ids, (_, size, key, _) in zip(encode_all(tokenizer, waiting), waiting, strict=True):
-                yield Piece(np.concatenate([begin[: len(begin) * starts_document], ids, end[: bool(key)]]), size, key)
+                if starts_document and tokenizer.bos:
+                    ids = np.append(tokenizer.bos, ids)
+                yield Piece(np.append(ids, tokenizer.eos) if key and tokenizer.eos is not None else ids, size, key)
                 starts_document = bool(key)
             waiting.clear()
 
@@ -155,7 +155,7 @@ class Encoder:
 
     def fit(self, sequence: chat.Sequence) -> chat.Sequence:
         """A long prompt loses its start, down to half the row if the answer needs it. Then the answer's end goes."""
-        room = self.room + (self.form != "prompt")  # the last token is only a target
+        room = self.room
         if len(sequence.ids) <= room:
             return sequence
         self.counts["long sequences cut"] += 1
@@ -173,7 +173,7 @@ def flatten(answers: list[list[chat.Sequence]]) -> tuple[np.ndarray, np.ndarray]
     for answer in answers:
         for index, sequence in enumerate(answer):
             flags.append(np.array(sequence.trained, np.uint8) * TRAINED)
-            flags[-1][0] = NEW_SEQUENCE | NEW_ANSWER * (index == 0)
+            flags[-1][0] = NEW_SEQUENCE | NEW_ANSWER if index == 0 else NEW_SEQUENCE
     return np.array([i for answer in answers for s in answer for i in s.ids], np.int32), np.concatenate(flags)
 
 
@@ -202,7 +202,7 @@ def cut(text: str, tokenizer: Tokenizer) -> list[str]:
     while (found := BOUNDARY.search(text, at)) and found.start() < len(text) - 64:
         at = found.start()
         left, right = text[at - 64 : at], text[at : at + 64]
-        for skip in (0, 1)[: 1 + right.startswith(" ")]:  # SentencePiece puts the space back by itself
+        for skip in [0, 1] if right.startswith(" ") else [0]:  # SentencePiece puts the space back by itself
             if tokenizer.kind == "char" or (
                 tokenizer.encode(left) + tokenizer.encode(right[skip:]) == tokenizer.encode(left + right)
             ):

@@ -151,9 +151,13 @@ class Engine:
         return self.accelerator.scaler.get_scale() if self.accelerator.scaler else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scaler": self.accelerator.scaler.state_dict()} if self.accelerator.scaler else {}
+        """A parameter that sometimes has no gradient has had fewer updates than the others."""
+        state: dict[str, Any] = {"updates": {name: self.optimizer.state[p]["step"] for name, p in self.trained.items()}}
+        return state | ({"scaler": self.accelerator.scaler.state_dict()} if self.accelerator.scaler else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.trained.keys() & state.get("updates", {}).keys():
+            self.optimizer.state[self.trained[name]]["step"] = state["updates"][name]
         if self.accelerator.scaler and "scaler" in state:
             self.accelerator.scaler.load_state_dict(state["scaler"])
 

@@ -42,9 +42,17 @@ def renamed(fields: dict[str, Any], source: Source) -> dict[str, Any]:
 def structured(value: Any) -> Any:
     """A table can hold a list only as JSON text."""
     try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
     except (ValueError, RecursionError):
         return value
+
+
+def maybe_messages(value: Any) -> Any:
+    """Messages that were saved as JSON text. Any other text stays text, JSON or not."""
+    parsed = structured(value)
+    first = parsed[0] if isinstance(parsed, list) and parsed else parsed
+    is_message = isinstance(first, dict) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"})
+    return parsed if is_message else value
 
 
 def as_text(value: Any) -> str:
@@ -76,7 +84,9 @@ def first_of(row: dict[str, Any], names: tuple[str, ...]) -> Any:
 def find_prompt(row: dict[str, Any]) -> str | Messages | None:
     """A `prompt` string is plain text to continue. An instruction or a question is a user's turn."""
     if row.get("prompt") is not None and not first_of(row, ("instruction",)):
-        return as_messages(row["prompt"], "user") if isinstance(row["prompt"], list | dict) else as_text(row["prompt"])
+        if isinstance(row["prompt"], list | dict):
+            return as_messages(row["prompt"], "user")
+        return "\n\n".join(as_text(row[name]) for name in ("prompt", "input") if row.get(name))
     if asked := [as_text(row.get(name)) for name in ("instruction", "question", "input") if row.get(name)]:
         earlier = [m for q, a in row.get("history") or [] for m in as_messages(q, "user") + as_messages(a, "assistant")]
         return earlier + as_messages("\n\n".join(asked), "user")
@@ -115,7 +125,7 @@ def group_rewards(responses: Any, rewards: Any) -> list[float]:
 
 def recognise(fields: dict[str, Any], source: Source, form: str) -> Exchange | None:
     """The row as `form`, a key of NEEDS. None if it has the columns but they are empty."""
-    row = renamed(fields, source)
+    row = {name: maybe_messages(value) for name, value in renamed(fields, source).items()}
     prompt, rewards = find_prompt(row), []
     has_prompt = bool({"prompt", "instruction", "question", "input", *CONVERSATIONS} & row.keys())
     answers: list[Any]
@@ -143,7 +153,11 @@ def recognise(fields: dict[str, Any], source: Source, form: str) -> Exchange | N
         )
     if prompt is None:
         return None
-    if isinstance(prompt, str) and not any(isinstance(answer, list | dict) for answer in answers):
+    if (
+        isinstance(prompt, str)
+        and not row.get("system")
+        and not any(isinstance(answer, list | dict) for answer in answers)
+    ):
         return Exchange(prompt, [as_text(answer) for answer in answers], rewards)
     system = as_messages(row["system"], "system") if row.get("system") else []
     return Exchange(system + as_messages(prompt, "user"), [as_messages(a, "assistant") for a in answers], rewards)

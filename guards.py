@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import signal
 import threading
 import time
@@ -9,14 +10,16 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+import snapshot
 from console import RunError, first_line, say, warn, write_text
 from run import Run
+from streams import StreamError
 
 ADVICE = "Try a lower optim.lr, a longer warm-up, train.precision=fp32 or model.qk_norm=true"
 
 
 @contextlib.contextmanager
-def stop_signals() -> Iterator[list[float]]:
+def stop_signals(run: Run) -> Iterator[list[float]]:
     """Yields a list that stays empty until a signal asks for a stop. A second Ctrl-C gives up on saving."""
     received: list[float] = []
 
@@ -24,14 +27,29 @@ def stop_signals() -> Iterator[list[float]]:
         if number == signal.SIGINT and received and time.monotonic() - received[0] > 2:  # launchers repeat it at once
             raise KeyboardInterrupt
         received.append(time.monotonic())
+        run.loader.stop_retrying()
 
     names = ["SIGINT", "SIGTERM", "SIGUSR1"] if threading.current_thread() is threading.main_thread() else []
     before = {number: signal.signal(number, note) for name in names if (number := getattr(signal, name, None))}
+    pid = run.folder / "pid"  # launchers do not pass SIGUSR1 on, so a job script sends it to this process
     try:
+        if run.engine.is_main:
+            write_text(pid, f"{os.getpid()}\n")
         yield received
     finally:
+        if run.engine.is_main:
+            pid.unlink(missing_ok=True)
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def saving_if_data_stops(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except StreamError as error:  # raised on every process, between steps, so the state is whole
+        snapshot.save(run)
+        raise RunError(f"{error}. Step {run.progress.step} is saved: continue with --resume") from None
 
 
 @contextlib.contextmanager

@@ -19,7 +19,9 @@ def find_file(name: str | Path, file: str) -> Path | None:
         return Path(hf_hub_download(str(name), file))
     except Exception as error:  # the hub, the HTTP client and the network each have their own
         is_absent = isinstance(error, errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError)
-        if is_absent or (is_cached(str(name)) and not file.endswith(".safetensors")):
+        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", 0)
+        is_offline = is_cached(str(name)) and status != 429 and status < 500  # then what was fetched is all there is
+        if is_absent or (is_offline and not file.endswith(".safetensors")):
             return None
         raise UserError(
             f"{name} is not a folder, and the hub did not give it ({first_line(error)}). "

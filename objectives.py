@@ -5,6 +5,7 @@ is trained or logged depends on how a batch was split.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,9 +25,17 @@ Metrics = dict[str, tuple[Any, Any]]
 
 
 def add(totals: Metrics, more: Metrics) -> Metrics:
-    return totals | {
-        name: tuple(map(sum, zip(pair, totals.get(name, (0, 0)), strict=True))) for name, pair in more.items()
-    }  # type: ignore[misc]
+    result = dict(totals)
+    for name, (total, count) in more.items():
+        total_before, count_before = result.get(name, (0, 0))
+        result[name] = total_before + total, count_before + count
+    return result
+
+
+def means(metrics: Metrics, gather: Callable[[Metrics], list[Metrics]]) -> dict[str, float]:
+    """Each sum over its count, both taken over all processes."""
+    mine = {name: (float(total), float(count)) for name, (total, count) in metrics.items()}
+    return {name: total / count for name, (total, count) in functools.reduce(add, gather(mine)).items() if count}
 
 
 @dataclasses.dataclass

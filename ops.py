@@ -265,9 +265,12 @@ def _chunked_head(
         for start in range(0, count, chunk):
             rows = slice(start, start + chunk)
             x = hidden[rows]
-            logits = _onednn(x, head) if onednn else buffer[: len(x), :vocab]
-            for column in range(0, 0 if onednn else vocab, tile):  # MKL is a third faster on narrow outputs
-                torch.mm(x, head[column : column + tile].T, out=logits[:, column : column + tile])
+            if onednn:
+                logits = _onednn(x, head)
+            else:
+                logits = buffer[: len(x), :vocab]
+                for column in range(0, vocab, tile):  # MKL is a third faster on narrow outputs
+                    torch.mm(x, head[column : column + tile].T, out=logits[:, column : column + tile])
             slices = (part.split(sliver) for part in (logits, targets[rows, None], picked[rows], entropies[rows]))
             for part, target, part_picked, part_entropy in zip(*slices, strict=True):
                 logp = part.log_softmax(-1, dtype=torch.float32)

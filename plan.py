@@ -18,7 +18,8 @@ from config import TRAINING_KEYS, Config, ModelConfig
 from config_io import updated
 from console import UserError, say, table, warn
 from corpora import make_tokenizer
-from data import Data, describe
+from data import Data
+from data_report import describe
 from engine import Engine
 from memory import Memory, fit_memory
 from model import Transformer

@@ -67,7 +67,9 @@ def classifier(model: str, label: str | None = None, with_prompt: bool = True) -
             return tokenizer.apply_chat_template(prompt + completion, tokenize=False).removeprefix(
                 tokenizer.bos_token or ""
             )
-        return (text_of(prompt) + "\n" * (not isinstance(prompt, str))) * with_prompt + text_of(completion)
+        if not with_prompt:
+            return text_of(completion)
+        return prompt + completion if isinstance(prompt, str) else f"{text_of(prompt)}\n{text_of(completion)}"
 
     @torch.no_grad()
     def score(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:

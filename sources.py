@@ -18,7 +18,7 @@ from typing import Any
 
 from builtin_data import BUILTIN
 from config import DataConfig, Source
-from console import UnreachableError, UserError, say, suggest
+from console import UnreachableError, UserError, say, suggest, warn
 from readers import READERS, Row, read_file, read_text, suffix
 from textfiles import open_bytes, sniff
 
@@ -33,8 +33,10 @@ def complete(sources: list[Source], data: DataConfig) -> list[Source]:
     """Fill in what each source leaves to the data section, and give each a name of its own."""
     completed: dict[str, Source] = {}
     for number, source in enumerate(sources, 1):
-        name = source.name or Path(paths(source)[0].removeprefix("builtin:")).name.split(".")[0] or "data"
-        name = re.sub(r"[^\w-]", "_", name) + f"_{number}" * (name in completed)
+        name = source.name or Path(paths(source)[0].removeprefix("builtin:")).name.split(".")[0]
+        name = re.sub(r"[^\w-]+", "_", name).strip("_") or "data"
+        while name in completed:
+            name += f"_{number}"
         columns = data.columns if source.columns is None else source.columns
         completed[name] = dataclasses.replace(
             source, name=name, text_field=source.text_field or data.text_field, columns=columns
@@ -125,6 +127,17 @@ def local_files(source: Source, text_counts: bool = True, quiet: bool = True) ->
                 say(f"{name}: passed over {len(passed)} hidden or non-text files, such as {examples}")
             files += kept
     return files
+
+
+def check_held_out(data: DataConfig) -> None:
+    training, validation = (
+        {path.resolve() for source in sources for path in local_files(source)}
+        for sources in (training_sources(data), validation_sources(data))
+    )
+    if training and training == validation:
+        warn("the validation data is the training data, so val_loss says nothing of how the model generalises")
+    elif both := training & validation:
+        raise UserError(f"{min(both)} is both training and validation data. Move it, or narrow the training path")
 
 
 def fingerprint(source: Source, text_counts: bool) -> list[Any]:

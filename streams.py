@@ -23,6 +23,12 @@ from layouts import shuffled
 from readers import Row
 from tokenizer import Tokenizer
 
+QUICK_RETRIES = 4
+
+
+class StreamError(RunError):
+    """A stream broke in mid-run, and retrying did not bring it back."""
+
 
 class Place(NamedTuple):
     epoch: int = 0
@@ -33,10 +39,10 @@ class Place(NamedTuple):
 class Stream:
     def __init__(self, source: Source, config: Config, tokenizer: Tokenizer) -> None:
         self.source, self.config, self.tokenizer = source, config, tokenizer
-        self.patience = 0.0  # seconds. Zero at the start: data that is not there should fail quickly
+        self.in_training = False  # until then, data that is not there fails quickly
         self.keep_blocks = False
         self.excluded: set[int] = set()  # keys of the documents that are held out
-        self.closed = threading.Event()
+        self.stop_retrying = threading.Event()
         self.dataset: Any = None
         self.cursor: tuple[Place, Iterator[dict[str, Any]]] | None = None
         encoder = Encoder(source, config)
@@ -74,7 +80,7 @@ class Stream:
 
     def fetch(self, place: Place) -> tuple[list[Row], Place]:
         rows: list[Row] = []
-        failures, deadline = 0, None
+        failures, since = 0, time.monotonic()  # both count from the last row that arrived
         while True:
             had = len(rows)
             try:
@@ -82,15 +88,21 @@ class Stream:
             except UserError:
                 raise
             except Exception as error:  # a broken connection surfaces as whatever the parser made of it
-                self.cursor, failures = None, 1 if len(rows) > had else failures + 1
-                deadline = deadline if deadline and failures > 1 else time.monotonic() + self.patience
-                if time.monotonic() >= deadline and (failures > 5 or is_final(error)):
-                    if not self.patience:
-                        raise UnreachableError(sources.paths(self.source)[0], error) from None
-                    raise RunError(f"{self.source.path} stayed unreachable. Continue with --resume") from None
-                warn(f"{self.source.name}: {first_line(error)}; trying again")
-                if self.closed.wait(min(0.1 * 2**failures, 60)):
-                    raise
+                self.cursor = None
+                failures, since = (1, time.monotonic()) if len(rows) > had or not failures else (failures + 1, since)
+                self.wait_or_give_up(error, failures, since, f"shard {place.shard}, after row {place.row + len(rows)}")
+
+    def wait_or_give_up(self, error: Exception, failures: int, since: float, where: str) -> None:
+        path, keeps_failing = sources.paths(self.source)[0], failures > QUICK_RETRIES
+        if keeps_failing and self.dataset is not None and isinstance(error, ValueError):
+            raise UserError(f"{self.source.name}, {where}: cannot be parsed ({first_line(error)}). Fix {path}")
+        is_absent = self.dataset is None and sources.place(path) == "hub"  # the hub's client has retried already
+        if not self.in_training and (keeps_failing or is_absent):
+            raise UnreachableError(path, error)
+        is_late = keeps_failing and time.monotonic() - since > 60 * self.config.data.retry_minutes
+        warn(f"{self.source.name}: {first_line(error)}; trying again")
+        if is_late or self.stop_retrying.wait(min(0.1 * 2**failures, 60)):
+            raise StreamError(f"{path} is out of reach ({first_line(error)})")
 
     def read_into(self, rows: list[Row], place: Place) -> Place:
         epoch, shard, start = place
@@ -114,13 +126,6 @@ def without(pieces: Iterator[Piece], keys: set[int]) -> Iterator[Piece]:
     for piece in pieces:
         document.append(piece)
         if piece.key:
-            yield from document * (cache.as_number(piece.key) not in keys)
+            if cache.as_number(piece.key) not in keys:
+                yield from document
             document = []
-
-
-def is_final(error: BaseException) -> bool:
-    """Whether a failure at the start is not worth a few quick retries: there is no such dataset, or no network."""
-    return type(error).__module__.startswith(("datasets", "huggingface_hub")) or type(error) in (
-        ConnectionError,
-        ValueError,
-    )

@@ -8,7 +8,6 @@ import json
 import netrc
 import os
 import re
-import sys
 import time
 import uuid
 from importlib.util import find_spec
@@ -134,6 +133,9 @@ class Tracker:
         if scores:
             say(f"step {step}/{self.steps}  " + "  ".join(f"{name} {metrics[name]:.4f}" for name in scores))
 
+    def advance(self) -> None:
+        self.bar.update()
+
     def sample(self, step: int, text: str) -> None:
         if self.writes:
             append(self.folder / "samples.txt", f"=== step {step} ===\n{text}\n\n")
@@ -142,7 +144,6 @@ class Tracker:
         self.bar.close()
         for tracker in self.trackers:
             tracker.finish()
-        sys.stdout.flush()
 
 
 def plot(folder: Path) -> None:

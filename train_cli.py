@@ -8,6 +8,7 @@ python train.py --overfit_tiny                         does the model learn at a
 import argparse
 import os
 import sys
+from pathlib import Path
 
 import sources
 from config import Config
@@ -31,9 +32,20 @@ def parse() -> tuple[argparse.Namespace, Config]:
         config = load_config(args.config, args.set, args.demo)
         if args.overfit_tiny and (args.resume or args.branch or args.dry_run):
             raise UserError("--overfit_tiny leaves no run behind: use it without --resume, --from and --dry-run")
+        if args.resume and not args.run_name and args.config:
+            args.run_name = own_run(Path(args.config).resolve().parent, config)
         for path in data_paths(config):
             sources.place(path)
     return args, config
+
+
+def own_run(folder: Path, config: Config) -> str | None:
+    """Resuming with the config.yaml of a run, or of one of its checkpoints, means that run, wherever it now is."""
+    folder = folder.parent if (folder / "state.json").exists() else folder
+    if not (folder / "metrics.csv").exists():
+        return None
+    config.log.out_dir = os.path.relpath(folder.parent)
+    return folder.name
 
 
 def data_paths(config: Config) -> list[str]:

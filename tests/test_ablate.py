@@ -67,6 +67,10 @@ def test_whole_configs_at_equal_time_get_steps_from_their_measured_speed(capsys,
     assert float(rows[-1]["tokens"]) == pytest.approx(0.2 * json.loads(probe.read_text())["tokens_per_sec"], abs=128)
 
 
+def test_losses_on_different_text_get_no_verdict(capsys, monkeypatch):
+    assert "not comparable" in run(capsys, monkeypatch, "--vary", "data.val_fraction=0.1,0.2")[0]
+
+
 def test_a_name_is_never_a_formula():
     write_csv(Path("a.csv"), [{"variant": "=1+1", "score": -1.5}])
     assert Path("a.csv").read_text() == "variant,score\n'=1+1,-1.5\n"

@@ -11,7 +11,7 @@ from tokenizers import processors
 import chat
 from config import DataConfig
 from console import UserError
-from data import marked
+from data_report import marked, statistics
 from tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer
 
 USER, REPLY, WORSE = ({"role": r, "content": c} for r, c in [("user", "Q?"), ("assistant", "A."), ("assistant", "B.")])
@@ -28,7 +28,7 @@ def shown(objective, rows, *overrides, **options):
         "data.seq_len=99",
     ]
     data, tokenizer = open_data(*settings, *overrides, **options)
-    return marked(data.feeds["a"].rows[0], tokenizer), data.statistics()[0]["counts"]
+    return marked(data.feeds["a"].rows[0], tokenizer), statistics(data)[0]["counts"]
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,9 @@ def shown(objective, rows, *overrides, **options):
         ("dpo", {"prompt": "Q?", "chosen": "A.", "rejected": "B."}, f"Q?«A.{END}»Q?«B.{END}»"),
         ("dpo", {"chosen": "Q? An A.", "rejected": "Q? A B."}, f"Q?« An A.{END}»Q?« A B.{END}»"),
         ("dpo", {"prompt": "Q?", "chosen": [USER, REPLY], "rejected": [USER, WORSE], "messages": []}, PAIR),
+        ("sft", {"prompt": "Q?", "input": "x", "output": "[1]"}, f"Q?\n\nx«[1]{END}»"),
+        ("sft", {"system": "S", "prompt": "Q?", "output": "A."}, f"System:\nS\n{ANSWERED}"),
+        ("dpo", {"chosen": json.dumps([USER, REPLY]), "rejected": json.dumps([USER, WORSE])}, PAIR),
         ("dpo", {"prompt": [USER], "chosen": [REPLY], "rejected": [WORSE]}, PAIR),
         ("dpo", {"conversations": [HUMAN], "chosen": GPT, "rejected": GPT | {"value": "B."}}, PAIR),
         ("dpo", {"instruction": "Q?", "output": "C.", "chosen": "A.", "rejected": "B."}, PAIR),
@@ -145,7 +148,7 @@ def test_real_files_are_all_accounted_for(objective, name, rows):
     data, _ = open_data(
         f"objective={objective}", f"data.path={shared(name)}", "data.seq_len=256", "data.val_fraction=0"
     )
-    [part] = data.statistics()
+    [part] = statistics(data)
     assert (
         part["rows"] + sum(n for what, n in part["counts"].items() if "dropped" in what) == rows < 1.25 * part["rows"]
     )

@@ -29,7 +29,7 @@ from hypothesis import strategies as st
 
 import documents
 from batches import Splitter, stack
-from console import UserError
+from console import RunError, UnreachableError, UserError
 from layouts import Example, shuffled
 from tokenizer import bpe_tokenizer, byte_tokenizer, char_tokenizer
 from train import train
@@ -230,3 +230,32 @@ def test_only_someone_trying_a_config_out_gets_its_demo(tmp_path):
         assert "cannot open" in python(*command, env={"SLURM_JOB_ID": "1"}, status=2)
         assert "cannot open" in python(*command, f"data.path={server.url}/mine.txt", status=2)
     assert [path.name for path in Path("runs").iterdir()] == ["c-demo"]
+
+
+def test_sources_with_alike_names_are_all_kept_and_validation_files_are_not_trained_on():
+    for folder in ("en", "ru"):
+        Path(folder).mkdir()
+        jsonl(f"{folder}/a.jsonl", sentences(40, len(folder) + ord(folder[0])))
+    assert len(open_data(changes={"data.sources": ["en/*.jsonl", "ru/*.jsonl"]})[0].feeds) == 2
+    with pytest.raises(UserError, match="both training and validation"):
+        open_data("data.path=*/a.jsonl", "data.val_path=ru")
+
+
+def test_an_outage_saves_the_run_and_is_a_quick_error_at_the_next_start(tmp_path):
+    with file_server(tmp_path) as server:
+        config = small("train.max_steps=40", "data.retry_minutes=0", changes=streamed(server, "parquet"))
+        train(config, "straight")
+        server.faults = [None] * 4 + [503] * 999
+        with pytest.raises(RunError, match="is saved"):
+            train(config, "broken")
+        with pytest.raises(UnreachableError):
+            train(config, "broken", resume=True)
+        server.faults = []
+        train(config, "broken", resume=True)
+    assert_same_run("runs/straight", "runs/broken")
+
+
+def test_a_broken_row_in_a_stream_is_not_taken_for_an_outage():
+    Path("a.jsonl").write_text('{"text": "a"}\n{"text": oops}\n')
+    with pytest.raises(UserError, match="cannot be parsed"):
+        open_data("data.sources=[{path: a.jsonl, streaming: true}]")

@@ -20,4 +20,4 @@ def test_the_wheel_trains_outside_the_checkout_and_writes_a_template(tmp_path):
     python("site/bin/flatlm", "new", "mine", env=env)
     python("site/bin/flatlm", "new", "mine", env=env, status=2)
     subprocess.run([sys.executable, "train.py", *settings], cwd="mine", check=True)
-    assert all(Path("mine", name).exists() for name in ("runs/tiny/summary.json", "README.md", "launcher/__main__.py"))
+    assert all(Path("mine", name).exists() for name in ("runs/tiny/summary.json", "README.md", "__main__.py"))

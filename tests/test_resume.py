@@ -1,9 +1,12 @@
 import json
+import os
+import pty
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pytest
@@ -137,3 +140,35 @@ def test_signals_kills_a_full_disk_and_a_second_writer_lose_nothing():
     assert "Earlier checkpoints are intact" in python("train.py", *settings, status=1, preexec_fn=small_files_only)
     assert "resuming from" in python("train.py", *settings)
     assert_same_run("runs/straight", "runs/tiny")
+
+
+def test_a_time_cap_does_not_use_up_patience():
+    settings = ["train.max_steps=50", "eval.interval=4", "eval.patience=1", "optim.lr=0"]
+    for _ in range(3):
+        train(small(*settings, "train.max_minutes=1e-9"), "a", resume=True)
+    assert train(small(*settings), "a", resume=True)["steps"] == 8
+
+
+def test_a_milestone_lost_to_a_kill_is_written_on_resume():
+    settings = ["eval.interval=2", "checkpoint.milestones=2", "checkpoint.keep=1"]
+    train(small(*settings, "train.stop_after_step=2"), "a")
+    shutil.rmtree("runs/a/checkpoint-0000002")
+    train(small(*settings), "a", resume=True)
+    assert Path("runs/a/checkpoint-0000002/state.json").exists()
+
+
+def test_a_branch_can_jump_past_bad_batches():
+    train(small("optim.lr=0", "checkpoint.interval=2"), "a")
+    train(small("optim.lr=0", "data.start_sample=16"), "b", branch="runs/a/checkpoint-0000002")
+    assert column("runs/b", "loss")[:2] == column("runs/a", "loss")[4:]
+
+
+@pytest.mark.slow
+def test_a_checkpoints_config_resumes_its_own_run_with_a_moving_bar():
+    train(small("train.stop_after_step=2"), "a")
+    shutil.move("runs/a", "elsewhere")
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 120))
+    command = [sys.executable, ROOT / "train.py", "--config", "elsewhere/checkpoint-0000002/config.yaml", "--resume"]
+    subprocess.run(command, stderr=theirs, check=True)
+    assert b"6/6" in os.read(ours, 10_000) and column("elsewhere", "step") == [1, 2, 3, 4, 5, 6]

@@ -11,7 +11,7 @@ import shutil
 import sys
 from pathlib import Path
 
-TEMPLATE = Path(__file__).parent / "template"
+TEMPLATE = Path(__file__).parent  # installed, this file and all the sources lie in a folder named flatlm
 COMMANDS = ("train", "generate", "eval", "export", "ablate", "check", "data")
 
 
@@ -19,9 +19,8 @@ def new(folder: Path) -> int:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         print(f"error: {folder} exists and is not empty. Choose another folder", file=sys.stderr)
         return 2
-    no_bytecode = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(TEMPLATE, folder, ignore=no_bytecode, dirs_exist_ok=True)
-    shutil.copytree(TEMPLATE.parent, folder / "launcher", ignore=shutil.ignore_patterns("__pycache__", "template"))
+    ignore = shutil.ignore_patterns("__pycache__", ".git", ".venv", "runs")
+    shutil.copytree(TEMPLATE, folder, ignore=ignore, dirs_exist_ok=True)
     print(f"wrote {folder}. In it, try: python train.py")
     return 0
 
@@ -29,7 +28,7 @@ def new(folder: Path) -> int:
 def main() -> int:
     command, *arguments = sys.argv[1:] or ["--help"]
     if command in COMMANDS:
-        sys.path.insert(0, str(TEMPLATE))
+        sys.path.insert(0, str(TEMPLATE))  # for their bare imports, in this process only
         sys.argv = [command, *arguments]
         runpy.run_path(str(TEMPLATE / f"{command}.py"), run_name="__main__")
         return 0

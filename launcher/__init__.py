@@ -1,1 +1,0 @@
-"""The `flatlm` command. The sources keep their bare imports, and lie in template/ beside this file."""

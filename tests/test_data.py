@@ -32,6 +32,7 @@ from batches import Splitter, stack
 from console import RunError, UnreachableError, UserError
 from layouts import Example, shuffled
 from tokenizer import bpe_tokenizer, byte_tokenizer, char_tokenizer
+from tracking import Tracker
 from train import train
 
 
@@ -241,12 +242,12 @@ def test_sources_with_alike_names_are_all_kept_and_validation_files_are_not_trai
         open_data("data.path=*/a.jsonl", "data.val_path=ru")
 
 
-def test_an_outage_saves_the_run_and_is_a_quick_error_at_the_next_start(tmp_path):
+def test_an_outage_saves_the_run_and_is_a_quick_error_at_the_next_start(tmp_path, monkeypatch):
     with file_server(tmp_path) as server:
         config = small("train.max_steps=40", "data.retry_minutes=0", changes=streamed(server, "parquet"))
         train(config, "straight")
-        server.faults = [None] * 4 + [503] * 999
-        with pytest.raises(RunError, match="is saved"):
+        with monkeypatch.context() as patch, pytest.raises(RunError, match="is saved"):
+            patch.setattr(Tracker, "advance", lambda _: server.faults.extend([503] * 99))  # once training has begun
             train(config, "broken")
         with pytest.raises(UnreachableError):
             train(config, "broken", resume=True)

@@ -64,7 +64,7 @@ def run_once(config: Config, name: str, folder: Path) -> Outcome:
     if summary["status"] == "interrupted":
         raise RunError("interrupted. Run the same command again to continue")
     loss = summary.get("final_val_loss")
-    result = summary["status"] + (f", val_loss {loss:.4f}" if loss else "") + " (reused)" * was_done
+    result = summary["status"] + (f", val_loss {loss:.4f}" if loss else "") + (" (reused)" if was_done else "")
     say(f"{name}, seed {config.seed}: {result}")
     return Outcome(run, summary)
 
@@ -132,7 +132,7 @@ def main() -> None:
         config = load_config(file, args.set + [c for c in choice if not c.startswith("config=")])
         name = " ".join(choice)
         repeats = sum(variant.choice == choice for variant in variants)
-        variants.append(Variant(name + f" ({repeats + 1})" * bool(repeats), choice, config))
+        variants.append(Variant(f"{name} ({repeats + 1})" if repeats else name, choice, config))
     axes, first = [parse_axis(axis) for axis in args.tune], variants[0].config
     for setting in itertools.chain(*axes):
         updated(first, {}, [setting])  # a mistake should not wait until its turn

@@ -15,7 +15,7 @@ from tokenizer import Tokenizer
 
 Messages = list[dict[str, Any]]
 DEFAULT_TEMPLATE = (
-    "{{ begin }}{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' }}\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
@@ -34,9 +34,7 @@ def set_template(tokenizer: Tokenizer, data: DataConfig) -> None:
             "this model's character vocabulary has no end token, so it cannot learn to stop. "
             "Pretrain on several documents, or with data.tokenizer=byte"
         )
-    template = tokenizer.chat_template or DEFAULT_TEMPLATE.replace(
-        "{{ begin }}", "{{ bos_token }}" * len(tokenizer.bos)
-    )
+    template = tokenizer.chat_template or ("{{ bos_token }}" if tokenizer.bos else "") + DEFAULT_TEMPLATE
     if data.chat_template:
         with open_text(Path(data.chat_template)) as file:
             template = file.read()
@@ -92,12 +90,10 @@ def encode_answer(
     """Plain text stays plain. A chat is one sequence, or one a turn where the template rewrites earlier turns."""
     if isinstance(prompt, str):
         assert isinstance(answer, str)
+        if not (answer.strip() or keep_empty):
+            return []
         context, ids = encode_prompt(tokenizer, prompt), terminated(tokenizer, continuation(tokenizer, prompt, answer))
-        return (
-            [Sequence(context + ids, [False] * len(context) + [True] * len(ids))]
-            if answer.strip() or keep_empty
-            else []
-        )
+        return [Sequence(context + ids, [False] * len(context) + [True] * len(ids))]
     assert not isinstance(answer, str)
     messages = prompt + answer
     sequences: list[Sequence] = []

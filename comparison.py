@@ -43,10 +43,9 @@ class Variant:
         """What its score is measured on and with. Two variants can be compared only if these agree."""
         config, data = self.config, self.config.data
         held_out: list[Any] = [validation_sources(data) or training_sources(data), data.val_fraction]
-        scale = (
-            [config.loss.dpo_beta, config.loss.kl_weight, config.loss.clip] if "online" not in config.objective else []
-        )
-        return [held_out, data.layout == "documents", config.objective, scale, config.rollout.rewards]
+        loss = config.loss
+        scale = config.rollout.rewards if "online" in config.objective else (loss.dpo_beta, loss.kl_weight, loss.clip)
+        return [held_out, data.layout == "documents", config.objective, scale]
 
     def mean(self, key: str) -> float:
         values = [outcome.summary[key] for outcome in self.outcomes.values() if key in outcome.summary]
@@ -77,9 +76,9 @@ def verdict(scores: np.ndarray, baseline: np.ndarray) -> str:
         return "too few seeds to tell"
     if difference == margin == 0:
         return "no difference"
-    return (
-        "these seeds cannot tell them apart" if abs(difference) <= margin else "better" if difference < 0 else "worse"
-    )
+    if abs(difference) <= margin:
+        return "these seeds cannot tell them apart"
+    return "better" if difference < 0 else "worse"
 
 
 def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:

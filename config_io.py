@@ -19,6 +19,7 @@ from textfiles import open_text
 CONFIGS = Path(__file__).parent / "configs"
 MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH = 1_000_000, 100_000, 32  # values and depth count with aliases expanded
 LIMITS = {"least": operator.ge, "above": operator.gt, "most": operator.le, "below": operator.lt}
+LIMIT_NAMES = {"least": "at least", "above": "above", "most": "at most", "below": "below"}
 Layer = dict[str, Any]
 
 
@@ -144,7 +145,7 @@ def checked(name: str, value: Any, fields: dict[str, dataclasses.Field[Any]]) ->
     for number in value if isinstance(value, list) else [value]:
         for word, holds in LIMITS.items():
             if word in field.metadata and isinstance(number, int | float) and not holds(number, field.metadata[word]):
-                bound = f"{'at ' * (word in ('least', 'most'))}{word} {field.metadata[word]}"
+                bound = f"{LIMIT_NAMES[word]} {field.metadata[word]}"
                 raise UserError(f"{name} is {number}, but must be {bound}")
     return value
 
@@ -221,7 +222,7 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = (), d
     for extra in [demo_layer if demo else None, *map(override_layer, overrides)]:
         layer |= extra or {}
     config = build(layer)
-    config.name = (path.resolve().parent.name if path.stem == "config" else path.stem) + "-demo" * demo
+    config.name = (path.resolve().parent.name if path.stem == "config" else path.stem) + ("-demo" if demo else "")
     return config
 
 

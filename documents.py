@@ -48,10 +48,8 @@ class Encoder:
         if self.form == "prompt":
             self.room = config.data.row_length - config.rollout.max_tokens
         self.counts: Counter[str] = Counter()
-        columns = (
-            {str(source.text_field)} if self.form == "text" else {*forms.COLUMNS, *(source.columns or {}).values()}
-        )
-        self.wanted = {name.lower() for name in columns}
+        columns = [*forms.COLUMNS, *(source.columns or {}).values()]
+        self.wanted = {name.lower() for name in ([str(source.text_field)] if self.form == "text" else columns)}
 
     def settings(self, tokenizer: Tokenizer) -> list[Any]:
         """All that decides the result, besides the source."""

@@ -68,9 +68,8 @@ class Engine:
         self.rank, self.world = self.accelerator.process_index, self.accelerator.num_processes
         self.name = "DDP" if self.world > 1 else "single process"
         self.refuse_wrong_launch()
-        if (
-            self.precision == "fp16" and self.device.type == "cpu" and self.expected is None
-        ):  # Accelerate would ignore it
+        if self.precision == "fp16" and self.device.type == "cpu" and self.expected is None:
+            # Accelerate would silently train in fp32.
             self.accelerator.native_amp, self.accelerator.scaler = True, torch.amp.GradScaler("cpu")
         torch.set_num_threads(choose_threads(train))
         if train.deterministic:

@@ -153,11 +153,8 @@ def recognise(fields: dict[str, Any], source: Source, form: str) -> Exchange | N
         )
     if prompt is None:
         return None
-    if (
-        isinstance(prompt, str)
-        and not row.get("system")
-        and not any(isinstance(answer, list | dict) for answer in answers)
-    ):
+    has_messages = any(isinstance(part, list | dict) for part in (prompt, *answers))
+    if not has_messages and not row.get("system"):
         return Exchange(prompt, [as_text(answer) for answer in answers], rewards)
     system = as_messages(row["system"], "system") if row.get("system") else []
     return Exchange(system + as_messages(prompt, "user"), [as_messages(a, "assistant") for a in answers], rewards)

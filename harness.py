@@ -21,12 +21,8 @@ BATCH_TOKENS = 2048
 class HarnessModel(TemplateLM):
     def __init__(self, model: Transformer, tokenizer: Tokenizer) -> None:
         super().__init__()
-        self.model, self.ours, self.window, self.on = (
-            model,
-            tokenizer,
-            model.config.context,
-            model.embedding.weight.device,
-        )
+        self.model, self.ours = model, tokenizer
+        self.window, self.on = model.config.context, model.embedding.weight.device
 
     @property
     def eot_token_id(self) -> int:

@@ -86,7 +86,7 @@ def read_config(name: str) -> tuple[ModelConfig, str]:
         "use_sliding_window": [False],
         "partial_rotary_factor": [1],
         "mlp_bias": [bool(c.get("attention_bias"))],
-        "attention_bias": [bool(c.get("mlp_bias")), *[True] * (family == "qwen2")],
+        "attention_bias": [True, False] if family == "qwen2" else [bool(c.get("mlp_bias"))],
     }
     for setting, values in supported.items():
         if (value := (c | rope).get(setting)) is not None and value not in values:
@@ -101,11 +101,8 @@ def read_config(name: str) -> tuple[ModelConfig, str]:
             model = ModelConfig(
                 n_layers=c["num_hidden_layers"], d_model=c["hidden_size"], n_heads=c["num_attention_heads"]
             )
-            model.n_kv_heads, model.head_dim, model.d_mlp = (
-                c.get("num_key_value_heads"),
-                c.get("head_dim"),
-                c["intermediate_size"],
-            )
+            model.n_kv_heads, model.head_dim = c.get("num_key_value_heads"), c.get("head_dim")
+            model.d_mlp = c["intermediate_size"]
             model.max_positions, model.norm_eps = c["max_position_embeddings"], c.get("rms_norm_eps", 1e-6)
             model.positions, model.norm, model.bias = "rotary", "rmsnorm", bool(c.get("mlp_bias"))
             model.activation = "relu2" if c.get("hidden_act") == "relu" else "swiglu"
@@ -198,24 +195,22 @@ def export_config(c: ModelConfig, family: str) -> dict[str, Any]:
             "resid_pdrop": c.dropout,
             "attn_pdrop": c.attention_dropout,
         }
-    return (
-        common
-        | {
-            "num_hidden_layers": c.n_layers,
-            "hidden_size": c.d_model,
-            "num_attention_heads": c.n_heads,
-            "num_key_value_heads": c.kv_heads,
-            "head_dim": c.d_head,
-            "intermediate_size": c.d_hidden,
-            "max_position_embeddings": c.context,
-            "rms_norm_eps": c.norm_eps,
-            "hidden_act": "silu" if c.activation == "swiglu" else "relu",  # relu(x) * x is ReLU squared
-            "attention_bias": c.bias or c.qkv_bias,
-            "rope_theta": c.rope_theta,  # Transformers 4 and 5 both read these two
-            "rope_scaling": c.rope_scaling,
-        }
-        | ({"mlp_bias": c.bias} if family == "llama" else {})
-    )
+    if family == "llama":
+        common["mlp_bias"] = c.bias
+    return common | {
+        "num_hidden_layers": c.n_layers,
+        "hidden_size": c.d_model,
+        "num_attention_heads": c.n_heads,
+        "num_key_value_heads": c.kv_heads,
+        "head_dim": c.d_head,
+        "intermediate_size": c.d_hidden,
+        "max_position_embeddings": c.context,
+        "rms_norm_eps": c.norm_eps,
+        "hidden_act": "silu" if c.activation == "swiglu" else "relu",  # relu(x) * x is ReLU squared
+        "attention_bias": c.bias or c.qkv_bias,
+        "rope_theta": c.rope_theta,  # Transformers 4 and 5 both read these two
+        "rope_scaling": c.rope_scaling,
+    }
 
 
 def export_weights(weights: dict[str, Tensor], c: ModelConfig, family: str) -> dict[str, Tensor]:
@@ -226,9 +221,10 @@ def export_weights(weights: dict[str, Tensor], c: ModelConfig, family: str) -> d
     if c.positions == "sinusoidal":
         weights["position_embedding.weight"] = sinusoids(torch.arange(c.context), c.d_model)
     for name, value in list(weights.items()):
-        needs_bias = (
-            "embedding" not in name and name != "head.weight" if family == "gpt2" else c.qkv_bias and ".out." in name
-        )
+        if family == "gpt2":  # which has biases throughout: zeros stand in for those that we lack
+            needs_bias = "embedding" not in name and name != "head.weight"
+        else:
+            needs_bias = c.qkv_bias and ".out." in name
         if needs_bias and name.endswith(".weight"):
             weights.setdefault(name.removesuffix("weight") + "bias", torch.zeros(len(value)))
         if family != "gpt2" and c.activation == "relu2" and ".up." in name:

@@ -159,10 +159,10 @@ class GRPO(Objective):
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         settings, scored = self.config.loss, batch.targets != IGNORE
         options = {"lengths": batch.lengths, "temperature": self.temperature()}
-        with torch.no_grad():
-            reference = (
-                self.reference(batch.ids, batch.targets, **options) if self.needs_reference(self.config) else None
-            )
+        reference = None
+        if self.needs_reference(self.config):
+            with torch.no_grad():
+                reference = self.reference(batch.ids, batch.targets, **options)
         logp, entropy = self.model(batch.ids, batch.targets, entropy=True, **options)
         by_answer = np.concatenate([*map(advantages, notes(batch.examples, "rewards")), [0.0]], dtype=np.float32)
         advantage = torch.from_numpy(by_answer).to(self.device, non_blocking=True)[batch.answer] * scored

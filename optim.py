@@ -100,9 +100,8 @@ def muon(params: list[Tensor], states: States, group: Group, config: OptimConfig
             x = torch.stack([whole(with_momentum(params[i], states[i], config)) for i in batch]).to(group["dtype"])
             x = orthogonalize(x.mT, config.ns_steps).mT if rows > columns else orthogonalize(x, config.ns_steps)
             for i, update in zip(batch, x, strict=True):
-                local(params[i]).mul_(1 - group["lr"] * group["weight_decay"]).sub_(
-                    my_rows(update, params[i]), alpha=rate
-                )
+                weight = local(params[i]).mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(my_rows(update, params[i]), alpha=rate)
 
 
 def nora(params: list[Tensor], states: States, group: Group, config: OptimConfig) -> None:
@@ -157,7 +156,7 @@ class Optimizer(torch.optim.Optimizer):
         self.config = config
 
     def state_names(self, group: Group) -> list[str]:
-        return RULES[group["rule"]][1] + ["average"] * (self.config.ema_decay > 0)
+        return RULES[group["rule"]][1] + (["average"] if self.config.ema_decay else [])
 
     def state_of(self, p: Tensor, group: Group) -> dict[str, Any]:
         if "step" not in self.state[p]:

@@ -81,10 +81,7 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
 
     tokenizer = load_tokenizer(saved.folder) if saved else origin.tokenizer if origin else make_tokenizer(config)
     if origin and not saved and data.tokenizer not in (None, tokenizer.kind, model.init_from):
-        is_same = (
-            data.tokenizer not in ("char", "byte", "bpe") and make_tokenizer(config).identity == tokenizer.identity
-        )
-        if not is_same:
+        if data.tokenizer in ("char", "byte", "bpe") or make_tokenizer(config).identity != tokenizer.identity:
             raise UserError(f"data.tokenizer is {data.tokenizer}, but {model.init_from} has its own. Remove that key")
     data.tokenizer = data.tokenizer or (None if model.init_from else "byte")
     if config.objective != "pretrain":
@@ -200,7 +197,7 @@ def describe_plan(plan: Plan, config: Config, data: Data, engine: Engine, folder
         export = f"not possible: {error}"
     parts = ", ".join(f"{part} {count:,}" for part, count in plan.parameters.items())
     lines = {
-        "objective": config.objective + f", from {config.model.init_from}" * bool(config.model.init_from),
+        "objective": config.objective + (f", from {config.model.init_from}" if config.model.init_from else ""),
         "parameters": f"{sum(plan.parameters.values()):,} ({parts})",
         "budget": f"{plan.steps:,} steps, {plan.tokens:,} tokens",
         "batch": f"{config.train.batch_size} rows of up to {config.data.seq_len} tokens; "

@@ -1,6 +1,7 @@
 """How a run ends: summary.json, the plots, and what is said last."""
 
 import json
+import re
 import shlex
 from typing import Any
 
@@ -13,11 +14,7 @@ from train_cli import invocation
 
 def finish(run: Run, status: str) -> dict[str, Any]:
     progress, plan = run.progress, run.plan
-    speed = (
-        progress.steady_tokens / progress.steady_seconds
-        if progress.steady_seconds
-        else progress.tokens / progress.seconds
-    )
+    speed = (progress.steady_tokens or progress.tokens) / (progress.steady_seconds or progress.seconds)
     summary = run.circumstances() | {
         "status": status,
         "folder": str(run.folder),
@@ -56,7 +53,10 @@ def closing_words(run: Run, summary: dict[str, Any]) -> str:
         return f"{outcome}. Saved: repeat the command with --resume to continue {run.folder}"
     if score in run.progress.best:
         outcome += f"; best {score} {run.progress.best[score]:.4f}, at step {summary['best_step']}"
-    how = "--chat" if config.objective != "pretrain" and run.tokenizer.chats else '--prompt "The "'
+    first_word = re.search(r"\w{1,12}", run.last_sample)  # certain to be in the vocabulary
+    how = f"--prompt {first_word[0]}" if first_word else ""
+    if config.objective != "pretrain" and run.tokenizer.chats:
+        how = "--chat"
     lines = [
         run.last_sample and f"--- sample ---\n{run.last_sample}\n--------------",
         outcome,

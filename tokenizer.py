@@ -141,7 +141,7 @@ def char_tokenizer(characters: Iterable[str], with_end: bool) -> Tokenizer:
     # The unknown token is left out of the vocabulary, so that an unknown character raises instead of vanishing.
     backend = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(characters))}, [], unk_token="<unk>"))
     backend.decoder = decoders.Fuse()
-    backend.add_special_tokens([END] * with_end)
+    backend.add_special_tokens([END] if with_end else [])
     return Tokenizer(backend, "char", {"eos_token": END} if with_end else {})
 
 

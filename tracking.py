@@ -86,9 +86,8 @@ class Tracker:
         if writes:  # what was recorded after the checkpoint is about to happen again
             self.rewrite([row for row in read_metrics(folder) if row["step"] <= step])
             samples = folder / "samples.txt"
-            entries = (
-                re.split(r"(?m)^(?==== step \d+ ===$)", samples.read_text(encoding="utf-8")) if samples.exists() else []
-            )
+            written = samples.read_text(encoding="utf-8") if samples.exists() else ""
+            entries = re.split(r"(?m)^(?==== step \d+ ===$)", written)
             write_text(samples, "".join(entry for entry in entries[1:] if int(entry.split()[2]) <= step))
             self.trackers = start_trackers(folder, config, step)
 
@@ -155,11 +154,9 @@ def plot(folder: Path) -> None:
     scalars: dict[str, list[str]] = {}
     for name in (name for name in columns if name.startswith("scalar/")):
         scalars.setdefault(name.split(".")[-1], []).append(name)
-    curves = (
-        {"loss": ["loss"], "reward": ["reward", "val_reward"]}
-        if "val_reward" in columns
-        else {"loss": ["loss", "val_loss"]}
-    )
+    curves = {"loss": ["loss", "val_loss"]}
+    if "val_reward" in columns:
+        curves = {"loss": ["loss"], "reward": ["reward", "val_reward"]}
     for file, panels in (("loss.png", curves), ("scalars.png", scalars)):
         if not panels:
             continue
@@ -167,7 +164,7 @@ def plot(folder: Path) -> None:
         for axes, (title, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
             for name in names:
                 steps, values = [row["step"] for row in rows if name in row], [row[name] for row in rows if name in row]
-                axes.plot(steps, values, marker="o" * (len(steps) < 30), label=name.removeprefix("scalar/"))
+                axes.plot(steps, values, marker="o" if len(steps) < 30 else "", label=name.removeprefix("scalar/"))
             axes.set(xlabel="step", ylabel=title)
             axes.legend()
         figure.savefig(folder / file, dpi=110)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from config import Reward, Source
-from config_io import describe, schema
+from config_io import LIMIT_NAMES, describe, schema
 
 PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
 MARK = "<!-- Generated from config.py by `python -m scripts.config_docs`. -->\n"
@@ -15,8 +15,8 @@ MARK = "<!-- Generated from config.py by `python -m scripts.config_docs`. -->\n"
 
 def row(name: str, field: Any) -> str:
     default = json.dumps(field.default_factory(), default=lambda entry: dataclasses.asdict(entry)["function"])
-    limits = [f"{word} {bound}" for word, bound in field.metadata.items() if word != "meaning"]
-    takes = "; ".join([describe(field.type), *limits]).replace("least", "at least").replace("most", "at most")
+    limits = [f"{LIMIT_NAMES[word]} {bound}" for word, bound in field.metadata.items() if word != "meaning"]
+    takes = "; ".join([describe(field.type), *limits])
     return f"| `{name}` | `{default}` | {takes} | {field.metadata['meaning']} |\n"
 
 

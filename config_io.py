@@ -199,8 +199,8 @@ def override_layer(assignment: str) -> Layer:
         value: Any = text  # paths and prompts are taken as typed, not as YAML
     else:
         is_bare_list = "list[" in str(kind) and "," in text and not text.startswith(("[", "{"))
-        value = parse_yaml(f"[{text}]" if is_bare_list else text, f"--set {assignment}")
-    return make_layer({name.strip(): value}, "--set")
+        value = parse_yaml(f"[{text}]" if is_bare_list else text, f"--set {assignment} (quote it if it has spaces)")
+    return make_layer({name.strip(): value}, assignment[:80])
 
 
 def build(layer: Layer) -> Config:

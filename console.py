@@ -25,14 +25,14 @@ class UnreachableError(UserError):
 
     def __init__(self, path: str, cause: BaseException) -> None:
         super().__init__(
-            f"cannot open {path} ({first_line(cause)}). Check the name, the network and your login, or train on "
-            "local files with --set data.path=FILE data.val_fraction=0.05"
+            f"cannot open {path} ({first_line(cause)}). Check the name, the network and your login. To need no "
+            "network, --set data.path=FILE for training, and data.val_fraction=0.05 for validation"
         )
         self.path = path
 
 
 def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
 def suggest(word: str, options: Iterable[str]) -> str:
@@ -88,7 +88,7 @@ def command() -> Iterator[None]:
             stream.reconfigure(errors="backslashreplace")  # a sample must not crash an ASCII terminal
     try:
         yield
-    except (UserError, PermissionError, NotADirectoryError) as error:
+    except (UserError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     except RunError as error:

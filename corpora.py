@@ -1,5 +1,6 @@
 """Builds what a config's data needs, once, and finds it in the cache ever after: the tokenizer and each corpus."""
 
+import difflib
 import itertools
 import json
 from collections.abc import Iterator
@@ -67,6 +68,9 @@ def make_tokenizer(config: Config) -> Tokenizer:
     if name == "byte":
         return byte_tokenizer()
     if name not in ("char", "bpe"):
+        near = difflib.get_close_matches(name.lower(), ["char", "byte", "bpe"], cutoff=0.7)
+        if near and not Path(name).exists():
+            raise UserError(f"data.tokenizer is {name}. Did you mean {near[0]}?")
         tokenizer = load_tokenizer(name)
         tokenizer.chats = False
         return tokenizer

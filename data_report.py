@@ -37,7 +37,7 @@ def describe(data: Data) -> str:
     rows = [["data", "", "share", "documents", "rows", "tokens", ""]]
     for part in statistics(data):
         notes = ["in the stream's first block"] if part["streaming"] else []
-        notes += [f"{count:,} {what}" for what, count in part["counts"].items()]
+        notes += [f"{count:,} {what}" for what, count in part["counts"].items() if what != "chats"]
         share = f"{part['share']:.0%}" if part["share"] else ""
         sizes = [f"{part[unit]:,}" for unit in ("documents", "rows", "tokens")]
         rows.append([f"  {part['use']}", part["name"], share, *sizes, ", ".join(notes)])

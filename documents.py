@@ -64,7 +64,8 @@ class Encoder:
         if len(found) != 1:
             raise UserError(
                 f"{row.where} has no field {name}, only: {', '.join(row.fields)}. "
-                "Set data.text_field, or for chats and instructions set objective=sft"
+                "Set data.text_field (in eval.py, --text-field), leave the file out with a glob, "
+                "or to train on chats set objective=sft"
             )
         text = row.fields[found[0]]
         if not isinstance(text, str | None):

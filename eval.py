@@ -60,13 +60,17 @@ def main() -> None:
         raise UserError("there is nothing to score: give --data, --tasks or both")
     if args.tasks and not find_spec("lm_eval"):
         raise UserError("--tasks needs lm-evaluation-harness: pip install lm-eval")
+    if args.json and args.json.is_dir():
+        raise UserError(f"--json {args.json} is a folder. Name a file")
     if args.data:
         sources.place(args.data)
     pretrained = open_model(args.model, args.weights)
     context = pretrained.config.context
     length = args.seq_len or (pretrained.saved.config.data.row_length if pretrained.saved else min(context, 1024))
-    if not 0 < (length if args.stride is None else args.stride) <= length <= context:
-        raise UserError(f"--stride must be between 1 and --seq-len ({length}), and that within the window ({context})")
+    if not 0 < length <= context:
+        raise UserError(f"--seq-len must be between 1 and the model's window ({context})")
+    if args.stride is not None and not 0 < args.stride <= length:
+        raise UserError(f"--stride must be between 1 and --seq-len ({length})")
     keep_freed_memory()
     model = pretrained.load(choose_device(args.device))
 

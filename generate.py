@@ -69,6 +69,8 @@ def main() -> None:
     args = parser.parse_args()
     if not (args.temperature >= 0 and min(args.top_k, args.max_tokens, args.seed) >= 0 and 0 < args.top_p <= 1):
         raise UserError("--temperature, --top-k, --max-tokens and --seed must be at least 0, and --top-p in (0, 1]")
+    if args.system and not args.chat:
+        raise UserError("--system needs --chat")
 
     from chat import encode_prompt
     from hardware import choose_device

@@ -10,6 +10,7 @@ from torch import Tensor
 from batches import Batch, Splitter
 from chat import Sequence
 from config import Config
+from console import warn
 from documents import flatten
 from layouts import Example
 from objectives import DPO, GRPO, Metrics, Objective, notes, reward_metrics
@@ -40,6 +41,8 @@ class Online(Objective):
             shares = self.gather(self.roll_out(next(loader), self.config.rollout.group_size, 0, step))
             self.pool = [shares[row % len(shares)][row // len(shares)] for row in range(sum(map(len, shares)))]
         groups, self.pool = self.pool[: self.config.train.batch_size], self.pool[self.config.train.batch_size :]
+        if step in (1, 10) and all(len(set(group.rewards)) == 1 for group in groups) and not self.config.train.overfit:
+            warn(f"step {step}: every group's rewards are tied, which teaches nothing. Check rollout.rewards")
         if self.config.train.overfit:  # an untrained model ties in every group, so any ranking stands in
             groups = [dataclasses.replace(g, rewards=list(range(len(g.rewards)))) for g in groups]
         examples = [example for group in groups if (example := self.example(group))]

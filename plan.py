@@ -74,7 +74,10 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
     if data.stride and data.stride > data.seq_len:
         raise UserError(f"data.stride ({data.stride}) would skip text. Keep it within data.seq_len ({data.seq_len})")
     if issubclass(OBJECTIVES[config.objective], Online) and config.rollout.max_tokens >= data.seq_len:
-        raise UserError(f"rollout.max_tokens leaves no room for a prompt in data.seq_len ({data.seq_len}). Lower it")
+        raise UserError(
+            f"rollout.max_tokens ({config.rollout.max_tokens}) leaves no room for a prompt in data.seq_len "
+            f"({data.seq_len}). Try --set rollout.max_tokens={data.seq_len // 2}, or a longer data.seq_len"
+        )
     if OBJECTIVES[config.objective] is not NextToken and (model.dropout or model.attention_dropout):
         warn(f"dropout is off in {config.objective}, or the policy would differ from its own reference")
         model.dropout = model.attention_dropout = 0.0
@@ -214,5 +217,8 @@ def describe_plan(plan: Plan, config: Config, data: Data, engine: Engine, folder
         for group, count in plan.groups
     ]
     say(f"{table(lines.items())}\n{table(groups)}\n{describe(data)}")
+    for name, feed in data.feeds.items():
+        if feed.rows.corpus.facts["counts"].get("long sequences cut", 0) > len(feed.rows) / 4:
+            warn(f"much of {name} was cut to fit data.seq_len ({config.data.seq_len}). A longer one keeps more")
     if plan.memory.total > available:
         warn("that will not fit. Shard it with accelerate_configs/fsdp2.yaml, or use model.activation_checkpointing")

@@ -83,7 +83,9 @@ def open_model(name: str, weights: str | None = None) -> Pretrained:
     if saved := checkpoint.find(name):
         return open_checkpoint(saved, weights)
     path = Path(name).expanduser()
-    if not path.is_dir() and (path.exists() or path.is_absolute() or (path.parent.is_dir() and len(path.parts) > 1)):
+    if path.is_file():
+        raise UserError(f"{name} is a file. Give the folder that holds it: {path.parent}")
+    if not path.is_dir() and (path.is_absolute() or (path.parent.is_dir() and len(path.parts) > 1)):
         raise UserError(f"there is no folder {name}. Give a run, a checkpoint, a Transformers folder or a hub id")
     name = str(path.resolve()) if path.is_dir() else name
     config, family = hf.read_config(name)

@@ -151,7 +151,8 @@ def read_table(path: Path, source: Source, wanted: Collection[str]) -> Iterator[
         else:
             raise UserError(
                 f"{path} has no column named {' or '.join(sorted(wanted))}. Its first line is {first.strip()[:200]!r}. "
-                "Set data.text_field or data.columns; if it has no header, list the columns in the source's `header`"
+                "Set data.text_field (in eval.py, --text-field) or data.columns. If it has no header, name its "
+                "columns: --set 'data.sources=[{path: FILE, header: [text, label]}]'"
             )
         for name in wanted:
             if [n.lower() for n in names].count(name) > 1:

@@ -8,11 +8,13 @@ from typing import Any
 from checkpoint import Checkpoint
 from config import Config
 from config_io import flatten
-from console import UserError, warn
+from console import UserError, say, warn
 
 # Keys that may change on --resume. Sources are compared by their content, so that files may move.
-FREE = ["log.*", "eval.*", "checkpoint.*", "train.*", "model.activation_checkpointing", "model.parameters"]
-FREE += ["rollout.chunk_size", "data.cache_dir", "data.retry_minutes", "data.*path", "data.*sources"]
+RECORDS = ["log.*", "eval.*", "checkpoint.*", "train.stop_after_step"]
+DATA = ["data.path", "data.sources", "data.val_path", "data.val_sources"]
+FREE = [*RECORDS, *DATA, "train.*", "model.activation_checkpointing", "model.parameters"]
+FREE += ["rollout.chunk_size", "data.cache_dir", "data.retry_minutes"]
 FIXED = ["train.batch_size", "train.overfit"]
 # Keys that --from cannot change: the saved tensors would not fit.
 STRUCTURE = ["objective", "model.*", "lora.*", "optim.name", "data.tokenizer", "data.bpe_vocab_size"]
@@ -27,6 +29,8 @@ def choose_folder(config: Config, name: str | None, resume: bool) -> Path:
     """A run is never overwritten. The default name is numbered if taken, and --resume takes the last of those."""
     root = Path(config.log.out_dir).expanduser()
     if name:
+        if not (root / name).exists() and Path(name, "metrics.csv").exists():
+            raise UserError(f"--run-name takes a name within log.out_dir ({root}), not a path. Try {Path(name).name}")
         if (root / name).exists() and not resume:
             raise UserError(f"{root / name} exists. Add --resume to continue it, or choose another --run-name")
         return root / name
@@ -56,24 +60,32 @@ def refuse_changes(saved: Checkpoint, config: Config, is_branch: bool, resolved:
         refused = [key for key in changed if key in FIXED or not matches(key, FREE)]
         advice = "To change them, branch a new run with --from"
     if refused:
-        lines = "".join(f"\n  {key}: was {before[key]}, now {now[key]}" for key in refused)
+        lines = listed(refused + [key for key in changed if key in DATA], before, now)
         raise UserError(
             f"cannot continue {saved.folder} with these changes:{lines}\n"
             f"To continue it unchanged, use --config {saved.folder}/config.yaml. {advice}"
         )
+    if is_branch and resolved and (notable := [key for key in changed if not matches(key, RECORDS)]):
+        say(f"the branch differs from its checkpoint in:{listed(notable, before, now)}")
+
+
+def listed(keys: list[str], before: dict[str, Any], now: dict[str, Any]) -> str:
+    return "".join(f"\n  {key}: was {before[key]}, now {now[key]}" for key in dict.fromkeys(keys))
 
 
 def refuse_other_data(saved: Checkpoint, config: Config, statistics: list[dict[str, Any]]) -> None:
-    for use, keys in (("train", ("path", "sources")), ("validation", ("val_path", "val_sources"))):
+    for use, keys in (("train", DATA[:2]), ("validation", DATA[2:])):
         before, now = (
             [(p["digest"], p["share"]) for p in parts if p["use"] == use]
             for parts in (saved.state["statistics"], statistics)
         )
         if before != now:
-            key = next((key for key in keys if getattr(config.data, key)), keys[0])
+            old, new = flatten(saved.config), flatten(config)
+            moved = [key for key in keys if old[key] != new[key]]
+            named = next((key for key in keys if new[key]), keys[0])
             raise UserError(
-                f"cannot continue {saved.folder}: the content or the weights of data.{key} have changed. "
-                "Put the data back, or branch a new run with --from"
+                f"cannot continue {saved.folder}: the content or the weights of {named} have changed."
+                f"{listed(moved, old, new)}\nGive it the same data, or branch a new run with --from"
             )
 
 

@@ -116,6 +116,10 @@ class RewardFunction:
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         given = {k: v for k, v in columns.items() if (takes_all or k in parameters) and k not in self.fixed}
         try:
+            inspect.signature(self.function).bind(**given)
+        except TypeError as error:
+            raise UserError(f"{self.label} is {error}. Add that column or `args`, or change rollout.rewards") from None
+        try:
             values = [None if value is None else float(value) for value in self.function(**given)]
         except Exception as error:
             raise UserError(f"{self.label} failed ({first_line(error)}). It was given: {', '.join(given)}") from None

@@ -27,7 +27,9 @@ def parse() -> tuple[argparse.Namespace, Config]:
         "--demo", action="store_true", help="apply the config's demo block: a short run on built-in data"
     )
     parser.add_argument("--overfit_tiny", "--overfit-tiny", action="store_true", help="check that one batch is learned")
-    args = parser.parse_args()
+    args, strays = parser.parse_known_args()
+    if strays:
+        parser.error(f"unrecognized: {' '.join(strays)}. A config follows --config, and a run's name --run-name")
     with command():
         config = load_config(args.config, args.set, args.demo)
         if args.overfit_tiny and (args.resume or args.branch or args.dry_run):

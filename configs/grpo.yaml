@@ -1,11 +1,12 @@
 # GRPO on groups that were scored beforehand: prompt, responses and rewards, or two answers with their scores.
-# Shape and tokenizer come from model.init_from, which may be any run of yours. Nobody has run the hub recipe to its end.
+# Shape and tokenizer come from model.init_from, which may be any run of yours.
+# Nobody has run the hub recipe to its end.
 objective: grpo
 model:
   init_from: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   sources: [{path: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs}]
-  val_sources: [{path: HuggingFaceH4/ultrafeedback_binarized, split: test_prefs}]
+  val_fraction: 0.05
 train:
   epochs: 1
   batch_size: 32
@@ -16,9 +17,7 @@ eval:
   max_batches: 20
 
 demo:
-  data:
-    path: builtin:arithmetic
-    val_sources: [{path: "builtin:arithmetic", split: test}]
+  data: {path: "builtin:arithmetic"}
   train: {max_steps: 20, batch_size: 2}
   log: {interval: 1, sample_tokens: 8}
   eval: {interval: 10, max_batches: 2}

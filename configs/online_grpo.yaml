@@ -1,11 +1,12 @@
 # GRPO on the model's own answers to GSM8K, rewarded when the final number is right.
-# Shape and tokenizer come from model.init_from, which may be any run of yours. Nobody has run the hub recipe to its end.
+# Shape and tokenizer come from model.init_from, which may be any run of yours.
+# Nobody has run the hub recipe to its end.
 objective: online_grpo
 model:
   init_from: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   sources: [{path: openai/gsm8k, subset: main}]
-  val_sources: [{path: openai/gsm8k, subset: main, split: test}]
+  val_fraction: 0.05
 train:
   max_steps: 1000
   batch_size: 16  # prompts, each with rollout.group_size completions
@@ -20,9 +21,7 @@ eval:
   max_batches: 16
 
 demo:
-  data:
-    path: builtin:arithmetic
-    val_sources: [{path: "builtin:arithmetic", split: test}]
+  data: {path: "builtin:arithmetic"}
   train: {max_steps: 10, batch_size: 4}
   rollout: {max_tokens: 16}
   log: {interval: 1, sample_tokens: 8}

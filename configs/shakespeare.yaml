@@ -13,7 +13,7 @@ data:
   seq_len: 64
   val_fraction: 0.1
 train:
-  max_steps: 200
+  max_steps: 220
   batch_size: 24
 optim:
   name: muon

@@ -41,19 +41,24 @@ def compile_blocks(model: Any, mode: str) -> None:
         block.forward = compiled_when_training(block.forward)
 
 
-# Matrix products. On AMD processors torch's default library, MKL, leaves AVX-512 unused and multiplies a few rows
-# by a large matrix at half speed. oneDNN, which torch also ships, does neither.
+# Matrix products. On AMD processors torch's default library, MKL, leaves AVX-512 unused, which oneDNN does not. It
+# also leaves cores idle on the few rows of generation, unless the product is handed to it in parts.
 
-_ONEDNN = hardware.cpu_info().get("vendor_id") == "AuthenticAMD" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_ONEDNN_ALWAYS = "avx512f" in hardware.cpu_info().get("flags", "")
+_AMD = hardware.cpu_info().get("vendor_id") == "AuthenticAMD"
+_ONEDNN = _AMD and "avx512f" in hardware.cpu_info().get("flags", "") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def _onednn_pays(x: Tensor, weight: Tensor) -> bool:
-    if not (fast and _ONEDNN and x.is_cpu and x.dtype == weight.dtype == torch.float32):
+def _is_large_fp32(x: Tensor, weight: Tensor) -> bool:
+    if not (fast and x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.numel() >= 2**16):
         return False
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or weight.numel() < 2**16:
-        return False
-    return _ONEDNN_ALWAYS or (not torch.is_grad_enabled() and x.numel() <= 64 * x.shape[-1])
+    return not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+
+
+def _in_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    parts = math.gcd(torch.get_num_threads(), len(weight))
+    columns = x.reshape(1, -1, x.shape[-1]).mT.expand(parts, -1, -1)
+    y = torch.bmm(weight.unflatten(0, (parts, -1)), columns).flatten(0, 1).T.contiguous().view(*x.shape[:-1], -1)
+    return y if bias is None else y + bias
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -77,9 +82,11 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not _onednn_pays(x, weight):
-        return F.linear(x, weight, bias)
-    return _OneDnnLinear.apply(x, weight, bias) if torch.is_grad_enabled() else _onednn(x, weight, bias)
+    if _AMD and not torch.is_grad_enabled() and x.numel() <= 32 * x.shape[-1] and _is_large_fp32(x, weight):
+        return _in_parts(x, weight, bias)
+    if _ONEDNN and _is_large_fp32(x, weight):
+        return _OneDnnLinear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 # Norms, activations and rotation. Left to autograd, each is several passes over memory on a CPU, and keeps more
@@ -260,7 +267,7 @@ def _chunked_head(
     d_head = torch.zeros(head.shape if train_head else 0, device=device)
     with torch.autocast(device.type, enabled=False):
         hidden, head = hidden.to(dtype), head.to(dtype)
-        onednn = _onednn_pays(hidden, head)
+        onednn = _ONEDNN and _is_large_fp32(hidden, head)
         buffer = hidden.new_empty(0 if onednn else chunk, math.ceil(vocab / 64) * 64)  # aligned rows
         for start in range(0, count, chunk):
             rows = slice(start, start + chunk)
@@ -284,7 +291,7 @@ def _chunked_head(
                         part.sub_(smoothing / vocab)
             if weights is not None:
                 scale = -weights[rows, None].float()  # applied to the narrow factors, not to the logits
-                d_hidden[rows] = linear(logits, head.T) * scale
+                d_hidden[rows] = (_onednn(logits, head.T) if onednn else logits @ head) * scale
                 if train_head and onednn:
                     d_head += _onednn((x * scale).T, logits.T).T
                 elif train_head and dtype == torch.float32:

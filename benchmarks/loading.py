@@ -26,8 +26,8 @@ from train import train, train_step
 
 GPT2 = "data.tokenizer=openai-community/gpt2"
 QUIET = ["log.plot=false", "log.sample_interval=0", "eval.max_batches=1"]
-PEAK = """import data, hardware, json, torch
-data.main()
+PEAK = """import data_report, hardware, json, torch
+data_report.main()
 print(json.dumps({"peak_memory_mb": hardware.peak_memory_mb(torch.device("cpu"))}))"""
 FIRST_STEP = """import engine, os, runpy
 engine.Engine.clip_and_step = lambda _: os._exit(0)

@@ -64,7 +64,6 @@ def test_the_head_over_several_chunks_never_keeps_whole_logits(onednn, monkeypat
     if onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(ops, "_ONEDNN", onednn)
-    monkeypatch.setattr(ops, "_ONEDNN_ALWAYS", onednn)
     hidden, head = torch.randn(1, 600, 8, requires_grad=True), torch.randn(140_001, 8, requires_grad=True)
     targets, kept = torch.randint(140_001, (1, 600)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
@@ -78,6 +77,15 @@ def test_the_head_over_several_chunks_never_keeps_whole_logits(onednn, monkeypat
     outputs = [linear(*inputs).sin().sum() for linear in (ops.linear, F.linear)]
     for found, wanted in zip(*(torch.autograd.grad(x, inputs) for x in outputs), strict=True):
         close(found, wanted)
+
+
+@pytest.mark.parametrize("threads, outputs", [(2, 300), (2, 301), (4, 300)])
+@torch.no_grad()
+def test_a_product_in_parts_matches_the_whole(threads, outputs, monkeypatch):
+    monkeypatch.setattr(ops, "_AMD", True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    inputs = [torch.randn(shape) for shape in ((3, 2, 256), (outputs, 256), (outputs,))]
+    close(ops.linear(*inputs), F.linear(*inputs))
 
 
 def test_entropy_is_that_of_the_tempered_distribution():

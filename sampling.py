@@ -68,7 +68,9 @@ class Sampler:
             logits = self.model(ids, mask=mask, cache=cache, last=1)[:, -1].float()
             uniform = torch.tensor([generator.random(dtype=np.float32) for generator in generators], device=self.device)
             ids = self.choose(logits, uniform)[:, None]
-            logp = (logits / (self.temperature or 1)).log_softmax(-1).gather(1, ids)  # ignores top-k and top-p
+            logp = torch.zeros(ids.shape)  # a greedy choice is certain
+            if self.temperature:
+                logp = (logits / self.temperature).log_softmax(-1).gather(1, ids)  # ignores top-k and top-p
             chosen = list(zip(ids[:, 0].tolist(), logp[:, 0].tolist(), strict=True))
             yield {row: chosen[row] for row in sorted(running)}
             running -= {row for row in running if chosen[row][0] in self.tokenizer.stop_ids}

@@ -42,7 +42,8 @@ def sniff(head: bytes) -> str | None:
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(1, len(head) / 20) and min(even, odd) < max(even, odd) / 10:
         return "utf-16-le" if odd > even else "utf-16-be"
-    return None if even + odd > 4 or head.startswith((b"%PDF", b"PK\x03\x04")) else "utf-8"
+    controls = sum(head.count(byte) for byte in range(7))  # text may have a stray one, but no more
+    return None if controls > 4 or head.startswith((b"%PDF", b"PK\x03\x04")) else "utf-8"
 
 
 def undecodable_line(path: Path, encoding: str) -> int | None:

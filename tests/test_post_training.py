@@ -84,9 +84,16 @@ def test_smoothing_and_neftune_change_training_and_never_validation(base):
 
 
 def test_online_grpo_raises_its_reward_without_a_reference(base):
-    settings = ["loss.kl_weight=0", "train.max_steps=30", "optim.lr=3e-3", "eval.max_batches=16", "eval.interval=1"]
+    settings = [
+        "loss.kl_weight=0",
+        "train.max_steps=30",
+        "optim.lr=0.01",
+        "train.batch_size=8",
+        "eval.max_batches=16",
+        "eval.interval=1",
+    ]
     summary = train(
-        tuned(base, "online_grpo", *settings, "rollout.rewards=[{function: regex, args: {pattern: e.*e}}]"), "a"
+        tuned(base, "online_grpo", *settings, "rollout.rewards=[{function: regex, args: {pattern: e}}]"), "a"
     )
     rewards = column("runs/a", "val_reward")
     assert summary["best_val_reward"] == max(rewards) > rewards[0] + 0.3

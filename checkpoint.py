@@ -9,6 +9,7 @@ state.json               the format version, each file's checksum, and the posit
 config.yaml, tokenizer.json, tokenizer_config.json
 """
 
+import functools
 import json
 import re
 import shutil
@@ -60,7 +61,7 @@ class Checkpoint:
             if not (self.folder / name).is_file() or checksum(self.folder / name) != self.state["files"].get(name):
                 raise DamagedError(f"{self.folder / name} is missing or damaged. Use another checkpoint")
 
-    @property
+    @functools.cached_property
     def config(self) -> Config:
         return load_config(self.folder / "config.yaml")
 

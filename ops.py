@@ -7,7 +7,7 @@ logits would be most of the memory. Here they exist only a chunk at a time.
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -228,17 +228,21 @@ def log_probs(
         picked = -F.cross_entropy(logp.flatten(0, 1), targets.flatten(), reduction="none", label_smoothing=smoothing)
         picked, entropies = picked.view_as(targets), -(logp.exp() * logp).sum(-1).detach() * scored
         return picked if weights is None else (picked * weights).sum(), entropies
-    # Prompts and padding need no logits. Finding them would make a GPU wait for the host, so there they are masked.
+    # Prompts and padding need no logits. Finding them would make the host wait for a GPU, so there they are masked.
     rows = scored.flatten().nonzero()[:, 0] if hidden.is_cpu else torch.arange(targets.numel(), device=hidden.device)
     inputs = (hidden.flatten(0, 1).index_select(0, rows), head, targets.flatten()[rows].clamp(min=0))
+    smoothed: Tensor | float = 0.0
+    if smoothing:  # the mean log-prob lies as far from the target's as the mean logit does, and that needs no softmax
+        towards_mean = head.mean(0, dtype=torch.float32) - F.embedding(targets.clamp(min=0), head)
+        smoothed = smoothing * (hidden * towards_mean).sum(-1) * scored
     if weights is not None and torch.is_grad_enabled():
-        return _WeightedSum.apply(*inputs, (weights * scored).flatten()[rows], smoothing), torch.empty(0)
+        total = _WeightedSum.apply(*inputs, (weights * scored).flatten()[rows])
+        return total + (smoothed * weights).sum(), torch.empty(0)
     blank = torch.zeros(targets.numel(), device=hidden.device)
     picked, entropies = (
-        blank.index_copy(0, rows, values).view_as(targets) * scored
-        for values in _PerToken.apply(*inputs, smoothing, entropy)
+        blank.index_copy(0, rows, values).view_as(targets) * scored for values in _PerToken.apply(*inputs, entropy)
     )
-    return picked if weights is None else (picked * weights).sum(), entropies
+    return picked + smoothed if weights is None else ((picked + smoothed) * weights).sum(), entropies
 
 
 def _compute_dtype(head: Tensor) -> torch.dtype:
@@ -246,58 +250,72 @@ def _compute_dtype(head: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
 
 
+class _Softmax(NamedTuple):
+    odds: Tensor  # (rows, vocab): each row's probabilities, times its total
+    total: Tensor  # (rows,), like the next two
+    picked: Tensor  # the target's log-probability
+    entropy: Tensor | float
+
+
+def _softmax(x: Tensor, head: Tensor, targets: Tensor, entropy: bool) -> _Softmax:
+    logits = x.type_as(head) @ head.T
+    logp = logits.log_softmax(-1, dtype=torch.float32)
+    picked, entropies = logp.gather(1, targets[:, None])[:, 0], -logp.exp().mul_(logp).sum(1) if entropy else 0.0
+    return _Softmax(torch.exp(logp, out=logits), torch.ones_like(picked), picked, entropies)
+
+
+def _softmax_in_tiles(x: Tensor, head: Tensor, targets: Tensor, entropy: bool) -> _Softmax:
+    """For a CPU: each tile of logits is exponentiated and summed while it is still in the cache.
+
+    That leaves no pass in which to find the largest logit, so the target's is subtracted instead. The total is then
+    at least 1. It could overflow for a hopelessly unlikely target, so from a loss of 40 `_softmax` takes over.
+    """
+    in_bits = (x.float() / math.log(2)).type_as(head)  # exp2 is twice as fast as exp
+    shift = -(in_bits * head[targets]).sum(1)
+    odds, total, moment = head.new_empty(len(head), len(x)), torch.zeros(len(x)), torch.zeros(len(x))
+    for part, tile in zip(head.split(1024), odds.split(1024), strict=True):
+        logits = linear(part, in_bits, shift)  # (tile, rows), so that a tile is one piece of memory
+        total += torch.exp2(logits, out=tile).sum(0, dtype=torch.float32)
+        if entropy:
+            moment += (logits.float() * tile).sum(0)
+    log_odds, log_total = odds.gather(0, targets[None])[0].float().log(), total.log()  # log_odds is 0 but for rounding
+    if not (log_odds.abs() + log_total.abs()).max() < 40:
+        return _softmax(x, head, targets, entropy)
+    return _Softmax(odds.T, total, log_odds - log_total, log_total - math.log(2) * moment / total if entropy else 0.0)
+
+
 def _chunked_head(
     hidden: Tensor,
     head: Tensor,
     targets: Tensor,
-    smoothing: float,
     dtype: torch.dtype,
     weights: Tensor | None = None,
     train_head: bool = False,
     entropy: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Log-probs and entropies and, given weights, the gradients of the weighted sum for `hidden` and `head`."""
-    count, vocab, device = len(hidden), len(head), hidden.device
-    # A chunk is as tall as a fast matmul needs. On a CPU, its softmax runs in slices that stay in the cache.
-    chunk = max(256, (2**26 if hidden.is_cpu else 2**28) // vocab // 256 * 256)
+    count, device = len(hidden), hidden.device
+    chunk = max(256, (2**26 if hidden.is_cpu else 2**28) // len(head) // 256 * 256)  # as tall as a fast matmul needs
     chunk = math.ceil(count / math.ceil(count / chunk)) if count else 1
-    sliver, tile = (max(1, 2**20 // vocab), 2048) if hidden.is_cpu else (chunk, vocab)
+    softmax = _softmax_in_tiles if hidden.is_cpu and dtype != torch.float16 else _softmax  # odds outgrow fp16
     picked, entropies = torch.zeros(count, device=device), torch.zeros(count, device=device)
     d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
     d_head = torch.zeros(head.shape if train_head else 0, device=device)
     with torch.autocast(device.type, enabled=False):
-        hidden, head = hidden.to(dtype), head.to(dtype)
+        head = head.to(dtype)
         onednn = _ONEDNN and _is_large_fp32(hidden, head)
-        buffer = hidden.new_empty(0 if onednn else chunk, math.ceil(vocab / 64) * 64)  # aligned rows
-        for start in range(0, count, chunk):
-            rows = slice(start, start + chunk)
-            x = hidden[rows]
-            if onednn:
-                logits = _onednn(x, head)
-            else:
-                logits = buffer[: len(x), :vocab]
-                for column in range(0, vocab, tile):  # MKL is a third faster on narrow outputs
-                    torch.mm(x, head[column : column + tile].T, out=logits[:, column : column + tile])
-            slices = (part.split(sliver) for part in (logits, targets[rows, None], picked[rows], entropies[rows]))
-            for part, target, part_picked, part_entropy in zip(*slices, strict=True):
-                logp = part.log_softmax(-1, dtype=torch.float32)
-                chosen = logp.gather(1, target)
-                part_picked.copy_(chosen[:, 0].lerp(logp.mean(1), smoothing) if smoothing else chosen[:, 0])
-                if entropy:
-                    part_entropy.copy_(-(logp.exp() * logp).sum(1))
-                if weights is not None:  # the logits become their own gradient: softmax minus the target
-                    torch.exp(logp, out=part).scatter_(1, target, (chosen.expm1() + smoothing).to(dtype))
-                    if smoothing:
-                        part.sub_(smoothing / vocab)
-            if weights is not None:
-                scale = -weights[rows, None].float()  # applied to the narrow factors, not to the logits
-                d_hidden[rows] = (_onednn(logits, head.T) if onednn else logits @ head) * scale
-                if train_head and onednn:
-                    d_head += _onednn((x * scale).T, logits.T).T
-                elif train_head and dtype == torch.float32:
-                    d_head.addmm_(logits.T, x * scale)
+        for rows in (slice(start, start + chunk) for start in range(0, count, chunk)):
+            odds, total, picked[rows], entropies[rows] = softmax(hidden[rows], head, targets[rows], entropy)
+            if weights is not None:  # the logits' gradient is the softmax, less 1 at the target
+                odds.scatter_(1, targets[rows, None], (picked[rows].expm1() * total).to(dtype)[:, None])
+                scale = (-weights[rows] / total)[:, None]  # applied to the narrow factors, not to the odds
+                d_hidden[rows] = (_onednn(head.T, odds).T if onednn else odds @ head) * scale
+                x = (hidden[rows] * scale).to(dtype)
+                if train_head and dtype == torch.float32 and not onednn:
+                    d_head.addmm_(odds.T, x)
                 elif train_head:
-                    d_head += logits.T @ (x * scale).to(dtype)
+                    d_head += linear(odds.T, x.T)
+            del odds  # before the next chunk's are made
     return picked, entropies, d_hidden, d_head
 
 
@@ -305,31 +323,31 @@ class _WeightedSum(torch.autograd.Function):
     """Makes the gradients in the forward pass, while the logits exist. Backward only scales them, in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, smoothing: float) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         dtype, train_head = _compute_dtype(head), ctx.needs_input_grad[1]
-        picked, _, *gradients = _chunked_head(hidden, head, targets, smoothing, dtype, weights, train_head)
+        picked, _, *gradients = _chunked_head(hidden, head, targets, dtype, weights, train_head)
         ctx.save_for_backward(*gradients)
         return (picked * weights).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_head = ctx.saved_tensors
-        return d_hidden * grad, d_head * grad if ctx.needs_input_grad[1] else None, None, None, None
+        return d_hidden * grad, d_head * grad if ctx.needs_input_grad[1] else None, None, None
 
 
 class _PerToken(torch.autograd.Function):
     """Keeps no logits: backward computes them again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, smoothing: float, entropy: bool) -> Any:
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, entropy: bool) -> Any:
         ctx.save_for_backward(hidden, head, targets)
-        ctx.smoothing, ctx.dtype = smoothing, _compute_dtype(head)
-        picked, entropies, _, _ = _chunked_head(hidden, head, targets, smoothing, ctx.dtype, entropy=entropy)
+        ctx.dtype = _compute_dtype(head)
+        picked, entropies, _, _ = _chunked_head(hidden, head, targets, ctx.dtype, entropy=entropy)
         ctx.mark_non_differentiable(entropies)
         return picked, entropies
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, head, targets), train_head = ctx.saved_tensors, ctx.needs_input_grad[1]
-        d_hidden, d_head = _chunked_head(hidden, head, targets, ctx.smoothing, ctx.dtype, grad, train_head)[2:]
-        return d_hidden, d_head if train_head else None, None, None, None
+        d_hidden, d_head = _chunked_head(hidden, head, targets, ctx.dtype, grad, train_head)[2:]
+        return d_hidden, d_head if train_head else None, None, None

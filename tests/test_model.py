@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import pytest
@@ -77,6 +78,48 @@ def test_the_head_over_several_chunks_never_keeps_whole_logits(onednn, monkeypat
     outputs = [linear(*inputs).sin().sum() for linear in (ops.linear, F.linear)]
     for found, wanted in zip(*(torch.autograd.grad(x, inputs) for x in outputs), strict=True):
         close(found, wanted)
+
+
+@given(st.sampled_from([0.1, 3, 100]), st.sampled_from([5, 1024, 2500]), st.booleans(), st.integers(0, 99))
+def test_the_head_is_exact_for_flat_sure_and_hopeless_predictions(sharpness, vocab, guesses_right, seed):
+    torch.manual_seed(seed)
+    hidden, head = (sharpness * torch.randn(1, 20, 8)).requires_grad_(), torch.randn(vocab, 8, requires_grad=True)
+    logits = F.linear(hidden.double(), head.double())
+    targets = logits.argmax(-1) if guesses_right else torch.randint(vocab, (1, 20))
+    expected = torch.distributions.Categorical(logits=logits)
+    logp, entropy = ops.log_probs(hidden, head, targets, None, 0.0, True)
+    found = [logp, entropy, *torch.autograd.grad(logp.sum(), [hidden, head])]
+    wanted = [expected.log_prob(targets), expected.entropy()]
+    wanted += torch.autograd.grad(wanted[0].sum(), [hidden, head])
+    rounding = 1e-5 * max(1, sharpness)  # of the logits
+    for a, b, size in zip(found, wanted, [1, 1, 1, max(1, sharpness)], strict=True):
+        torch.testing.assert_close(a, b.float(), rtol=10 * rounding, atol=2 * rounding * size)
+
+
+@pytest.mark.parametrize("sharpness", [0.3, 1, 3])
+def test_the_head_in_bf16_is_no_further_from_fp32_than_plain_autocast_is(sharpness):
+    torch.manual_seed(0)
+    hidden, head = (sharpness * torch.randn(1, 200, 16)).requires_grad_(), torch.randn(1500, 16, requires_grad=True)
+    targets = torch.distributions.Categorical(logits=F.linear(hidden, head)).sample()
+
+    def results(is_plain, in_bf16):
+        with ops.plain(is_plain), torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
+            logp, entropy = ops.log_probs(hidden, head, targets, None, 0.0, True)
+        return logp, entropy, *torch.autograd.grad(logp.sum(), [hidden, head])
+
+    for exact, plain, fast in zip(results(True, False), results(True, True), results(False, True), strict=True):
+        assert (fast - exact).norm() < 1.3 * (plain - exact).norm()
+
+
+@pytest.mark.parametrize("lengths", [None, (5, 7, 12)])
+def test_off_the_cpu_a_micro_batch_reads_no_value_back(lengths, monkeypatch):
+    """The meta device has no values, so whatever would make the host wait for a GPU raises there."""
+    monkeypatch.setattr(ops, "_compute_dtype", lambda head: torch.bfloat16)  # nor has it autocast
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    model, ids = random_model(dropout=0.1).train().to("meta"), torch.zeros(2, 12, dtype=torch.long, device="meta")
+    model(ids, ids, torch.ones(2, 12, device="meta"), lengths=lengths, smoothing=0.1).backward()
+    model(ids, ids, lengths=lengths, entropy=True)[0].sum().backward()
+    assert all(p.grad is not None for p in model.parameters())
 
 
 @pytest.mark.parametrize("threads, outputs", [(2, 300), (2, 301), (4, 300)])

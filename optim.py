@@ -4,6 +4,7 @@ One optimizer with a rule for each group, because engines expect a single one. T
 it is sharded, saved and restored with the rest.
 """
 
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -150,6 +151,11 @@ def parameter_groups(named: Iterable[tuple[str, nn.Parameter]], config: OptimCon
 
 
 class Optimizer(torch.optim.Optimizer):
+    # torch wraps these to hide them from its compiler, and importing that would add a second to every launch.
+    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+    state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.Optimizer.load_state_dict)
+
     def __init__(self, model: nn.Module, config: OptimConfig, dtype: torch.dtype = torch.float32) -> None:
         """`dtype` is that of Muon's iteration."""
         super().__init__(parameter_groups(model.named_parameters(), config), {"dtype": dtype})

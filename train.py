@@ -8,6 +8,7 @@ import train_cli
 
 if __name__ == "__main__":
     ARGS, CONFIG = train_cli.parse()  # before the slow imports
+    train_cli.import_libraries()
 
 import contextlib
 import math

@@ -6,6 +6,8 @@ python train.py --overfit_tiny                         does the model learn at a
 """
 
 import argparse
+import gc
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -39,6 +41,15 @@ def parse() -> tuple[argparse.Namespace, Config]:
         for path in data_paths(config):
             sources.place(path)
     return args, config
+
+
+def import_libraries() -> None:
+    """They make many objects that last. Keeping the garbage collector off those saves half a second."""
+    gc.disable()
+    for name in ("torch", "accelerate"):
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
 
 
 def own_run(folder: Path, config: Config) -> str | None:

@@ -7,13 +7,15 @@ import contextlib
 import itertools
 import json
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from batches import Splitter
-from benchmarks.common import Result, alternate, parser, python, ratio, show
+from benchmarks.common import ROOT, Result, alternate, parser, python, ratio, show
 from config import Source
 from config_io import load_config
 from console import silence
@@ -29,9 +31,6 @@ QUIET = ["log.plot=false", "log.sample_interval=0", "eval.max_batches=1"]
 PEAK = """import data_report, hardware, json, torch
 data_report.main()
 print(json.dumps({"peak_memory_mb": hardware.peak_memory_mb(torch.device("cpu"))}))"""
-FIRST_STEP = """import engine, os, runpy
-engine.Engine.clip_and_step = lambda _: os._exit(0)
-runpy.run_path("train.py", run_name="__main__")"""
 
 
 def timed(work: Callable[[], object]) -> Result:
@@ -72,6 +71,17 @@ def memory(folder: Path) -> None:
     show(results, "peak_memory_mb", "seconds")
 
 
+def to_first_step(folder: Path) -> Result:
+    """From launch until train.py reports its first step."""
+    command = [sys.executable, "train.py", "--set", "log.interval=1", f"log.out_dir={folder}"]
+    began = time.perf_counter()
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout or [] if line.startswith("step 1/"))
+        seconds = time.perf_counter() - began
+        process.kill()
+    return {"seconds": seconds}
+
+
 def start(folder: Path) -> None:
     def first_batch(settings: list[str], rank: int = 0, world: int = 1) -> None:
         config, tokenizer, _ = resolve(load_config(None, settings))
@@ -99,7 +109,7 @@ def start(folder: Path) -> None:
         "resume at step 50": lambda _: timed(lambda: resume(50)),
         "resume at step 500": lambda _: timed(lambda: resume(500)),
         "import torch, accelerate": lambda _: python("-c", "import os, torch, accelerate; os._exit(0)"),
-        "train.py to its first step": lambda _: python("-c", FIRST_STEP, "--set", f"log.out_dir={folder}"),
+        "train.py to its first step": lambda _: to_first_step(folder),
     }
     alternate(sides, 1)  # fills the cache
     show(alternate(sides, ARGS.repeats), "seconds")

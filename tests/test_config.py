@@ -76,3 +76,9 @@ def test_set_takes_text_as_typed_and_lists_bare():
 def test_help_and_mistakes_need_no_torch(arguments, status):
     output = python("-X", "importtime", ROOT / "train.py", *arguments, status=status)
     assert " yaml\n" in output and " torch\n" not in output and "Traceback" not in output
+
+
+def test_an_eager_run_imports_neither_the_compiler_nor_transformers(tmp_path):
+    settings = ["train.max_steps=1", "eval.max_batches=1", "log.plot=false", f"log.out_dir={tmp_path}"]
+    output = python("-X", "importtime", ROOT / "train.py", "--set", *settings)
+    assert " torch.nn\n" in output and " torch._dynamo\n" not in output and " transformers\n" not in output

@@ -102,5 +102,5 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 2**30)
+        if libc.mallopt(mmap_threshold, 2**30):  # older versions refuse so high a threshold
+            libc.mallopt(trim_threshold, 2**31 - 1)

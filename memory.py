@@ -4,13 +4,15 @@ import math
 from typing import NamedTuple
 
 import hardware
+import ops
 from config import Config
 from engine import Engine
 from optim import RULES, Group
 
 USABLE = 0.7  # of the device's memory: the rest is for fragmentation, and for what this estimate misses
 ENOUGH = {"cpu": 2048, "gpu": 65536}  # tokens in a micro-batch, beyond which nothing gets faster
-OVERHEAD = {"cpu": 2**29, "gpu": 2**32}  # libraries, and a chunk of logits
+LIBRARIES = {"cpu": 2**28, "gpu": 2**30}
+LOGIT = {"cpu": 4, "gpu": 12}  # bytes for each one in the head's chunk
 
 
 class Memory(NamedTuple):
@@ -27,16 +29,19 @@ def fit_memory(
     # Each trained parameter also has a gradient, its optimizer's tensors, and perhaps an average.
     state = sum(4 * n * (1 + len(RULES[group["rule"]][1]) + bool(config.optim.ema_decay)) for group, n in groups)
     fixed = 4 * parameters / (engine.world if engine.shards_weights else 1)
-    fixed += state / (engine.world if engine.shards_state else 1) + 12 * vocab * model.d_model + OVERHEAD[kind]
+    fixed += state / (engine.world if engine.shards_state else 1) + LIBRARIES[kind]
+    fixed += 12 * vocab * model.d_model + LOGIT[kind] * ops.logits_at_once(engine.device)  # the head's working copies
     room = max(USABLE * hardware.total_memory(engine.device) - fixed, 0)
 
     size = 4 if engine.precision == "fp32" else 3  # of an activation: norms and the residual stream stay in fp32
-    block = size * (14 * model.d_model + 3 * model.d_hidden)
+    block = size * (14 * model.d_model + 3 * model.d_hidden)  # what one keeps of a token for backward
     if model.attention != "standard" or model.attention_dropout:  # no fused kernel, so the weights are written out
         block += size * 4 * model.n_heads * length
     per_token = block * (model.n_layers + 1)
     if model.activation_checkpointing:
         per_token = 2 * block + 4 * model.d_model * model.n_layers
+    if not config.train.fast_paths:  # whole logits, their softmax, and the gradients of both
+        per_token += 16 * vocab
 
     row = longest = tokens_per_row
     if config.objective.startswith("online"):

@@ -197,7 +197,8 @@ class Transformer(nn.Module):
         queries = keys[cached:, None]
         if lengths is not None:
             positions = ops.document_positions(lengths, len(ids), ids.device)
-            visible = ops.within_documents(lengths, positions, self.compiled and torch.is_grad_enabled())
+            compiled = self.compiled and torch.is_grad_enabled()
+            visible = ops.within_documents(lengths, positions, compiled, self.config.attention_dropout)
         elif mask is not None:  # padding takes no position, and sees itself so that its softmax is defined
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, cached:]
             visible = ((keys <= queries) & mask.bool()[:, None, None]) | (keys == queries)

@@ -5,6 +5,7 @@ logits would be most of the memory. Here they exist only a chunk at a time.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -166,11 +167,12 @@ def document_mask(positions: Tensor) -> Tensor:
     return ((index <= index[:, None]) & (index >= (index - positions)[..., None]))[:, None]
 
 
-def within_documents(lengths: tuple[int, ...], positions: Tensor, compiled: bool) -> Visible:
+def within_documents(lengths: tuple[int, ...], positions: Tensor, compiled: bool, dropout: float = 0.0) -> Visible:
     """Attention that stays inside each document, in the form that is fastest here."""
     if fast and not compiled:
         return lengths  # as Python numbers they would recompile every batch
-    return block_mask(positions) if fast and positions.is_cuda else document_mask(positions)
+    can_flex = fast and positions.is_cuda and not dropout  # flex attention has none
+    return block_mask(positions) if can_flex else document_mask(positions)
 
 
 def block_mask(positions: Tensor) -> Visible:
@@ -217,6 +219,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Visible, dropout: float 
 
 # The head and the loss.
 
+_TILE = 1024  # rows of the head whose logits fit a CPU's cache
+
+
+@functools.cache
+def logits_at_once(device: torch.device) -> int:
+    """Enough for a fast matmul. At about 12 bytes each, they take at most a tenth of a GPU's memory."""
+    return 2**26 if device.type == "cpu" else min(2**28, hardware.total_memory(device) // 120)
+
 
 def log_probs(
     hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, entropy: bool
@@ -226,28 +236,33 @@ def log_probs(
     if not fast:
         logp = F.linear(hidden, head).float().log_softmax(-1)
         picked = -F.cross_entropy(logp.flatten(0, 1), targets.flatten(), reduction="none", label_smoothing=smoothing)
-        picked, entropies = picked.view_as(targets), -(logp.exp() * logp).sum(-1).detach() * scored
+        picked, entropies = picked.view_as(targets), _entropy(logp, entropy) * scored.float()
         return picked if weights is None else (picked * weights).sum(), entropies
     # Prompts and padding need no logits. Finding them would make the host wait for a GPU, so there they are masked.
     rows = scored.flatten().nonzero()[:, 0] if hidden.is_cpu else torch.arange(targets.numel(), device=hidden.device)
     inputs = (hidden.flatten(0, 1).index_select(0, rows), head, targets.flatten()[rows].clamp(min=0))
+    blank = torch.zeros(targets.numel(), device=hidden.device)
     smoothed: Tensor | float = 0.0
     if smoothing:  # the mean log-prob lies as far from the target's as the mean logit does, and that needs no softmax
         towards_mean = head.mean(0, dtype=torch.float32) - F.embedding(targets.clamp(min=0), head)
         smoothed = smoothing * (hidden * towards_mean).sum(-1) * scored
-    if weights is not None and torch.is_grad_enabled():
+    if weights is not None and torch.is_grad_enabled() and not (entropy or weights.requires_grad):
         total = _WeightedSum.apply(*inputs, (weights * scored).flatten()[rows])
-        return total + (smoothed * weights).sum(), torch.empty(0)
-    blank = torch.zeros(targets.numel(), device=hidden.device)
+        return total + (smoothed * weights).sum(), blank.view_as(targets)
     picked, entropies = (
         blank.index_copy(0, rows, values).view_as(targets) * scored for values in _PerToken.apply(*inputs, entropy)
     )
-    return picked + smoothed if weights is None else ((picked + smoothed) * weights).sum(), entropies
+    picked = picked + smoothed
+    return picked if weights is None else (picked * weights).sum(), entropies
 
 
 def _compute_dtype(head: Tensor) -> torch.dtype:
     device = head.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+
+
+def _entropy(logp: Tensor, wanted: bool) -> Tensor | float:
+    return -logp.detach().exp().mul_(logp.detach()).sum(-1) if wanted else 0.0
 
 
 class _Softmax(NamedTuple):
@@ -260,8 +275,8 @@ class _Softmax(NamedTuple):
 def _softmax(x: Tensor, head: Tensor, targets: Tensor, entropy: bool) -> _Softmax:
     logits = x.type_as(head) @ head.T
     logp = logits.log_softmax(-1, dtype=torch.float32)
-    picked, entropies = logp.gather(1, targets[:, None])[:, 0], -logp.exp().mul_(logp).sum(1) if entropy else 0.0
-    return _Softmax(torch.exp(logp, out=logits), torch.ones_like(picked), picked, entropies)
+    picked = logp.gather(1, targets[:, None])[:, 0]
+    return _Softmax(torch.exp(logp, out=logits), torch.ones_like(picked), picked, _entropy(logp, entropy))
 
 
 def _softmax_in_tiles(x: Tensor, head: Tensor, targets: Tensor, entropy: bool) -> _Softmax:
@@ -273,15 +288,36 @@ def _softmax_in_tiles(x: Tensor, head: Tensor, targets: Tensor, entropy: bool) -
     in_bits = (x.float() / math.log(2)).type_as(head)  # exp2 is twice as fast as exp
     shift = -(in_bits * head[targets]).sum(1)
     odds, total, moment = head.new_empty(len(head), len(x)), torch.zeros(len(x)), torch.zeros(len(x))
-    for part, tile in zip(head.split(1024), odds.split(1024), strict=True):
-        logits = linear(part, in_bits, shift)  # (tile, rows), so that a tile is one piece of memory
-        total += torch.exp2(logits, out=tile).sum(0, dtype=torch.float32)
+    for start in range(0, len(head), _TILE):
+        logits = linear(head[start : start + _TILE], in_bits, shift)  # (tile, rows): one piece of memory in `odds`
+        tile = torch.exp2(logits, out=odds[start : start + _TILE])
+        total += tile.sum(0, dtype=torch.float32)
         if entropy:
             moment += (logits.float() * tile).sum(0)
     log_odds, log_total = odds.gather(0, targets[None])[0].float().log(), total.log()  # log_odds is 0 but for rounding
-    if not (log_odds.abs() + log_total.abs()).max() < 40:
-        return _softmax(x, head, targets, entropy)
-    return _Softmax(odds.T, total, log_odds - log_total, log_total - math.log(2) * moment / total if entropy else 0.0)
+    if (log_odds.abs() + log_total.abs() < 40).all():
+        entropies = log_total - math.log(2) * moment / total if entropy else 0.0
+        return _Softmax(odds.T, total, log_odds - log_total, entropies)
+    del odds, tile
+    return _softmax(x, head, targets, entropy)
+
+
+def _add_product(total: Tensor, odds: Tensor, x: Tensor) -> None:
+    """total += odds.T @ x, with the product in the precision of the odds."""
+    if odds.dtype == torch.float16:  # a sum over many rows could overflow, and no loss scale reaches in here
+        unit = x.abs().max().clamp(min=1e-30) * max(1, len(x) / 2**15)
+        total.addcmul_(odds.T @ (x / unit).half(), unit)
+    elif odds.dtype == torch.bfloat16 or (_ONEDNN and odds.is_cpu):
+        total += linear(odds.T, x.type_as(odds).T)
+    else:
+        total.addmm_(odds.T, x)
+
+
+class _Head(NamedTuple):
+    picked: Tensor
+    entropies: Tensor
+    d_hidden: Tensor
+    d_head: Tensor
 
 
 def _chunked_head(
@@ -292,31 +328,29 @@ def _chunked_head(
     weights: Tensor | None = None,
     train_head: bool = False,
     entropy: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> _Head:
     """Log-probs and entropies and, given weights, the gradients of the weighted sum for `hidden` and `head`."""
     count, device = len(hidden), hidden.device
-    chunk = max(256, (2**26 if hidden.is_cpu else 2**28) // len(head) // 256 * 256)  # as tall as a fast matmul needs
-    chunk = math.ceil(count / math.ceil(count / chunk)) if count else 1
+    chunks = math.ceil(count / max(256, logits_at_once(device) // len(head))) or 1
+    height = 64 * math.ceil(count / chunks / 64) or 1  # even chunks, of a height that matmul kernels like
     softmax = _softmax_in_tiles if hidden.is_cpu and dtype != torch.float16 else _softmax  # odds outgrow fp16
     picked, entropies = torch.zeros(count, device=device), torch.zeros(count, device=device)
     d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
     d_head = torch.zeros(head.shape if train_head else 0, device=device)
     with torch.autocast(device.type, enabled=False):
         head = head.to(dtype)
-        onednn = _ONEDNN and _is_large_fp32(hidden, head)
-        for rows in (slice(start, start + chunk) for start in range(0, count, chunk)):
+        onednn = _ONEDNN and _is_large_fp32(head, head)  # it copies a transposed first factor, so that is the head
+        for rows in (slice(start, start + height) for start in range(0, count, height)):
             odds, total, picked[rows], entropies[rows] = softmax(hidden[rows], head, targets[rows], entropy)
-            if weights is not None:  # the logits' gradient is the softmax, less 1 at the target
+            if weights is not None:
+                # The logits' gradient is p, or p - 1 at the target: expm1 keeps that precise when p is near 1.
                 odds.scatter_(1, targets[rows, None], (picked[rows].expm1() * total).to(dtype)[:, None])
-                scale = (-weights[rows] / total)[:, None]  # applied to the narrow factors, not to the odds
+                scale = (-weights[rows].float() / total)[:, None]  # applied to the narrow factors, not to the odds
                 d_hidden[rows] = (_onednn(head.T, odds).T if onednn else odds @ head) * scale
-                x = (hidden[rows] * scale).to(dtype)
-                if train_head and dtype == torch.float32 and not onednn:
-                    d_head.addmm_(odds.T, x)
-                elif train_head:
-                    d_head += linear(odds.T, x.T)
+                if train_head:
+                    _add_product(d_head, odds, hidden[rows].float() * scale)
             del odds  # before the next chunk's are made
-    return picked, entropies, d_hidden, d_head
+    return _Head(picked, entropies, d_hidden, d_head)
 
 
 class _WeightedSum(torch.autograd.Function):
@@ -324,10 +358,9 @@ class _WeightedSum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        dtype, train_head = _compute_dtype(head), ctx.needs_input_grad[1]
-        picked, _, *gradients = _chunked_head(hidden, head, targets, dtype, weights, train_head)
-        ctx.save_for_backward(*gradients)
-        return (picked * weights).sum()
+        result = _chunked_head(hidden, head, targets, _compute_dtype(head), weights, ctx.needs_input_grad[1])
+        ctx.save_for_backward(result.d_hidden, result.d_head)
+        return (result.picked * weights).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -342,12 +375,12 @@ class _PerToken(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, entropy: bool) -> Any:
         ctx.save_for_backward(hidden, head, targets)
         ctx.dtype = _compute_dtype(head)
-        picked, entropies, _, _ = _chunked_head(hidden, head, targets, ctx.dtype, entropy=entropy)
-        ctx.mark_non_differentiable(entropies)
-        return picked, entropies
+        result = _chunked_head(hidden, head, targets, ctx.dtype, entropy=entropy)
+        ctx.mark_non_differentiable(result.entropies)
+        return result.picked, result.entropies
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, head, targets), train_head = ctx.saved_tensors, ctx.needs_input_grad[1]
-        d_hidden, d_head = _chunked_head(hidden, head, targets, ctx.dtype, grad, train_head)[2:]
-        return d_hidden, d_head if train_head else None, None, None
+        result = _chunked_head(hidden, head, targets, ctx.dtype, grad, train_head)
+        return result.d_hidden, result.d_head if train_head else None, None, None

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from helpers import random_model
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ops
 from model import LayerCache
@@ -60,24 +61,51 @@ def test_fast_loss_and_gradients_match_cross_entropy_on_plain_logits(switches, s
     close(gradient((model(ids, targets, smoothing=smoothing) * weights).sum()), expected)
 
 
-@pytest.mark.parametrize("onednn", [False, True])
-def test_the_head_over_several_chunks_never_keeps_whole_logits(onednn, monkeypatch):
-    if onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+@pytest.fixture(params=[False, True], ids=["default", "onednn"])
+def matmul_library(request, monkeypatch):
+    if request.param and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(ops, "_ONEDNN", onednn)
-    hidden, head = torch.randn(1, 600, 8, requires_grad=True), torch.randn(140_001, 8, requires_grad=True)
-    targets, kept = torch.randint(140_001, (1, 600)), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
-        loss, _ = ops.log_probs(hidden, head, targets, torch.ones(1, 600), 0.0, False)
-    assert max(kept) <= head.numel()
+    monkeypatch.setattr(ops, "_ONEDNN", request.param)
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_the_head_over_several_chunks_never_makes_whole_logits(weighted, as_on_a_gpu, matmul_library, monkeypatch):
+    monkeypatch.setattr(ops, "logits_at_once", lambda device: 256 * 2501)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", not as_on_a_gpu)
+    hidden, head = torch.randn(1, 700, 256, requires_grad=True), (torch.randn(2501, 256) / 8).requires_grad_()
+    targets = torch.randint(2501, (1, 700)).masked_fill(torch.arange(700) % 9 == 0, ops.IGNORE)
+    with LargestTensor() as largest:
+        loss = ops.log_probs(hidden, head, targets, torch.ones(1, 700) if weighted else None, 0.0, False)[0].sum()
+        gradients = torch.autograd.grad(loss, [hidden, head])
+    assert largest.size == 256 * 2501
     expected = -F.cross_entropy(F.linear(hidden, head)[0], targets[0], reduction="sum")
     close(loss, expected)
-    for found, wanted in zip(*(torch.autograd.grad(x, [hidden, head]) for x in (loss, expected)), strict=True):
-        close(found, wanted, 1e-3)  # sums of 140,001 terms
+    for found, wanted in zip(gradients, torch.autograd.grad(expected, [hidden, head]), strict=True):
+        close(found, wanted)
+
+
+def test_linear_and_its_gradients_match_torch(matmul_library):
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 5, 256), (300, 256), (300,))]
     outputs = [linear(*inputs).sin().sum() for linear in (ops.linear, F.linear)]
     for found, wanted in zip(*(torch.autograd.grad(x, inputs) for x in outputs), strict=True):
         close(found, wanted)
+
+
+def test_learned_weights_get_their_gradient_and_entropies_come_with_a_weighted_sum():
+    model, ids, weights = random_model(), torch.randint(257, (2, 9)), torch.randn(2, 9, requires_grad=True)
+    logp, entropy = model(ids, ids, entropy=True)
+    close(torch.autograd.grad(model(ids, ids, weights), weights)[0], logp)
+    close(model(ids, ids, weights.detach(), entropy=True)[1], entropy)
 
 
 @given(st.sampled_from([0.1, 3, 100]), st.sampled_from([5, 1024, 2500]), st.booleans(), st.integers(0, 99))
@@ -143,6 +171,22 @@ def test_small_fp16_gradients_are_not_flushed_to_zero():
         loss, _ = ops.log_probs(hidden, head, targets, torch.ones(1, 8), 0.0, False)
     expected = -F.cross_entropy(F.linear(hidden, head)[0], targets[0], reduction="sum")
     close(torch.autograd.grad(loss / 1e9, hidden)[0], torch.autograd.grad(expected / 1e9, hidden)[0], 1e-2)
+
+
+def test_the_heads_fp16_gradient_survives_a_sum_over_many_rows():
+    hidden, head = torch.randn(1, 8192, 4) + 30, torch.zeros(5, 4, requires_grad=True)
+    targets = torch.zeros(1, 8192, dtype=torch.long)
+    with torch.autocast("cpu", torch.float16):
+        loss, _ = ops.log_probs(hidden, head, targets, torch.ones(1, 8192), 0.0, False)
+    expected = -F.cross_entropy(F.linear(hidden, head)[0], targets[0], reduction="sum")
+    close(torch.autograd.grad(loss, head)[0], torch.autograd.grad(expected, head)[0], 1e-2)
+
+
+def test_attention_dropout_survives_compiled_document_attention_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    model, ids = random_model(attention_dropout=0.5).train(), torch.randint(257, (2, 12))
+    model.compiled = True
+    assert not torch.equal(*(model(ids, lengths=(5, 7, 12)) for _ in range(2)))
 
 
 def test_the_block_mask_of_gpus_hides_what_the_plain_mask_hides():

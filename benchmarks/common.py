@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,8 @@ from tracking import read_metrics
 ROOT = Path(__file__).parent.parent
 DEVICE = hardware.default_device()
 Result = dict[str, Any]
+# Every side gets the cores that train.py would take. torch's own default ignores a container's quota.
+torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(hardware.cores()))))
 
 
 def parser(description: str | None, repeats: int = 3) -> argparse.ArgumentParser:

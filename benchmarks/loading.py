@@ -31,6 +31,7 @@ QUIET = ["log.plot=false", "log.sample_interval=0", "eval.max_batches=1"]
 PEAK = """import data_report, hardware, json, torch
 data_report.main()
 print(json.dumps({"peak_memory_mb": hardware.peak_memory_mb(torch.device("cpu"))}))"""
+BARE_IMPORTS = "import gc, os; gc.disable(); import torch, accelerate; os._exit(0)"  # as train.py imports them
 
 
 def timed(work: Callable[[], object]) -> Result:
@@ -57,9 +58,9 @@ def tokenizing(folder: Path) -> None:
         return timed(lambda: load_corpus(complete([Source(str(ARGS.file))], config.data)[0], config, tokenizer))
 
     config, tokenizer, _ = resolve(load_config(None, [GPT2]))
-    sides = {"flatlm": ours, "encode_batch": lambda _: timed(lambda: tokenizer.backend.encode_batch(TEXTS))}
+    sides = {"flatlm": ours, "tokenizer": lambda _: timed(lambda: tokenizer.backend.encode_batch_fast(TEXTS))}
     show(results := alternate(sides, ARGS.repeats), "seconds")
-    ratio(results, "flatlm", "encode_batch", "seconds")
+    ratio(results, "flatlm", "tokenizer", "seconds")
 
 
 def memory(folder: Path) -> None:
@@ -108,7 +109,7 @@ def start(folder: Path) -> None:
         "first batch, 1 rank of 8": lambda _: timed(lambda: first_batch(sized[10], 0, 8)),
         "resume at step 50": lambda _: timed(lambda: resume(50)),
         "resume at step 500": lambda _: timed(lambda: resume(500)),
-        "import torch, accelerate": lambda _: python("-c", "import os, torch, accelerate; os._exit(0)"),
+        "import torch, accelerate": lambda _: python("-c", BARE_IMPORTS),
         "train.py to its first step": lambda _: to_first_step(folder),
     }
     alternate(sides, 1)  # fills the cache

@@ -25,10 +25,11 @@ def build(args: argparse.Namespace, **shape: Any) -> tuple[Any, torch.optim.Opti
     return model, torch.optim.AdamW(groups, 1e-3, (0.9, 0.99), fused=True)
 
 
-def step(model: Any, optimizer: torch.optim.Optimizer, rows: torch.Tensor, precision: str) -> float:
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=precision == "bf16"):
-        loss = model(rows[:, :-1], labels=rows[:, :-1], shift_labels=rows[:, 1:].contiguous()).loss
-    loss.backward()
+def step(model: Any, optimizer: torch.optim.Optimizer, rows: torch.Tensor, precision: str, parts: int = 1) -> float:
+    for part in rows.chunk(parts):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=precision == "bf16"):
+            loss = model(part[:, :-1], labels=part[:, :-1], shift_labels=part[:, 1:].contiguous()).loss
+        (loss / parts).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
@@ -39,7 +40,7 @@ def time_steps(args: argparse.Namespace) -> dict[str, Any]:
     model, optimizer = build(args, n_layer=6, n_embd=320, n_head=10, n_positions=4748)
     model, times = torch.compile(model) if args.compile else model, []
     for _ in range(args.steps):
-        step(model, optimizer, torch.randint(50257, (8, 1025), device=DEVICE), args.precision)
+        step(model, optimizer, torch.randint(50257, (8, 1025), device=DEVICE), args.precision, args.accumulate)
         times.append(time.perf_counter())
     speed = 8 * 1024 * (args.steps - 1) / (times[-1] - times[0])
     return {"tokens_per_sec": speed, "peak_memory_mb": hardware.peak_memory_mb(DEVICE)}
@@ -74,5 +75,6 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--compile", type=int, default=0)
+    parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in the 25M step")
     arguments = parser.parse_args()
     print(json.dumps((shakespeare if arguments.text else time_steps)(arguments)))

@@ -3,11 +3,14 @@
 python -m benchmarks.shakespeare tinyshakespeare.txt
 """
 
+from functools import partial
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from benchmarks.common import Result, alternate, parser, python, ratio, show, train_py
+
+TARGET = 1.88
 
 
 def plot(results: dict[str, list[Result]], path: Path) -> None:
@@ -18,31 +21,39 @@ def plot(results: dict[str, list[Result]], path: Path) -> None:
             *zip(*((row["train_sec"], row["loss"]) for row in run["rows"]), strict=True), label=name, lw=1
         )
         axes.plot(run["seconds"], run["final_val_loss"], "o", color=line.get_color())
-    axes.axhline(1.88, color="grey", linestyle=":")
+    axes.axhline(TARGET, color="grey", linestyle=":")
     axes.set(xscale="log", xlabel="seconds", ylabel="loss", ylim=(1.2, 3))
     axes.set_title("Lines: training loss by training time. Dots: validation loss at exit", fontsize=10)
     axes.legend()
     figure.savefig(path, dpi=110)
 
 
+def ours(recipe: str, seed: int) -> Result:
+    settings = (f"data.path={ARGS.text}", f"train.precision={ARGS.precision}", f"seed={seed}")
+    return train_py(f"configs/{recipe}.yaml", *settings)
+
+
+def peer(compiled: int, seed: int) -> Result:
+    options = ("--text", ARGS.text, "--precision", ARGS.precision, "--seed", seed, "--compile", compiled)
+    return python("-m", "benchmarks.peer", *options)
+
+
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("text", type=lambda name: Path(name).resolve())
-    flags.add_argument("--compile", type=int, default=0, help="1 compiles the peer")
+    flags.add_argument("--compile", type=int, choices=[0, 1], help="only the eager peer, or only the compiled one")
+    flags.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of every side")
     flags.add_argument("--best", action="store_true", help="run shakespeare-best.yaml too")
     flags.add_argument("--plot", type=Path)
-    args = flags.parse_args()
-    sides = {
-        "flatlm": lambda seed: train_py("configs/shakespeare.yaml", f"data.path={args.text}", f"seed={seed}"),
-        "peer": lambda seed: python(
-            "-m", "benchmarks.peer", "--text", args.text, "--seed", seed, "--compile", args.compile
-        ),
-    }
-    if args.best:
-        sides["flatlm, best"] = lambda seed: train_py(
-            "configs/shakespeare-best.yaml", f"data.path={args.text}", f"seed={seed}"
-        )
-    show(results := alternate(sides, args.repeats), "seconds", "final_val_loss")
-    ratio(results, "peer", "flatlm", "seconds")
-    if args.plot:
-        plot(results, args.plot)
+    ARGS = flags.parse_args()
+    peers = {name: partial(peer, n) for n, name in enumerate(["peer", "peer, compiled"]) if ARGS.compile in (None, n)}
+    sides = {"flatlm": partial(ours, "shakespeare"), **peers}
+    if ARGS.best:
+        sides["flatlm, best"] = partial(ours, "shakespeare-best")
+    show(results := alternate(sides, ARGS.repeats), "seconds", "final_val_loss")
+    for name in peers:
+        ratio(results, name, "flatlm", "seconds")
+    for name, runs in results.items():
+        print(f"{name}: {sum(run['final_val_loss'] <= TARGET for run in runs)} of {len(runs)} seeds reach {TARGET}")
+    if ARGS.plot:
+        plot(results, ARGS.plot)

@@ -3,8 +3,6 @@
 python -m benchmarks.step [peer] [dropout] [processes]
 """
 
-import functools
-import statistics
 from collections.abc import Callable
 
 import torch
@@ -14,6 +12,7 @@ import ops
 from benchmarks.common import DEVICE, Result, alternate, now, parser, python, ratio, show, spread, train_py
 from engine import DTYPES
 
+PARTS = ["peer", "dropout", "processes"]
 SETTINGS = [
     "data.path=builtin:python",
     "data.val_fraction=0",
@@ -27,6 +26,7 @@ TWO_PROCESSES = ("-m", "accelerate.commands.launch", "--config_file", "accelerat
 def matmul_rate(precision: str) -> float:
     """The best FLOP/s seen at any of several shapes, from torch's default library or the one that ops.py picks."""
     torch.set_float32_matmul_precision("high" if DEVICE.type == "cuda" else "highest")
+    hardware.keep_freed_memory()  # or page faults would lower it
     rates, side = [], 2048 if DEVICE.type == "cpu" else 8192
     for rows, inner, columns in [(side, side, side), (2 * side, 1280, 320), (2 * side, 320, 1280)]:
         x, weight = (torch.randn(n, inner, device=DEVICE, dtype=DTYPES[precision]) for n in (rows, columns))
@@ -43,34 +43,37 @@ def ours(*settings: str, launcher: tuple[str, ...] = ()) -> Result:
     )
 
 
-def beside_peer(precision: str, dropout: bool) -> None:
-    def peer(compiled: int, _: int) -> Result:
-        return python("-m", "benchmarks.peer", "--steps", ARGS.steps, "--precision", precision, "--compile", compiled)
+def beside_peer(precision: str) -> None:
+    def peer(*flags: object) -> Result:
+        return python("-m", "benchmarks.peer", "--steps", ARGS.steps, "--precision", precision, *flags)
 
     sides: dict[str, Callable[[int], Result]] = {
+        "peer": lambda _: peer(),
+        "peer, compiled": lambda _: peer("--compile", 1),
         "flatlm": lambda _: ours(f"train.precision={precision}"),
         "flatlm, compiled": lambda _: ours(f"train.precision={precision}", "train.compile=true"),
-        "peer": functools.partial(peer, 0),
-        "peer, compiled": functools.partial(peer, 1),
     }
-    if dropout:
-        sides["flatlm, dropout"] = lambda _: ours(f"train.precision={precision}", "model.dropout=0.1")
+    if DEVICE.type == "cpu":  # where train.py splits the step into four micro-batches
+        sides["peer, compiled, accumulating"] = lambda _: peer("--compile", 1, "--accumulate", 4)
     rate, results = matmul_rate(precision), alternate(sides, ARGS.repeats)
     rate = max(rate, matmul_rate(precision))
     show(results, "tokens_per_sec", "peak_memory_mb")
-    faster = max(
-        "peer", "peer, compiled", key=lambda side: statistics.median(r["tokens_per_sec"] for r in results[side])
-    )
     for side in ("flatlm", "flatlm, compiled"):
-        ratio(results, side, faster, "tokens_per_sec")
-        ratio(results, side, faster, "peak_memory_mb")
+        for rival in (name for name in sides if name.startswith("peer")):
+            ratio(results, side, rival, "tokens_per_sec")
+            ratio(results, side, rival, "peak_memory_mb")
         flops = [run["tokens_per_sec"] * run["flops_per_token"] for run in results[side]]
         share = spread([f / rate for f in flops])
         print(f"{precision}, {side}, share of the best matmul ({rate / 1e9:,.0f} GFLOP/s): {share}")
         if ARGS.peak_tflops:
             print(f"model FLOPs utilisation: {spread([f / ARGS.peak_tflops / 1e12 for f in flops])}")
-    if dropout:
-        ratio(results, "flatlm, dropout", "flatlm", "tokens_per_sec")
+
+
+def with_dropout(precision: str) -> None:
+    chosen = f"train.precision={precision}"
+    sides = {"no dropout": lambda _: ours(chosen), "dropout": lambda _: ours(chosen, "model.dropout=0.1")}
+    show(results := alternate(sides, ARGS.repeats), "tokens_per_sec")
+    ratio(results, "dropout", "no dropout", "tokens_per_sec")
 
 
 def second_process() -> None:
@@ -82,12 +85,16 @@ def second_process() -> None:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("parts", nargs="*", default=["peer", "dropout", "processes"])
+    flags.add_argument("parts", nargs="*", default=PARTS)
     flags.add_argument("--steps", type=int, default=3 if DEVICE.type == "cpu" else 50, help="the first is not timed")
     flags.add_argument("--peak-tflops", type=float, help="the GPU's rated peak, for model FLOPs utilisation")
     ARGS = flags.parse_args()
-    if {"peer", "dropout"} & set(ARGS.parts):
-        for name in ["fp32"] + ["bf16"] * hardware.has_bf16(DEVICE):
-            beside_peer(name, "dropout" in ARGS.parts)
+    if unknown := set(ARGS.parts) - set(PARTS):
+        flags.error(f"no part is named {', '.join(unknown)}: choose from {', '.join(PARTS)}")
+    for name in ["fp32"] + ["bf16"] * hardware.has_bf16(DEVICE):
+        if "peer" in ARGS.parts:
+            beside_peer(name)
+        if "dropout" in ARGS.parts:
+            with_dropout(name)
     if "processes" in ARGS.parts:
         second_process()

@@ -25,8 +25,8 @@ class UnreachableError(UserError):
 
     def __init__(self, path: str, cause: BaseException) -> None:
         super().__init__(
-            f"cannot open {path} ({first_line(cause)}). Check the name, the network and your login. To need no "
-            "network, --set data.path=FILE for training, and data.val_fraction=0.05 for validation"
+            f"cannot open {path} ({first_line(cause)}). Check the name, the network and any login. To do without it: "
+            "if it is training data, --set data.path=FILE; if it is validation data, --set data.val_fraction=0.05"
         )
         self.path = path
 

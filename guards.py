@@ -101,16 +101,21 @@ def review_gradient(run: Run, norm: float) -> None:
 @contextlib.contextmanager
 def profiling(run: Run) -> Iterator[Callable[[], None]]:
     """Yields what to call after each step."""
-    if not (run.config.train.profile and run.engine.is_main):
+    done, train = run.progress.step, run.config.train
+    stops = [step for step in (run.plan.steps, train.stop_after_step) if step and step > done]
+    if not (train.profile and run.engine.is_main and stops):
         yield lambda: None
         return
+    steps = range(done + 1, min(done + 5, *stops) + 1)
+    unmeasured = min(2, len(steps) - 1)  # the first steps compile and allocate
 
     def report(profiler: torch.profiler.profile) -> None:
         profiler.export_chrome_trace(str(run.folder / "profile.json"))
         order = "self_cpu_time_total" if run.engine.device.type == "cpu" else "self_device_time_total"
-        write_text(run.folder / "profile.txt", text := profiler.key_averages().table(sort_by=order, row_limit=15))
+        text = f"Steps {steps[unmeasured]} to {steps[-1]}\n{profiler.key_averages().table(order, row_limit=15)}"
+        write_text(run.folder / "profile.txt", text)
         say(f"{text}The trace is {run.folder / 'profile.json'}")
 
-    schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
+    schedule = torch.profiler.schedule(wait=0, warmup=unmeasured, active=len(steps) - unmeasured, repeat=1)
     with torch.profiler.profile(schedule=schedule, on_trace_ready=report) as profiler:
         yield profiler.step

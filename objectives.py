@@ -119,7 +119,8 @@ class DPO(Objective):
         by_answer = log_ratio.new_zeros(2 * max(pairs, 1)).index_add(0, batch.answer.flatten(), log_ratio)
         chosen, rejected = self.config.loss.dpo_beta * by_answer.view(-1, 2)[:pairs].T
         margin = chosen - rejected
-        per_pair = {"accuracy": margin > 0, "margin": margin, "reward_chosen": chosen, "reward_rejected": rejected}
+        is_right = margin > 1e-5  # at the start the margin is 0, and its rounding should not count as a preference
+        per_pair = {"accuracy": is_right, "margin": margin, "reward_chosen": chosen, "reward_rejected": rejected}
         metrics: Metrics = {name: (values.detach().sum(), pairs) for name, values in per_pair.items()}
         return -F.logsigmoid(margin).sum(), metrics
 

@@ -199,14 +199,16 @@ def describe_plan(plan: Plan, config: Config, data: Data, engine: Engine, folder
     except UserError as error:
         export = f"not possible: {error}"
     parts = ", ".join(f"{part} {count:,}" for part, count in plan.parameters.items())
+    epochs = f", {plan.steps / steps_in(1, config, data):,.2f} epochs" if data.rows_per_epoch else ""
     lines = {
         "objective": config.objective + (f", from {config.model.init_from}" if config.model.init_from else ""),
         "parameters": f"{sum(plan.parameters.values()):,} ({parts})",
-        "budget": f"{plan.steps:,} steps, {plan.tokens:,} tokens",
+        "budget": f"{plan.steps:,} steps, {plan.tokens:,} tokens{epochs}",
         "batch": f"{config.train.batch_size} rows of up to {config.data.seq_len} tokens; "
         f"on each process, {passes} x micro-batch of {micro}",
         "engine": f"{engine.name} on {hardware.device_name(engine.device)}; processes {engine.world}, "
-        f"threads {torch.get_num_threads()}, precision {engine.precision}, compile {'on' if plan.compile else 'off'}",
+        f"threads {torch.get_num_threads()}, precision {engine.precision}, compile {'on' if plan.compile else 'off'}"
+        + ("" if config.train.fast_paths else ", fast paths off"),
         "memory": f"about {plan.memory.total / 2**30:.1f} GB a process, of {available / 2**30:.0f} GB",
         "export": export,
         "output": folder,

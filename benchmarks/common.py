@@ -27,8 +27,23 @@ torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(hardware.
 
 def parser(description: str | None, repeats: int = 3) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    result.add_argument("--repeats", type=int, default=repeats)
+    result.add_argument("--repeats", type=int, default=repeats, help="runs of each side (default: %(default)s)")
     return result
+
+
+def add_parts(flags: argparse.ArgumentParser, parts: list[str]) -> None:
+    def part(name: str) -> str:
+        if name not in parts:
+            raise argparse.ArgumentTypeError(f"no part is named {name}: choose from {', '.join(parts)}")
+        return name
+
+    flags.add_argument("parts", nargs="*", type=part, default=parts, help=f"any of {', '.join(parts)} (default: all)")
+
+
+def existing_file(name: str) -> Path:
+    if not Path(name).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {name}")
+    return Path(name).resolve()
 
 
 def python(*arguments: Any) -> Result:

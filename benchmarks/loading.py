@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from batches import Splitter
-from benchmarks.common import ROOT, Result, alternate, parser, python, ratio, show
+from benchmarks.common import ROOT, Result, add_parts, alternate, existing_file, parser, python, ratio, show
 from config import Source
 from config_io import load_config
 from console import silence
@@ -133,12 +133,15 @@ def waiting(folder: Path) -> None:
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (tokenizing, memory, start, waiting)}
     flags = parser(__doc__)
-    flags.add_argument("file", type=lambda name: Path(name).resolve(), help="JSON Lines with a text field")
-    flags.add_argument("parts", nargs="*", default=list(parts))
+    flags.add_argument("file", type=existing_file, help="JSON Lines with a text field")
+    add_parts(flags, list(parts))
     flags.add_argument("--megabytes", type=float, default=1000, help="of the corpus for `memory`")
     flags.add_argument("--tokenizer", default="openai-community/gpt2", help="for `memory`")
     ARGS = flags.parse_args()
-    TEXTS = [json.loads(line)["text"] for line in ARGS.file.read_bytes().splitlines()]
+    try:
+        TEXTS = [json.loads(line)["text"] for line in ARGS.file.read_bytes().splitlines() if line.strip()]
+    except (ValueError, KeyError, TypeError):
+        flags.error(f'{ARGS.file} must have an object like {{"text": "..."}} on each line')
     for part in ARGS.parts:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["FLATLM_CACHE"] = scratch

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import hardware
-from benchmarks.common import DEVICE, Result, alternate, now, parser, python, ratio, show, train_py
+from benchmarks.common import DEVICE, Result, alternate, existing_file, now, parser, python, ratio, show, train_py
 
 NAME, STEPS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 3, 24
 BATCH = {"sft": 8, "dpo": 4, "online_grpo": 2}  # eight sequences each
@@ -84,9 +84,7 @@ def in_own_process(objective: str, file: Path, _: int) -> Result:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument(
-        "file", type=lambda name: Path(name).resolve(), help="rows of instruction, input, chosen, rejected"
-    )
+    flags.add_argument("file", type=existing_file, help="rows of instruction, input, chosen, rejected")
     flags.add_argument("--only", nargs="+", choices=list(BATCH), default=list(BATCH))
     flags.add_argument("--trl", choices=list(BATCH), help="run just TRL's side, once")
     args = flags.parse_args()

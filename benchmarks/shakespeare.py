@@ -1,6 +1,6 @@
 """Tiny Shakespeare by characters, from launch to exit, beside the peer on nanoGPT's CPU recipe. A repeat is a seed.
 
-python -m benchmarks.shakespeare tinyshakespeare.txt
+python -m benchmarks.shakespeare input.txt
 """
 
 from functools import partial
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.common import Result, alternate, parser, python, ratio, show, train_py
+from benchmarks.common import Result, alternate, existing_file, parser, python, ratio, show, train_py
 
 TARGET = 1.88
 
@@ -40,11 +40,11 @@ def peer(compiled: int, seed: int) -> Result:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("text", type=lambda name: Path(name).resolve())
+    flags.add_argument("text", type=existing_file, help="a copy of the text that configs/shakespeare.yaml fetches")
     flags.add_argument("--compile", type=int, choices=[0, 1], help="only the eager peer, or only the compiled one")
     flags.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of every side")
     flags.add_argument("--best", action="store_true", help="run shakespeare-best.yaml too")
-    flags.add_argument("--plot", type=Path)
+    flags.add_argument("--plot", type=Path, help="where to draw loss against time")
     ARGS = flags.parse_args()
     peers = {name: partial(peer, n) for n, name in enumerate(["peer", "peer, compiled"]) if ARGS.compile in (None, n)}
     sides = {"flatlm": partial(ours, "shakespeare"), **peers}

@@ -9,10 +9,9 @@ import torch
 
 import hardware
 import ops
-from benchmarks.common import DEVICE, Result, alternate, now, parser, python, ratio, show, spread, train_py
+from benchmarks.common import DEVICE, Result, add_parts, alternate, now, parser, python, ratio, show, spread, train_py
 from engine import DTYPES
 
-PARTS = ["peer", "dropout", "processes"]
 SETTINGS = [
     "data.path=builtin:python",
     "data.val_fraction=0",
@@ -85,12 +84,10 @@ def second_process() -> None:
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("parts", nargs="*", default=PARTS)
+    add_parts(flags, ["peer", "dropout", "processes"])
     flags.add_argument("--steps", type=int, default=3 if DEVICE.type == "cpu" else 50, help="the first is not timed")
     flags.add_argument("--peak-tflops", type=float, help="the GPU's rated peak, for model FLOPs utilisation")
     ARGS = flags.parse_args()
-    if unknown := set(ARGS.parts) - set(PARTS):
-        flags.error(f"no part is named {', '.join(unknown)}: choose from {', '.join(PARTS)}")
     for name in ["fp32"] + ["bf16"] * hardware.has_bf16(DEVICE):
         if "peer" in ARGS.parts:
             beside_peer(name)

@@ -126,7 +126,7 @@ def test_one_ranks_nan_is_skipped_by_all_and_its_death_loses_nothing(engine, mon
         ("ddp", "optim.name=muon objective=sft train.batch_size=1"),
         ("ddp", "optim.name=nora_nadamw objective=online_dpo"),
         ("fsdp2", "optim.name=muon objective=online_grpo rollout.interval=2 rollout.chunk_size=3"),
-        ("fsdp2", "optim.name=nora_nadamw objective=dpo lora.rank=2"),
+        ("fsdp2", "optim.name=nora_nadamw objective=dpo lora.rank=8"),  # on a row of 2, Nora is a sign function
         ("zero3", "optim.name=nadamw objective=grpo"),
     ],
 )

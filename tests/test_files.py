@@ -134,7 +134,7 @@ def test_token_files_give_their_ids():
         ("a.csv", b"id,body\n1,a\n", "id,body"),
         ("a.txt", b"", "nothing to train on"),
         ("a.txt", bytes(range(256)) * 4, "not a text file"),
-        ("a.txt.gz", gzip.compress(b"some text " * 99)[:-9], "cannot read a.txt.gz"),
+        ("a.txt.gz", gzip.compress(b"some text " * 99, mtime=0)[:-9], "cannot read a.txt.gz"),
         ("a.parquet", b"PAR1 and no more", "cannot read a.parquet"),
     ],
     ids=lambda value: str(value)[:16],

@@ -163,9 +163,13 @@ def test_fp16_overflow_lowers_the_scale_and_is_no_divergence(monkeypatch, capsys
     assert 2 < summary["skipped_steps"] < 25 and "fp16 overflowed" in capsys.readouterr().out
 
 
-def test_the_profiler_writes_a_trace_and_a_table():
-    train(small("train.profile=true"), "a")
-    assert "aten::" in Path("runs/a/profile.txt").read_text() and json.loads(Path("runs/a/profile.json").read_bytes())
+@pytest.mark.parametrize("steps, first, last", [(6, 3, 5), (3, 3, 3), (2, 2, 2)])
+def test_the_profiler_covers_training_steps_alone_however_short_the_run(steps, first, last):
+    train(small("train.profile=true", f"train.max_steps={steps}"), "a")
+    table = Path("runs/a/profile.txt").read_text()
+    assert table.startswith(f"Steps {first} to {last}\n") and "aten::" in table
+    names = [event["name"] for event in json.loads(Path("runs/a/profile.json").read_bytes())["traceEvents"]]
+    assert names.count("aten::embedding") == names.count("aten::embedding_backward") == last - first + 1
 
 
 @pytest.mark.slow

@@ -285,7 +285,7 @@ def _softmax_in_tiles(x: Tensor, head: Tensor, targets: Tensor, entropy: bool) -
     That leaves no pass in which to find the largest logit, so the target's is subtracted instead. The total is then
     at least 1. It could overflow for a hopelessly unlikely target, so from a loss of 40 `_softmax` takes over.
     """
-    in_bits = (x.float() / math.log(2)).type_as(head)  # exp2 is twice as fast as exp
+    in_bits = (x.float() / math.log(2)).type_as(head)  # exp2 is faster than exp
     shift = -(in_bits * head[targets]).sum(1)
     odds, total, moment = head.new_empty(len(head), len(x)), torch.zeros(len(x)), torch.zeros(len(x))
     for start in range(0, len(head), _TILE):
@@ -339,7 +339,8 @@ def _chunked_head(
     d_head = torch.zeros(head.shape if train_head else 0, device=device)
     with torch.autocast(device.type, enabled=False):
         head = head.to(dtype)
-        onednn = _ONEDNN and _is_large_fp32(head, head)  # it copies a transposed first factor, so that is the head
+        # oneDNN copies a first factor that is transposed. The head is the smaller one, and tall chunks repay that.
+        onednn = _ONEDNN and _is_large_fp32(hidden, head) and height >= head.shape[1]
         for rows in (slice(start, start + height) for start in range(0, count, height)):
             odds, total, picked[rows], entropies[rows] = softmax(hidden[rows], head, targets[rows], entropy)
             if weights is not None:

@@ -120,7 +120,7 @@ class TrainConfig:
     micro_batch_size: int | Literal["auto"] = key("auto", "Rows in one forward pass of one process", least=1)
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = key("auto", "AMD GPUs are `cuda` too")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "auto is bf16 where the hardware has it")
-    compile: bool | Literal["auto"] = key("auto", "torch.compile; auto is on when the run is long enough to repay it")
+    compile: bool | Literal["auto"] = key("auto", "torch.compile; auto is on for a GPU run long enough to repay it")
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = key(
         "default", "torch.compile's mode"
     )

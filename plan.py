@@ -158,10 +158,13 @@ class Plan(NamedTuple):
 
 
 def choose_compile(config: Config, device: torch.device, flops: float) -> bool:
-    """`flops` is one process's work in the whole run. Chats vary in length, so `auto` leaves them eager."""
+    """`flops` is one process's work in the whole run.
+
+    `auto` leaves chats eager, because their lengths vary, and CPUs, where ops.py is as fast without a compiler.
+    """
     can = hardware.has_compiler(device)
     if config.train.compile == "auto":
-        return can and config.objective == "pretrain" and flops > (2e14 if device.type == "cpu" else 1e17)
+        return can and config.objective == "pretrain" and device.type != "cpu" and flops > 1e17
     if config.train.compile and not can:
         raise UserError("train.compile needs a C++ compiler, and Triton for a GPU. Install them, or turn it off")
     return config.train.compile

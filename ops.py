@@ -266,20 +266,21 @@ def _entropy(logp: Tensor, wanted: bool) -> Tensor | float:
 
 
 class _Softmax(NamedTuple):
-    odds: Tensor  # (rows, vocab): each row's probabilities, times its total
+    odds: Tensor  # (rows, vocab): each row's probabilities, times its total. Only gradients need them
     total: Tensor  # (rows,), like the next two
     picked: Tensor  # the target's log-probability
     entropy: Tensor | float
 
 
-def _softmax(x: Tensor, head: Tensor, targets: Tensor, entropy: bool) -> _Softmax:
+def _softmax(x: Tensor, head: Tensor, targets: Tensor, entropy: bool, with_odds: bool) -> _Softmax:
     logits = x.type_as(head) @ head.T
     logp = logits.log_softmax(-1, dtype=torch.float32)
     picked = logp.gather(1, targets[:, None])[:, 0]
-    return _Softmax(torch.exp(logp, out=logits), torch.ones_like(picked), picked, _entropy(logp, entropy))
+    odds = torch.exp(logp, out=logits) if with_odds else logits[:0]
+    return _Softmax(odds, torch.ones_like(picked), picked, _entropy(logp, entropy))
 
 
-def _softmax_in_tiles(x: Tensor, head: Tensor, targets: Tensor, entropy: bool) -> _Softmax:
+def _softmax_in_tiles(x: Tensor, head: Tensor, targets: Tensor, entropy: bool, with_odds: bool) -> _Softmax:
     """For a CPU: each tile of logits is exponentiated and summed while it is still in the cache.
 
     That leaves no pass in which to find the largest logit, so the target's is subtracted instead. The total is then
@@ -299,7 +300,7 @@ def _softmax_in_tiles(x: Tensor, head: Tensor, targets: Tensor, entropy: bool) -
         entropies = log_total - math.log(2) * moment / total if entropy else 0.0
         return _Softmax(odds.T, total, log_odds - log_total, entropies)
     del odds, tile
-    return _softmax(x, head, targets, entropy)
+    return _softmax(x, head, targets, entropy, with_odds)
 
 
 def _add_product(total: Tensor, odds: Tensor, x: Tensor) -> None:
@@ -342,7 +343,9 @@ def _chunked_head(
         # oneDNN copies a first factor that is transposed. The head is the smaller one, and tall chunks repay that.
         onednn = _ONEDNN and _is_large_fp32(hidden, head) and height >= head.shape[1]
         for rows in (slice(start, start + height) for start in range(0, count, height)):
-            odds, total, picked[rows], entropies[rows] = softmax(hidden[rows], head, targets[rows], entropy)
+            odds, total, picked[rows], entropies[rows] = softmax(
+                hidden[rows], head, targets[rows], entropy, with_odds=weights is not None
+            )
             if weights is not None:
                 # The logits' gradient is p, or p - 1 at the target: expm1 keeps that precise when p is near 1.
                 odds.scatter_(1, targets[rows, None], (picked[rows].expm1() * total).to(dtype)[:, None])

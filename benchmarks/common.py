@@ -21,6 +21,7 @@ from tracking import read_metrics
 ROOT = Path(__file__).parent.parent
 DEVICE = hardware.default_device()
 Result = dict[str, Any]
+QUIET = ["log.sample_interval=0", "log.plot=false"]
 # Every side gets the cores that train.py would take. torch's own default ignores a container's quota.
 torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(hardware.cores()))))
 

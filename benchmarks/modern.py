@@ -7,10 +7,9 @@ import functools
 import json
 from pathlib import Path
 
-from benchmarks.common import Result, alternate, existing_file, parser, ratio, show, train_py
+from benchmarks.common import QUIET, Result, alternate, existing_file, parser, ratio, show, train_py
 
 SHARED = ["data.val_fraction=0.05", "train.batch_size=2", "eval.interval=0", "eval.max_batches=12"]
-QUIET = ["log.sample_interval=0", "log.plot=false"]
 # The steps that two CPU cores take in ten minutes and in under five. docs/benchmarks.md has the search for the rest.
 TUNED = {
     "25m": ["train.max_steps=240", "optim.lr=4e-3", "schedule.warmup_ratio=0.9"],

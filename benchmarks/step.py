@@ -9,15 +9,27 @@ import torch
 
 import hardware
 import ops
-from benchmarks.common import DEVICE, Result, add_parts, alternate, now, parser, python, ratio, show, spread, train_py
+from benchmarks.common import (
+    DEVICE,
+    QUIET,
+    Result,
+    add_parts,
+    alternate,
+    now,
+    parser,
+    python,
+    ratio,
+    show,
+    spread,
+    train_py,
+)
 from engine import DTYPES
 
 SETTINGS = [
     "data.path=builtin:python",
     "data.val_fraction=0",
     "train.batch_size=8",
-    "log.sample_interval=0",
-    "log.plot=false",
+    *QUIET,
 ]
 TWO_PROCESSES = ("-m", "accelerate.commands.launch", "--config_file", "accelerate_configs/cpu_ddp.yaml")
 

@@ -84,10 +84,12 @@ def test_the_head_over_several_chunks_never_makes_whole_logits(weighted, as_on_a
     monkeypatch.setattr(torch.Tensor, "is_cpu", not as_on_a_gpu)
     hidden, head = torch.randn(1, 700, 256, requires_grad=True), (torch.randn(2501, 256) / 8).requires_grad_()
     targets = torch.randint(2501, (1, 700)).masked_fill(torch.arange(700) % 9 == 0, ops.IGNORE)
-    with LargestTensor() as largest:
+    kept = []
+    keeping = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t)
+    with LargestTensor() as largest, keeping:
         loss = ops.log_probs(hidden, head, targets, torch.ones(1, 700) if weighted else None, 0.0, False)[0].sum()
         gradients = torch.autograd.grad(loss, [hidden, head])
-    assert largest.size == 256 * 2501
+    assert largest.size == 256 * 2501 and max(kept) <= head.numel()
     expected = -F.cross_entropy(F.linear(hidden, head)[0], targets[0], reduction="sum")
     close(loss, expected)
     for found, wanted in zip(gradients, torch.autograd.grad(expected, [hidden, head]), strict=True):

@@ -12,7 +12,7 @@ from torch import Tensor
 from checkpoint import lazy_tensors
 from config import ModelConfig
 from console import UserError
-from hub import find_file, read_json
+from hub import doubt, find_file, read_json
 from positions import rotary_frequencies, sinusoids
 
 Readers = dict[str, Callable[[], Tensor]]
@@ -120,9 +120,12 @@ def weight_files(name: str) -> list[Path]:
     if single := find_file(name, "model.safetensors"):
         return [single]
     shards = sorted(set(read_json(name, "model.safetensors.index.json").get("weight_map", {}).values()))
-    files = [path for shard in shards if (path := find_file(name, shard))]
-    if not shards or len(files) < len(shards):
-        raise UserError(f"{name} lacks safetensors weights. Pickles are never opened: convert it with Transformers")
+    files = []
+    for shard in shards or ["model.safetensors"]:
+        if not (path := find_file(name, shard)):
+            advice = "Only safetensors weights are opened, never pickles: fetch it, or convert it with Transformers"
+            raise UserError(doubt(name, shard) or f"{name} lacks {shard}. {advice}")
+        files.append(path)
     return files
 
 

@@ -13,7 +13,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from console import UserError, first_line, write_text
-from hub import find_file, read_json
+from hub import doubt, find_file, read_json
 
 END = "<|endoftext|>"
 
@@ -27,6 +27,7 @@ class Tokenizer:
         self.eos: int | None = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
         self.stop_ids = set() if self.eos is None else {self.eos}
         self.chat_template: str | None = None
+        self.template_doubt: str | None = None  # why a template may exist though none was found
         self.chats = False  # whether the model that goes with it was taught that template
         self.special_ids = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
 
@@ -131,6 +132,8 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
     template_file = find_file(name, "chat_template.jinja")
     tokenizer.chat_template = template_file.read_text(encoding="utf-8") if template_file else template
+    if not tokenizer.chat_template:
+        tokenizer.template_doubt = doubt(name, "chat_template.jinja")
     tokenizer.chats = ours.get("chats", bool(tokenizer.chat_template))
     stops = ours.get("stop_ids") or read_json(name, "generation_config.json").get("eos_token_id")
     tokenizer.stop_ids |= {stops} if isinstance(stops, int) else set(stops or [])

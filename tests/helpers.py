@@ -1,14 +1,17 @@
 import contextlib
+import hashlib
 import http.server
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import threading
 import time
+import urllib.parse
 from pathlib import Path
 
 import pytest
@@ -23,6 +26,7 @@ from plan import resolve
 from tracking import read_metrics
 
 ROOT = Path(__file__).parent.parent
+COMMIT = "c0ffee" * 6 + "c0de"  # of every repository on the stand-in hub
 WORDS = [
     "the",
     "cat",
@@ -150,36 +154,101 @@ def edited_copy(folder, file=None, old=None, new=None):
     return folder
 
 
+class FileHandler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        fault = self.server.faults.pop(0) if self.command == "GET" and self.server.faults else None
+        if isinstance(fault, int):
+            return self.send_error(fault)
+        self.send_file(Path(self.server.folder, self.path.lstrip("/")), drop=fault == "drop")
+
+    do_HEAD = do_GET
+
+    def send_file(self, path, drop=False, headers=None):
+        if not path.is_file():
+            return self.send_error(404)
+        size = path.stat().st_size
+        asked = self.headers.get("Range")
+        first, last = asked.removeprefix("bytes=").split("-") if asked else (0, "")
+        start = int(first)
+        stop = min(int(last) + 1, size) if last else size
+        self.send_response(206 if asked else 200)
+        self.send_header("Content-Length", str(stop - start))
+        self.send_header("Accept-Ranges", "bytes")
+        if asked:
+            self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        count = (stop - start) // 2 if drop else stop - start
+        if self.command == "GET" and count:
+            with path.open("rb") as file, contextlib.suppress(ConnectionError):
+                self.server.sent.append(self.connection.sendfile(file, start, count))
+
+    def log_message(self, *args):
+        return None
+
+
+class HubHandler(FileHandler):
+    """The hub as a mirror plays it: an absent file is a plain 404. A repository is the folder OWNER/NAME."""
+
+    def do_GET(self):
+        path = urllib.parse.unquote(urllib.parse.urlparse(self.path).path)
+        self.server.requests.append(path)
+        for pattern, fault in self.server.outages.items():
+            if re.search(pattern, path):
+                return None if fault == "drop" else self.send_error(fault)
+        if found := re.fullmatch(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/\w+/(.+)", path):
+            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(found[2].encode()).hexdigest()}
+            return self.send_file(Path(self.server.folder, found[1], found[2]), headers=headers)
+        found = re.match(r"/api/\w+/([^/]+/[^/]+)/?(tree|paths-info)?", path)
+        if not found or not (repository := Path(self.server.folder, found[1])).is_dir():
+            return self.send_error(404)
+        files = [
+            {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": COMMIT}
+            for file in sorted(repository.iterdir())
+        ]
+        if found[2] == "tree" and not re.search(r"/tree/\w+$", path):  # there are no subfolders
+            self.send_response(404)
+            self.send_header("X-Error-Code", "EntryNotFound")
+            return self.end_headers()
+        if found[2] == "paths-info":
+            asked = self.rfile.read(int(self.headers["Content-Length"])).decode()
+            files = [file for file in files if file["path"] in asked]
+        body = json.dumps(files if found[2] else {"id": found[1], "sha": COMMIT}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_HEAD = do_POST = do_GET
+
+
+def hub_settings(server):
+    """The environment of a process that takes `server` for the hub, with a cache in the current folder."""
+    home = Path("hf").resolve()
+    return {
+        "HF_ENDPOINT": server.url,
+        "HF_HOME": str(home),
+        "HF_HUB_CACHE": str(home / "hub"),
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+
+
 @contextlib.contextmanager
-def file_server(folder):
-    """Serves a folder on loopback. Each entry of `server.faults` spoils one GET: a status, or "drop"."""
+def file_server(folder, handler=FileHandler):
+    """Serves a folder on loopback. `server.sent` has the size of each answer.
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            path = Path(folder, self.path.lstrip("/"))
-            fault = server.faults.pop(0) if self.command == "GET" and server.faults else None
-            if not path.is_file() or isinstance(fault, int):
-                return self.send_error(fault if isinstance(fault, int) else 404)
-            content, asked = path.read_bytes(), self.headers.get("Range")
-            first, last = asked.removeprefix("bytes=").split("-") if asked else (0, "")
-            body = content[int(first) : int(last) + 1 if last else None]
-            self.send_response(206 if asked else 200)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("Accept-Ranges", "bytes")
-            if asked:
-                self.send_header("Content-Range", f"bytes {first}-{int(first) + len(body) - 1}/{len(content)}")
-            self.end_headers()
-            if self.command == "GET":
-                with contextlib.suppress(ConnectionError):
-                    self.wfile.write(body[: len(body) // 2] if fault == "drop" else body)
-
-        do_GET = do_HEAD
-
-        def log_message(self, *args):
-            return None
-
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.faults, server.url = [], f"http://127.0.0.1:{server.server_port}"
+    A fault is a status, or "drop". Each entry of `server.faults` spoils one GET of a FileHandler.
+    `server.outages` maps a pattern of paths to the fault with which a HubHandler answers them.
+    """
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    server.folder = folder
+    server.url = f"http://127.0.0.1:{server.server_port}"
+    server.faults = []
+    server.outages = {}
+    server.sent = []
+    server.requests = []
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         yield server

@@ -12,6 +12,7 @@ from config import Config, Source
 from console import UserError
 from documents import Encoder, Piece, token_file_pieces
 from readers import suffix
+from shards import Shards
 from tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_tokenizer
 
 BPE_CHARACTERS = 100_000_000  # read from each source to learn the merges
@@ -22,7 +23,7 @@ def source_texts(source: Source, config: Config) -> Iterator[tuple[str, bool]]:
     encoder = Encoder(source, config)
     rows = sources.read_rows(source, encoder.wanted, sources.cache_folder(config.data))
     if source.streaming:
-        rows = itertools.islice(sources.numbered(sources.load_dataset(source), str(source.name)), 20_000)
+        rows = itertools.islice(sources.numbered(Shards(source), str(source.name)), 20_000)
     if any(suffix(Path(path)) in sources.TOKEN_FILES for path in sources.paths(source)):
         raise UserError(f"{source.path} holds ids, not text. Set data.tokenizer to the one that made it")
     if encoder.form == "text":

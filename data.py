@@ -231,6 +231,8 @@ class Loader:
     def close(self) -> None:
         self.stop_retrying()
         self.worker.shutdown(cancel_futures=True)
+        for stream in self.data.streams:
+            stream.wait()
 
 
 if __name__ == "__main__":

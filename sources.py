@@ -176,8 +176,7 @@ def download(url: str, cache: Path, tries: int = 4) -> Path:
     return path
 
 
-def load_dataset(source: Source) -> Any:
-    """The source as `datasets` opens it: a hub dataset, or files to stream."""
+def import_datasets(source: Source) -> Any:
     try:
         import datasets
     except ImportError:
@@ -186,18 +185,33 @@ def load_dataset(source: Source) -> Any:
     datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1
     for wait in (name for name in dir(datasets.config) if name.endswith("RETRY_INTERVAL")):
         setattr(datasets.config, wait, 0)
-    first, split = paths(source)[0], source.split or "train"
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request to Hugging Face, even to read a local file
+    return datasets
+
+
+def dataset_builder(source: Source) -> tuple[Any, str]:
+    """What `datasets` knows of a source to stream, and the split to ask it for."""
+    datasets = import_datasets(source)
+    first = paths(source)[0]
     if place(first) == "hub":
-        return datasets.load_dataset(
-            first, source.subset, split=split, revision=source.revision, streaming=source.streaming
-        )
+        return datasets.load_dataset_builder(first, source.subset, revision=source.revision), source.split or "train"
     files = [name for name in paths(source) if is_url(name)] + [glob.escape(str(f)) for f in local_files(source)]
     kind = suffix(Path(urllib.parse.urlparse(files[0]).path)) if files else ""
     builders = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
     if kind not in builders:
         raise UserError(f"{first} cannot be streamed, only {', '.join(builders)} files: set `streaming: false`")
     as_text = {"keep_default_na": False} if kind == ".csv" else {}
-    return datasets.load_dataset(builders[kind], data_files=files, split="train", streaming=True, **as_text)
+    return datasets.load_dataset_builder(builders[kind], data_files=files, **as_text), "train"
+
+
+def load_dataset(source: Source) -> Any:
+    """The source as `datasets` opens it: a hub dataset, or files to stream."""
+    first = paths(source)[0]
+    if place(first) == "hub" and not source.streaming:
+        split = source.split or "train"
+        return import_datasets(source).load_dataset(first, source.subset, split=split, revision=source.revision)
+    builder, split = dataset_builder(source)
+    return builder.as_streaming_dataset(split)
 
 
 def numbered(rows: Iterable[dict[str, Any]], where: str, start: int = 0) -> Iterator[Row]:

@@ -2,6 +2,8 @@
 
 A block is named by its place: epoch, shard and first row. So a broken connection, a resume and a cached block all
 give the same rows. `datasets`' own shuffle buffer would not: its contents are lost on resume.
+
+While one block is trained on, a thread prepares the next.
 """
 
 import contextlib
@@ -11,6 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +24,7 @@ from console import RunError, UnreachableError, UserError, first_line, warn
 from documents import Encoder, Piece
 from layouts import shuffled
 from readers import Row
+from shards import Shards
 from tokenizer import Tokenizer
 
 QUICK_RETRIES = 4
@@ -43,8 +47,10 @@ class Stream:
         self.keep_blocks = False
         self.excluded: set[int] = set()  # keys of the documents that are held out
         self.stop_retrying = threading.Event()
-        self.dataset: Any = None
+        self.dataset: Shards | None = None
         self.cursor: tuple[Place, Iterator[dict[str, Any]]] | None = None
+        self.worker = futures.ThreadPoolExecutor(1)
+        self.ahead: dict[Place, futures.Future[tuple[cache.Corpus, Place]]] = {}  # one block at most
         encoder = Encoder(source, config)
         name = sources.digest(
             cache.VERSION,
@@ -62,23 +68,40 @@ class Stream:
 
     def block(self, place: Place) -> tuple[cache.Corpus, Place]:
         """The block that starts at `place`, and where the next one starts."""
+        corpus, following = self.take_ahead(place) or self.prepare(place)
+        if not self.stop_retrying.is_set():
+            # One quiet try: the run may end before it needs this block. If it does need it, `prepare` tries again.
+            self.ahead[following] = self.worker.submit(self.prepare, following, retry=False)
+        return corpus, following
+
+    def take_ahead(self, place: Place) -> tuple[cache.Corpus, Place] | None:
+        self.wait()
+        ahead = self.ahead.get(place)
+        self.ahead.clear()
+        return ahead.result() if ahead and not ahead.exception() else None
+
+    def wait(self) -> None:
+        """Until the thread is idle. It shares the cursor, so nothing else may read meanwhile."""
+        futures.wait(self.ahead.values())
+
+    def prepare(self, place: Place, retry: bool = True) -> tuple[cache.Corpus, Place]:
         folder = self.folder / "-".join(map(str, place))
         with contextlib.ExitStack() as cleanup:
             if self.keep_blocks or folder.exists():
-                cache.entry(folder, lambda aside: self.write_block(aside, place))
+                cache.entry(folder, lambda aside: self.write_block(aside, place, retry))
             else:  # its files are unlinked at once, and live on while they are mapped
                 folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-                self.write_block(folder, place)
+                self.write_block(folder, place, retry)
             return cache.open_corpus(folder), Place(*json.loads((folder / "next.json").read_bytes()))
 
-    def write_block(self, folder: Path, place: Place) -> None:
-        rows, following = self.fetch(place)
+    def write_block(self, folder: Path, place: Place, retry: bool = True) -> None:
+        rows, following = self.fetch(place, retry)
         encoder = Encoder(self.source, self.config)
         pieces = without(encoder.pieces(rows, self.tokenizer), self.excluded)
         cache.write_corpus(folder, pieces, self.tokenizer.size, encoder.counts, None)
         (folder / "next.json").write_text(json.dumps(following), encoding="utf-8")
 
-    def fetch(self, place: Place) -> tuple[list[Row], Place]:
+    def fetch(self, place: Place, retry: bool = True) -> tuple[list[Row], Place]:
         rows: list[Row] = []
         failures, since = 0, time.monotonic()  # both count from the last row that arrived
         while True:
@@ -88,7 +111,8 @@ class Stream:
             except UserError:
                 raise
             except Exception as error:  # a broken connection surfaces as whatever the parser made of it
-                self.cursor = None
+                if not retry:
+                    raise
                 failures, since = (1, time.monotonic()) if len(rows) > had or not failures else (failures + 1, since)
                 self.wait_or_give_up(error, failures, since, f"shard {place.shard}, after row {place.row + len(rows)}")
 
@@ -107,16 +131,18 @@ class Stream:
     def read_into(self, rows: list[Row], place: Place) -> Place:
         epoch, shard, start = place
         if self.dataset is None:
-            self.dataset = sources.load_dataset(self.source)
-        shards, size = self.dataset.num_shards, self.config.data.block_rows
+            self.dataset = Shards(self.source)
+        shards, size = len(self.dataset), self.config.data.block_rows
         index, reached = shuffled(shard, shards, self.config.seed, epoch), start + len(rows)
         if not self.cursor or self.cursor[0] != (epoch, shard, reached):
-            self.cursor = place, itertools.islice(self.dataset.shard(shards, index), reached, None)
-        fresh = itertools.islice(self.cursor[1], size - len(rows))
+            self.cursor = place, self.dataset.rows(index, reached)
+        remaining = self.cursor[1]
+        self.cursor = None  # it would name the wrong row if this block were cut short
+        fresh = itertools.islice(remaining, size - len(rows))
         for row in sources.numbered(fresh, f"{self.source.name}, shard {index}", reached):
             rows.append(row)  # one by one, so that a failure keeps those that arrived
         if len(rows) == size:
-            self.cursor = Place(epoch, shard, start + size), self.cursor[1]
+            self.cursor = Place(epoch, shard, start + size), remaining
             return self.cursor[0]
         return Place(epoch, shard + 1) if shard + 1 < shards else Place(epoch + 1)
 

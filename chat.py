@@ -2,14 +2,20 @@
 
 A turn is what the template adds when that turn is appended to the prompt that would have asked for it. So training
 sees each answer after exactly the tokens that generation will put before it.
+
+There are two stages, so that many chats can be tokenized at once between them: `write_turns` makes text, and
+`join_turns` makes sequences.
 """
 
+import contextlib
+import itertools
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from config import DataConfig
 from console import UserError, first_line
+from parts import Parts
 from textfiles import open_text
 from tokenizer import Tokenizer
 
@@ -20,11 +26,19 @@ DEFAULT_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
 ARGUMENTS = "{# template_args #}"
+FEW_TURNS = 8  # up to here, rendering every turn's whole prompt is as quick as avoiding it
 
 
 class Sequence(NamedTuple):
     ids: list[int]
     trained: list[bool]
+
+
+class Turn(NamedTuple):
+    prompt: str
+    answer: str
+    is_chat: bool = True
+    passed: str = ""  # the start of the previous turn's `prompt`, if this one shares it and leaves it out
 
 
 def set_template(tokenizer: Tokenizer, data: DataConfig) -> None:
@@ -34,6 +48,8 @@ def set_template(tokenizer: Tokenizer, data: DataConfig) -> None:
             "this model's character vocabulary has no end token, so it cannot learn to stop. "
             "Pretrain on several documents, or with data.tokenizer=byte"
         )
+    if tokenizer.template_doubt and not data.chat_template:
+        raise UserError(tokenizer.template_doubt)
     template = tokenizer.chat_template or ("{{ bos_token }}" if tokenizer.bos else "") + DEFAULT_TEMPLATE
     if data.chat_template:
         with open_text(Path(data.chat_template)) as file:
@@ -64,14 +80,25 @@ def is_prefix(start: list[int], ids: list[int]) -> bool:
     return ids[: len(start)] == start
 
 
+def write_prompt(tokenizer: Tokenizer, prompt: str | Messages) -> Turn:
+    if isinstance(prompt, str):
+        return Turn(prompt, "", is_chat=False)
+    return Turn(render(tokenizer, prompt, prompt=True), "")
+
+
+def prompt_ids(parts: Parts, turn: Turn) -> list[int]:
+    ids = parts.encode(turn.prompt)
+    if turn.is_chat:  # its template writes the begin token
+        return ids
+    bos = parts.tokenizer.bos
+    return (ids if is_prefix(bos, ids) else bos + ids) or parts.tokenizer.start()
+
+
 def encode_prompt(tokenizer: Tokenizer, prompt: str | Messages) -> list[int]:
-    if not isinstance(prompt, str):
-        return tokenizer.encode(render(tokenizer, prompt, prompt=True))
-    ids = tokenizer.encode(prompt)
-    return (ids if is_prefix(tokenizer.bos, ids) else tokenizer.bos + ids) or tokenizer.start()
+    return prompt_ids(Parts(tokenizer), write_prompt(tokenizer, prompt))
 
 
-def continuation(tokenizer: Tokenizer, before: str, text: str) -> list[int]:
+def continuation(tokenizer: Tokenizer | Parts, before: str, text: str) -> list[int]:
     """The ids of `text` where it follows `before`, without a token that straddles the two."""
     head, whole = tokenizer.encode(before), tokenizer.encode(before + text)
     return whole[len(head) :] if is_prefix(head, whole) else tokenizer.encode(text)
@@ -84,30 +111,75 @@ def terminated(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     return ids[: stops[-1] + 1] if ends_there else [*ids, tokenizer.eos]  # type: ignore[list-item]
 
 
+def write_turn(tokenizer: Tokenizer, history: Messages, message: dict[str, Any]) -> Turn:
+    history = history or [{"role": "system", "content": ""}]  # templates need a first message
+    before = render(tokenizer, history, prompt=True)
+    after = render(tokenizer, [*history, message])
+    start = len(before) if after.startswith(before) else after.rfind(message["content"].strip())
+    if start < 0:
+        raise UserError("the chat template does not write out the assistant's turn. Set data.chat_template")
+    return Turn(before, after[start:])
+
+
+def write_long_chat(tokenizer: Tokenizer, messages: Messages, trained: list[int]) -> list[Turn] | None:
+    """The turns in linear time, or None if this template's prompts are not each the last one with more added.
+
+    Each turn is rendered without the middle of the chat, to see what it adds. The sum must be the real last prompt.
+    """
+    parts = Parts(tokenizer)
+    turns = [write_turn(tokenizer, messages[:index], messages[index]) for index in trained[:2]]
+    opening = messages[: trained[1]]  # not the first turn's, which may lack a user
+    opening_text = turns[1].prompt
+    for previous, index in itertools.pairwise(trained[1:]):
+        short = write_turn(tokenizer, opening + messages[previous:index], messages[index])
+        if not short.prompt.startswith(opening_text):
+            return None
+        *passed, kept = parts.split(turns[-1].prompt)
+        turns.append(Turn(kept + short.prompt.removeprefix(opening_text), short.answer, passed="".join(passed)))
+    summed = Turn("".join(turn.passed for turn in turns) + turns[-1].prompt, turns[-1].answer)
+    return turns if summed == write_turn(tokenizer, messages[: trained[-1]], messages[trained[-1]]) else None
+
+
+def is_trained(message: dict[str, Any], keep_empty: bool) -> bool:
+    return message["role"] == "assistant" and bool(
+        message["content"].strip() or keep_empty or message.get("tool_calls")
+    )
+
+
+def write_turns(tokenizer: Tokenizer, prompt: str | Messages, answer: str | Messages, keep_empty: bool) -> list[Turn]:
+    if isinstance(prompt, str):
+        assert isinstance(answer, str)
+        return [Turn(prompt, answer, is_chat=False)] if answer.strip() or keep_empty else []
+    assert not isinstance(answer, str)
+    messages = prompt + answer
+    trained = [index for index in range(len(prompt), len(messages)) if is_trained(messages[index], keep_empty)]
+    if len(trained) > FEW_TURNS:
+        with contextlib.suppress(UserError):  # a template may refuse a chat without its middle, and accept the whole
+            if turns := write_long_chat(tokenizer, messages, trained):
+                return turns
+    return [write_turn(tokenizer, messages[:index], messages[index]) for index in trained]
+
+
+def join_turns(parts: Parts, turns: list[Turn]) -> list[Sequence]:
+    """A turn goes on in the last sequence if its prompt starts with all of that. Otherwise it starts a new one."""
+    sequences: list[Sequence] = []
+    passed = 0  # how many of the last sequence's ids come before this turn's `prompt`
+    for turn in turns:
+        passed += len(parts.encode(turn.passed)) if turn.passed else 0
+        prompt = prompt_ids(parts, turn)
+        answer = terminated(parts.tokenizer, continuation(parts, turn.prompt, turn.answer))
+        if not sequences or not is_prefix(sequences[-1].ids[passed:], prompt):
+            shared = sequences[-1].ids[:passed] if sequences else []
+            sequences.append(Sequence(shared, [False] * passed))
+        ids, trained = sequences[-1]
+        new = prompt[len(ids) - passed :]
+        ids += new + answer
+        trained += [False] * len(new) + [True] * len(answer)
+    return sequences
+
+
 def encode_answer(
     tokenizer: Tokenizer, prompt: str | Messages, answer: str | Messages, keep_empty: bool
 ) -> list[Sequence]:
     """Plain text stays plain. A chat is one sequence, or one a turn where the template rewrites earlier turns."""
-    if isinstance(prompt, str):
-        assert isinstance(answer, str)
-        if not (answer.strip() or keep_empty):
-            return []
-        context, ids = encode_prompt(tokenizer, prompt), terminated(tokenizer, continuation(tokenizer, prompt, answer))
-        return [Sequence(context + ids, [False] * len(context) + [True] * len(ids))]
-    assert not isinstance(answer, str)
-    messages = prompt + answer
-    sequences: list[Sequence] = []
-    for turn in range(len(prompt), len(messages)):
-        content = messages[turn]["content"].strip()
-        if messages[turn]["role"] != "assistant" or not (content or keep_empty or messages[turn].get("tool_calls")):
-            continue
-        opening = messages[:turn] or [{"role": "system", "content": ""}]  # templates need a first message
-        before, after = render(tokenizer, opening, prompt=True), render(tokenizer, [*opening, messages[turn]])
-        start = len(before) if after.startswith(before) else after.rfind(content)
-        if start < 0:
-            raise UserError("the chat template does not write out the assistant's turn. Set data.chat_template")
-        ids = terminated(tokenizer, continuation(tokenizer, before, after[start:]))
-        context = tokenizer.encode(before)
-        trained = sequences.pop().trained if sequences and is_prefix(sequences[-1].ids, context) else []
-        sequences.append(Sequence(context + ids, trained + [False] * (len(context) - len(trained)) + [True] * len(ids)))
-    return sequences
+    return join_turns(Parts(tokenizer), write_turns(tokenizer, prompt, answer, keep_empty))

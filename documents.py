@@ -1,6 +1,9 @@
 """Rows to tokenized documents: plain text for pretraining, prompts and marked answers for the other objectives."""
 
+import contextlib
+import copy
 import hashlib
+import itertools
 import json
 import re
 from collections import Counter
@@ -14,10 +17,13 @@ import chat
 import forms
 from config import Config, Source
 from console import UserError
+from parts import Parts
 from readers import Row
 from tokenizer import Tokenizer
+from workers import map_on_all_cores
 
 PIECE, BATCH = 2**14, 2**20  # characters in one text given to the tokenizer, and in one parallel call
+CHUNK_ROWS = 64  # chats that one process tokenizes at a time
 TRAINED, NEW_SEQUENCE, NEW_ANSWER = 1, 2, 4  # bits of a token's flags
 FORMS = {
     "pretrain": "text",
@@ -37,6 +43,15 @@ class Piece(NamedTuple):
     key: bytes | None  # a hash of the content. It decides order and split, so names and encodings do not
     flags: np.ndarray | None = None
     note: bytes = b""  # JSON: a group's rewards, or a prompt's other columns
+
+
+class Written(NamedTuple):
+    """A row whose chats are text, waiting to be tokenized."""
+
+    exchange: forms.Exchange
+    row: Row
+    content: bytes
+    answers: list[list[chat.Turn]]
 
 
 class Encoder:
@@ -127,30 +142,55 @@ class Encoder:
                 self.counts["empty rows dropped"] += 1
 
     def exchange_pieces(self, rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Piece]:
-        for exchange, row in self.exchanges(rows):
-            content = utf8(json.dumps(exchange, ensure_ascii=False, sort_keys=True, default=str), row.where)
-            try:
-                keep_empty = self.form != "sft"  # saying nothing can be the worse answer
-                answers = [chat.encode_answer(tokenizer, exchange.prompt, a, keep_empty) for a in exchange.answers]
-                if self.form == "prompt":
-                    prompt = chat.encode_prompt(tokenizer, exchange.prompt)
-                    answers = [[chat.Sequence(prompt, [False] * len(prompt))]]
-            except UserError as error:
-                raise UserError(f"{row.where}: {error}") from None
-            answers = [[self.fit(sequence) for sequence in answer] for answer in answers]
-            if not answers or not all(answers) or (self.form == "dpo" and answers[0] == answers[1]):
-                self.counts["rows with nothing to learn dropped"] += 1
-                continue
-            self.counts["chats"] += not isinstance(exchange.prompt, str)
-            note: dict[str, Any] = {"rewards": exchange.rewards} if exchange.rewards else {}
+        rows = iter(rows)
+        chunks = iter(lambda: list(itertools.islice(rows, CHUNK_ROWS)), [])
+        for pieces, counts in map_on_all_cores(lambda chunk: self.encode_chunk(chunk, tokenizer), chunks):
+            self.counts.update(counts)
+            yield from pieces
+
+    def encode_chunk(self, rows: list[Row], tokenizer: Tokenizer) -> tuple[list[Piece], Counter[str]]:
+        """This may run in another process, so what it counts is returned."""
+        encoder = copy.copy(self)
+        encoder.counts = Counter()
+        chunk = [encoder.write(exchange, row, tokenizer) for exchange, row in encoder.exchanges(rows)]
+        turns = [turn for written in chunk for answer in written.answers for turn in answer]
+        parts = Parts(tokenizer)
+        parts.prepare(text for turn in turns for text in (turn.prompt, turn.prompt + turn.answer))
+        pieces = [piece for written in chunk if (piece := encoder.exchange_piece(written, parts))]
+        return pieces, encoder.counts
+
+    def write(self, exchange: forms.Exchange, row: Row, tokenizer: Tokenizer) -> Written:
+        content = utf8(json.dumps(exchange, ensure_ascii=False, sort_keys=True, default=str), row.where)
+        keep_empty = self.form != "sft"  # saying nothing can be the worse answer
+        with located(row):
             if self.form == "prompt":
-                note = {"row": row.fields | forms.renamed(row.fields, self.source) | {"prompt": exchange.prompt}}
-            # Rows that ask the same thing share the high half of their key, and so fall on one side of the split.
-            asked = exchange.prompt or [m for m in exchange.answers[0] if "role" in m and m["role"] == "user"][:1]
-            key = hashlib.blake2b(json.dumps(asked or content.hex(), sort_keys=True).encode(), digest_size=5).digest()
-            key += hashlib.blake2b(content, digest_size=3).digest()
-            ids, flags = flatten(answers)
-            yield Piece(ids, len(content), key, flags, json.dumps(note, default=str).encode() if note else b"")
+                answers = [[chat.write_prompt(tokenizer, exchange.prompt)]]
+            else:
+                answers = [chat.write_turns(tokenizer, exchange.prompt, a, keep_empty) for a in exchange.answers]
+        return Written(exchange, row, content, answers)
+
+    def exchange_piece(self, written: Written, parts: Parts) -> Piece | None:
+        exchange, row, content, _ = written
+        with located(row):
+            if self.form == "prompt":
+                prompt = chat.prompt_ids(parts, written.answers[0][0])
+                answers = [[chat.Sequence(prompt, [False] * len(prompt))]]
+            else:
+                answers = [chat.join_turns(parts, turns) for turns in written.answers]
+        answers = [[self.fit(sequence) for sequence in answer] for answer in answers]
+        if not answers or not all(answers) or (self.form == "dpo" and answers[0] == answers[1]):
+            self.counts["rows with nothing to learn dropped"] += 1
+            return None
+        self.counts["chats"] += not isinstance(exchange.prompt, str)
+        note: dict[str, Any] = {"rewards": exchange.rewards} if exchange.rewards else {}
+        if self.form == "prompt":
+            note = {"row": row.fields | forms.renamed(row.fields, self.source) | {"prompt": exchange.prompt}}
+        # Rows that ask the same thing share the high half of their key, and so fall on one side of the split.
+        asked = exchange.prompt or [m for m in exchange.answers[0] if "role" in m and m["role"] == "user"][:1]
+        key = hashlib.blake2b(json.dumps(asked or content.hex(), sort_keys=True).encode(), digest_size=5).digest()
+        key += hashlib.blake2b(content, digest_size=3).digest()
+        ids, flags = flatten(answers)
+        return Piece(ids, len(content), key, flags, json.dumps(note, default=str).encode() if note else b"")
 
     def fit(self, sequence: chat.Sequence) -> chat.Sequence:
         """A long prompt loses its start, down to half the row if the answer needs it. Then the answer's end goes."""
@@ -164,6 +204,14 @@ class Encoder:
         if self.form == "sft":  # answers that are compared must keep the same prompt
             start = min(start, len(sequence.ids) - room)
         return chat.Sequence(sequence.ids[start : start + room], sequence.trained[start : start + room])
+
+
+@contextlib.contextmanager
+def located(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{row.where}: {error}") from None
 
 
 def flatten(answers: list[list[chat.Sequence]]) -> tuple[np.ndarray, np.ndarray]:

@@ -3,15 +3,19 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from helpers import jsonl, open_data, shared
-from hypothesis import given
+import tokenizers
+import torch
+from helpers import jsonl, open_data, sentences, shared
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import processors
+from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors
 
 import chat
+import documents
 from config import DataConfig
 from console import UserError
 from data_report import marked, statistics
+from parts import Parts
 from tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer
 
 USER, REPLY, WORSE = ({"role": r, "content": c} for r, c in [("user", "Q?"), ("assistant", "A."), ("assistant", "B.")])
@@ -21,13 +25,13 @@ ANSWERED, PAIR = f"{ASKED}«A.{END}»", f"{ASKED}«A.{END}»{ASKED}«B.{END}»"
 
 
 def shown(objective, rows, *overrides, **options):
-    settings = [
+    chosen = [
         f"objective={objective}",
         f"data.path={jsonl('a.jsonl', rows)}",
         "data.val_fraction=0",
         "data.seq_len=99",
     ]
-    data, tokenizer = open_data(*settings, *overrides, **options)
+    data, tokenizer = open_data(*chosen, *overrides, **options)
     return marked(data.feeds["a"].rows[0], tokenizer), statistics(data)[0]["counts"]
 
 
@@ -118,6 +122,142 @@ def test_every_turn_is_trained_after_the_very_prompt_that_generation_uses(name, 
             )
     assert turns == [(chat.encode_prompt(tokenizer, messages[: 2 * i + 1]), a + stop) for i, a in enumerate(answers)]
     assert tokenizer.backend.token_to_id(stop) in tokenizer.stop_ids
+
+
+def turn_by_turn(tokenizer, messages):
+    """The plain twin of encode_answer: every turn's whole prompt is rendered and encoded."""
+    sequences = []
+    for index, message in enumerate(messages):
+        content = message["content"].strip()
+        if message["role"] != "assistant" or not (content or message.get("tool_calls")):
+            continue
+        opening = messages[:index] or [{"role": "system", "content": ""}]
+        before = chat.render(tokenizer, opening, prompt=True)
+        after = chat.render(tokenizer, [*opening, message])
+        start = len(before) if after.startswith(before) else after.rfind(content)
+        if start < 0:
+            raise UserError("the turn is not written")
+        ids = chat.terminated(tokenizer, chat.continuation(tokenizer, before, after[start:]))
+        context = tokenizer.encode(before)
+        trained = sequences.pop().trained if sequences and chat.is_prefix(sequences[-1].ids, context) else []
+        trained += [False] * (len(context) - len(trained))
+        sequences.append(chat.Sequence(context + ids, trained + [True] * len(ids)))
+    return sequences
+
+
+def outcome(function, *arguments):
+    try:
+        return function(*arguments)
+    except (UserError, TypeError):  # some templates refuse some chats
+        return "refused"
+
+
+TEXTS = st.lists(st.sampled_from(["the", " cat", " ", "\n", "é", ".", END, "<|im_end|>"]), max_size=4).map("".join)
+CALL = {"type": "function", "id": "call00001", "function": {"name": "look", "arguments": {"at": 2}}}
+
+
+@st.composite
+def chats(draw):
+    """Long and short, with reasoning, tool calls, empty turns and stop tokens in the text."""
+    messages = draw(st.sampled_from([[], [{"role": "system", "content": "Be brief."}], [REPLY]]))[:]
+    kinds = draw(st.sampled_from([["plain"], ["plain", "inline", "field"], ["plain", "field", "tool", "twice"]]))
+    for number in range(draw(st.sampled_from([chat.FEW_TURNS + 3, 2]))):
+        kind = draw(st.sampled_from(kinds))
+        reply = REPLY | {"content": draw(TEXTS) if number == 4 else f"{draw(TEXTS)}{number}"}
+        messages.append(USER | {"content": draw(TEXTS)})
+        if kind == "inline":
+            reply["content"] = f"<think>\nhm\n</think>\n\n{reply['content']}"
+        if kind == "field":
+            reply["reasoning_content"] = "hm"
+        if kind == "tool":
+            messages.append({"role": "assistant", "content": "", "tool_calls": [CALL]})
+            messages.append({"role": "tool", "name": "look", "tool_call_id": CALL["id"], "content": "4"})
+        messages += [reply] * (2 if kind == "twice" else 1)
+    return messages
+
+
+def trl_templates():
+    folder = Path(find_spec("trl").origin).parent / "chat_templates"
+    return sorted(path.stem for path in folder.glob("*.jinja"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [None, *trl_templates()])
+def test_every_template_gives_the_ids_of_the_plain_twin(name):
+    tokenizer = outcome(templated, name)
+    if tokenizer == "refused":
+        pytest.skip("this template takes no plain-text chat")
+
+    @settings(max_examples=5)
+    @given(chats())
+    def check(messages):
+        assert outcome(chat.encode_answer, tokenizer, [], messages, False) == outcome(turn_by_turn, tokenizer, messages)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        "{{ loop.index }}. {{ m.content }}",
+        "{{ m.content if loop.revindex < 6 else '...' }}",
+        "{{ raise_exception('a gap') if m.content | int != loop.index0 }}{{ m.content }}",
+    ],
+)
+def test_a_template_that_needs_the_middle_of_a_long_chat_is_given_it(turn):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}" + turn + "{{ eos_token }}{% endfor %}"
+    messages = [(USER, REPLY)[number % 2] | {"content": str(number)} for number in range(30)]
+    assert chat.encode_answer(tokenizer, [], messages, False) == turn_by_turn(tokenizer, messages)
+
+
+@pytest.mark.parametrize("name", [None, "smollm2", "llama3", "gemma"])
+def test_the_text_rendered_and_encoded_is_linear_in_the_turns(name, monkeypatch):
+    def counted(function):
+        def wrapper(*arguments, **options):
+            result = function(*arguments, **options)
+            sizes.append(len(result))
+            return result
+
+        return wrapper
+
+    def work(turns):
+        sizes.clear()
+        chat.encode_answer(tokenizer, [], [USER, REPLY] * turns, False)
+        return sum(sizes)
+
+    tokenizer = templated(name)
+    sizes = []
+    monkeypatch.setattr(chat, "render", counted(chat.render))
+    monkeypatch.setattr(Parts, "encode", counted(Parts.encode))
+    assert work(200) < 4.2 * work(50)
+
+
+@pytest.mark.parametrize("option", [None, "lstrip", "rstrip", "single_word", "normalized"])
+@pytest.mark.parametrize("other", ["<s>", "a</"])
+@given(st.lists(st.sampled_from(["a", " ", "b ", "</s>", "<s>"])).map("".join))
+def test_a_text_in_parts_gives_the_ids_of_the_whole(option, other, text):
+    backend = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate("ab▁</s>")}, []))
+    backend.normalizer = normalizers.Prepend("b")
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    options = {"normalized": False} | ({option: True} if option else {})
+    backend.add_tokens([AddedToken("</s>", **options), AddedToken(other, normalized=False)])
+    tokenizer = Tokenizer(backend, "pretrained", {"eos_token": "</s>"})
+    assert Parts(tokenizer).encode(text) == tokenizer.encode(text)
+
+
+@pytest.mark.slow
+def test_worker_processes_change_neither_rows_nor_counts_nor_errors(monkeypatch):
+    rows = [{"messages": [USER, REPLY | {"content": text}]} for text in sentences(400, longest=40)]
+    rows[300] = {"messages": [USER]}
+    random_state = torch.get_rng_state()
+    in_workers = shown("sft", rows, "data.cache_dir=a")
+    assert torch.equal(random_state, torch.get_rng_state())
+    with pytest.raises(UserError, match=r"^a.jsonl, line 401: .*not a message.*$"):
+        shown("sft", [*rows, {"messages": [{"role": "narrator"}]}])
+    monkeypatch.setattr(documents, "CHUNK_ROWS", len(rows))
+    assert in_workers == shown("sft", rows, "data.cache_dir=b")
+    assert in_workers[1]["rows with nothing to learn dropped"] == 1
 
 
 def test_template_arguments_travel_with_the_template_and_can_be_set_again():

@@ -87,6 +87,14 @@ def lazy_tensors(path: Path) -> dict[str, Callable[[], Tensor]]:
         raise UserError(f"cannot read {path} ({first_line(error)}). Check that it is whole") from None
 
 
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """safetensors makes its files private. This one gets the permissions that the umask gives any other."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata)
+    path.chmod(mode)
+
+
 def write(
     folder: Path, tensors: Iterable[tuple[str, dict[str, Tensor]]], finish: Callable[[Path], dict[str, Any]]
 ) -> None:
@@ -96,7 +104,7 @@ def write(
         shutil.rmtree(aside, ignore_errors=True)
         aside.mkdir()
         for name, content in tensors:
-            save_file(content, aside / name)
+            save_tensors(content, aside / name)
         state = {"format": FORMAT, **finish(aside), "files": {path.name: checksum(path) for path in aside.iterdir()}}
         (aside / "state.json").write_text(json.dumps(state), encoding="utf-8")
         if folder.exists():

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 import chat
 import hf
+from checkpoint import save_tensors
 from config_io import to_yaml
 from console import RunError, UserError, command, say, write_text
 from engine import DTYPES
@@ -49,7 +49,7 @@ def model_card(pretrained: Pretrained, model: Transformer, weights: str | None) 
 def write_folder(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str) -> None:
     tokenizer, family = pretrained.tokenizer, hf.export_family(model.config)
     weights = {k: v.to(DTYPES[dtype]) for k, v in hf.export_weights(model.state_dict(), model.config, family).items()}
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    save_tensors(weights, folder / "model.safetensors", metadata={"format": "pt"})
     if tokenizer.eos is not None:
         tokenizer.special.setdefault("pad_token", tokenizer.special["eos_token"])
     tokenizer.save(folder)

@@ -6,6 +6,7 @@ from typing import Any
 import lm_eval
 import torch
 from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
@@ -64,16 +65,13 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts = []
-        for seed, (prompt, options) in enumerate(
-            tqdm([request.args for request in requests], disable=None, leave=False)
-        ):
-            temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0.0
-            sampler = Sampler(self.model, self.model.config, self.ours, self.on, temperature)
-            until = options.get("until") or []
-            stops, ids, text = [until] if isinstance(until, str) else until, [], ""
-            for step in sampler.stream(
-                [self.tok_encode(prompt) or self.ours.start()], options.get("max_gen_toks", 256), [seed]
-            ):
+        for seed, request in enumerate(tqdm(requests, disable=None, leave=False)):
+            prompt, options = request.args[0], normalize_gen_kwargs(request.args[1])
+            temperature = options.get("temperature", 1.0) if options["do_sample"] else 0.0
+            filters = {name: options[name] for name in ("top_k", "top_p") if options.get(name)}
+            sampler = Sampler(self.model, self.model.config, self.ours, self.on, temperature, **filters)
+            stops, ids, text = options["until"], [], ""
+            for step in sampler.stream([self.tok_encode(prompt) or self.ours.start()], options["max_gen_toks"], [seed]):
                 ids.append(step[0][0])
                 text = sampler.text(ids)
                 if ends := [text.index(stop) for stop in stops if stop and stop in text]:

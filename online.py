@@ -37,9 +37,11 @@ class Online(Objective):
         return self.rollouts(examples, [(self.config.seed, *seed, row) for row in rows], size)
 
     def prepare(self, loader: Iterator[list[Batch]], step: int) -> tuple[list[Batch], Metrics]:
+        self.rollouts.trainer_state.global_step, logged = step - 1, {}
         if not self.pool:
             shares = self.gather(self.roll_out(next(loader), self.config.rollout.group_size, 0, step))
             self.pool = [shares[row % len(shares)][row // len(shares)] for row in range(sum(map(len, shares)))]
+            logged = self.rollouts.logged
         groups, self.pool = self.pool[: self.config.train.batch_size], self.pool[self.config.train.batch_size :]
         if step in (1, 10) and all(len(set(group.rewards)) == 1 for group in groups) and not self.config.train.overfit:
             warn(f"step {step}: every group's rewards are tied, which teaches nothing. Check rollout.rewards")
@@ -47,7 +49,7 @@ class Online(Objective):
             groups = [dataclasses.replace(g, rewards=list(range(len(g.rewards)))) for g in groups]
         examples = [example for group in groups if (example := self.example(group))]
         batches = self.splitter.split(self.splitter.share(examples), max(1, len(examples)))
-        return batches, self.metrics(self.splitter.share(groups))
+        return batches, logged | self.metrics(self.splitter.share(groups))
 
     def metrics(self, groups: list[Group]) -> Metrics:
         completions = [completion for group in groups for completion in group.completions]

@@ -2,15 +2,17 @@
 
 A reward takes `prompts`, `completions`, `completion_ids` and the rows' other columns, each a list, as in TRL. For a
 chat, prompts and completions are lists of messages. It returns a number for each completion, or None where it does
-not apply.
+not apply. It may be async, and may take TRL's `trainer_state`, `log_metric` and `log_extra`.
 """
 
+import asyncio
 import functools
 import importlib
 import inspect
 import math
 import re
 import runpy
+import threading
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
@@ -95,6 +97,18 @@ def find_function(where: str, name: str) -> Callable[..., Any]:
     return found[name]
 
 
+@functools.cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a reward's client may be bound to it. In a thread, since a notebook runs its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def awaited(result: Any) -> Any:
+    return asyncio.run_coroutine_threadsafe(result, event_loop()).result() if inspect.iscoroutine(result) else result
+
+
 class RewardFunction:
     """Loading one runs the user's code. That happens only for the config being trained, never for a checkpoint's."""
 
@@ -111,7 +125,7 @@ class RewardFunction:
             raise UserError(f"cannot load {self.label} ({first_line(error)}). Check rollout.rewards") from None
         self.fixed = set(config.args) if is_reward else set()
 
-    def __call__(self, **columns: list[Any]) -> list[float | None]:
+    def __call__(self, **columns: Any) -> list[float | None]:
         parameters = inspect.signature(self.function).parameters
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         given = {k: v for k, v in columns.items() if (takes_all or k in parameters) and k not in self.fixed}
@@ -120,7 +134,7 @@ class RewardFunction:
         except TypeError as error:
             raise UserError(f"{self.label} is {error}. Add that column or `args`, or change rollout.rewards") from None
         try:
-            values = [None if value is None else float(value) for value in self.function(**given)]
+            values = [None if value is None else float(value) for value in awaited(self.function(**given))]
         except Exception as error:
             raise UserError(f"{self.label} failed ({first_line(error)}). It was given: {', '.join(given)}") from None
         if len(values) != len(columns["completions"]):

@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+from types import SimpleNamespace
+from typing import Any
 
 from config import Config
-from console import UserError
+from console import UserError, warn
 from layouts import Example
 from rewards import RewardFunction
 from sampling import Sampler
@@ -31,6 +33,18 @@ class Rollouts:
         self.functions = [RewardFunction(reward) for reward in settings.rewards]
         if len({function.name for function in self.functions}) < len(self.functions):
             raise UserError("two of rollout.rewards have the same name. Give each a `name`")
+        self.trainer_state = SimpleNamespace(global_step=0, max_steps=config.train.max_steps)  # as rewards see it
+        self.logged: dict[str, tuple[float, int]] = {}  # by rewards in the last call: a sum and a count
+        self.extra_columns: set[str] = set()
+
+    def log_metric(self, name: str, value: float) -> None:
+        total, count = self.logged.get(name, (0.0, 0))
+        self.logged[name] = total + float(value), count + 1
+
+    def log_extra(self, column: str, values: list[Any]) -> None:
+        if column not in self.extra_columns:
+            self.extra_columns.add(column)
+            warn(f"a reward's log_extra({column!r}) is not recorded: there is no table of completions. Use log_metric")
 
     def sample(self, prompts: list[list[int]], seeds: list[tuple[int, ...]]) -> list[tuple[list[int], list[float]]]:
         """In chunks that fit. With sharded weights, a process that has run out keeps the others company."""
@@ -45,14 +59,18 @@ class Rollouts:
 
     def __call__(self, examples: list[Example], seeds: list[tuple[int, ...]], size: int) -> list[Group]:
         """`size` completions for each prompt. A prompt's seed decides them, not its process or its chunk."""
+        self.logged = {}
         repeated = [example for example in examples for _ in range(size)]
         sampled = self.sample([e.ids.tolist() for e in repeated], [(*seed, i) for seed in seeds for i in range(size)])
         if not examples:
             return []
         ids, rows = [tokens for tokens, _ in sampled], [(example.note or {})["row"] for example in repeated]
         prompts, texts = [row["prompt"] for row in rows], map(self.sampler.text, ids)
-        columns = {name: [row.get(name) for row in rows] for row in rows for name in row if name != "prompt"}
-        columns |= {"prompts": prompts, "completion_ids": ids}
+        columns: dict[str, Any] = {
+            name: [row.get(name) for row in rows] for row in rows for name in row if name != "prompt"
+        }
+        columns |= {"prompts": prompts, "completion_ids": ids, "trainer_state": self.trainer_state}
+        columns |= {"log_metric": self.log_metric, "log_extra": self.log_extra}
         columns["completions"] = [
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)

@@ -1,12 +1,9 @@
 """The run folder's records: metrics.csv, train.log, samples.txt, plots, the progress bar, wandb and TensorBoard."""
 
-import contextlib
 import csv
 import fnmatch
 import io
 import json
-import netrc
-import os
 import re
 import time
 import uuid
@@ -47,11 +44,17 @@ def check_trackers(config: Config) -> None:
 
 
 def has_wandb_login() -> bool:
-    with contextlib.suppress(OSError, netrc.NetrcParseError):
-        return "WANDB_API_KEY" in os.environ or any(
-            "wandb" in host for host in netrc.netrc(os.environ.get("NETRC")).hosts
-        )
-    return "WANDB_API_KEY" in os.environ
+    import wandb
+
+    return wandb.login(prompt=False, verify=False)
+
+
+def wandb_mode() -> str:
+    """What the user chose, by `wandb offline` or otherwise. Without a login it is offline: a job cannot be asked."""
+    import wandb
+
+    mode = wandb.setup().settings.mode
+    return "offline" if mode == "online" and not has_wandb_login() else mode
 
 
 def start_trackers(folder: Path, config: Config, step: int) -> list[Any]:
@@ -61,10 +64,7 @@ def start_trackers(folder: Path, config: Config, step: int) -> list[Any]:
     if "tensorboard" in config.log.trackers:
         trackers.append(TensorBoardTracker("tensorboard", folder, purge_step=step + 1))
     if "wandb" in config.log.trackers:
-        mode = os.environ.get("WANDB_MODE", "online")
-        if mode == "online" and not has_wandb_login():
-            mode = "offline"
-        if mode == "offline":
+        if (mode := wandb_mode()) == "offline":
             say(f"wandb runs offline. To upload: wandb login, then wandb sync {folder}/wandb/offline-*")
         if not (saved_id := folder / "wandb-id.txt").exists():
             write_text(saved_id, uuid.uuid4().hex[:12])

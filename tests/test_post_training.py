@@ -129,6 +129,20 @@ def test_a_users_reward_gets_the_columns_and_is_never_run_by_opening_the_checkpo
     assert not Path("ran").exists()
 
 
+def test_a_reward_may_be_async_and_take_trls_state_and_loggers(base, capsys):
+    Path("mine.py").write_text(
+        "import asyncio\n"
+        "async def late(completions, trainer_state, log_metric, log_extra):\n"
+        "    await asyncio.sleep(0)\n"
+        "    log_metric('left', trainer_state.max_steps - trainer_state.global_step)\n"
+        "    log_extra('note', completions)\n"
+        "    return [trainer_state.global_step] * len(completions)\n"
+    )
+    train(tuned(base, "online_grpo", "rollout.rewards=mine.py:late"), "a")
+    assert column("runs/a", "reward") == [0, 1, 2, 3, 4, 5] and column("runs/a", "left") == [6, 5, 4, 3, 2, 1]
+    assert capsys.readouterr().err.count("log_extra('note') is not recorded") == 1
+
+
 @pytest.mark.parametrize(
     "body, message", [("1 / 0", "ZeroDivision"), ("[float('nan')]", "NaN"), ("[1, 2]", "2 values for 1")]
 )

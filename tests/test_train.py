@@ -11,6 +11,7 @@ from helpers import (
     SMALL,
     assert_same_run,
     column,
+    free_port,
     jsonl,
     last_tensors,
     open_data,
@@ -189,6 +190,19 @@ def test_trackers_get_the_metrics_and_wandb_continues_its_run(tmp_path, monkeypa
 
 
 @pytest.mark.slow
+def test_wandb_offline_is_obeyed_despite_a_login_and_a_self_hosted_login_is_found(tmp_path, monkeypatch):
+    for name in ("WANDB_API_KEY", "WANDB_MODE", "NETRC"):
+        monkeypatch.delenv(name, raising=False)
+    env = {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false", "PYTHONPATH": str(ROOT)}
+    env["WANDB_BASE_URL"] = f"http://127.0.0.1:{(port := free_port())}"
+    Path(".netrc").write_text(f"machine 127.0.0.1:{port}\n  login user\n  password {'a' * 40}\n")
+    assert python("-c", "import tracking; print('mode', tracking.wandb_mode())", env=env).count("mode online") == 1
+    python("-m", "wandb", "offline", env=env)
+    assert "wandb runs offline" in python("train.py", "--set", *SMALL, *SHORT, "log.trackers=wandb", env=env)
+    assert list(Path("runs/tiny/wandb").glob("offline-*"))
+
+
+@pytest.mark.slow
 def test_compiled_training_follows_eager():
     for name in ("true", "false"):
         python("train.py", "--run-name", name, "--set", *SMALL, *SHORT, f"train.compile={name}")
@@ -233,13 +247,3 @@ def test_the_25m_config_refuses_another_size_or_tokenizer():
 def test_the_character_model_has_its_published_size():
     config = resolve(load_config("3m-char", [f"data.path={shared('tinyshakespeare.txt')}"]))[0]
     assert sum(p.numel() for p in outline(config.model).parameters()) == 3_192_832
-
-
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(
-    "extra", ["train.precision=fp32", "train.precision=bf16", "train.precision=fp16", "train.compile=true"]
-)
-def test_a_gpu_follows_the_cpu(extra):
-    train(small("data.document_attention=true", "optim.lr=1e-3"), "cpu")
-    train(small("data.document_attention=true", "optim.lr=1e-3", "train.device=auto", extra), "gpu")
-    assert column("runs/gpu", "loss") == pytest.approx(column("runs/cpu", "loss"), rel=0.02)

@@ -15,7 +15,7 @@ from eval import score_text
 from export import export
 from pretrained import open_model
 from sampling import Sampler
-from tokenizer import byte_tokenizer
+from tokenizer import byte_tokenizer, char_tokenizer
 from train import train
 
 GPT2 = "model.positions=learned model.norm=layernorm model.qk_norm=false"
@@ -180,3 +180,15 @@ def test_harness_scores_match_its_own_transformers_backend():
     for kind, metric in kinds.items():
         assert ours["tasks"][kind][metric] == pytest.approx(expected["results"][kind][f"{metric},none"], rel=1e-3)
     assert ours["tasks"]["generate_until"]["exact_match"] == 0 and ours["bits_per_byte"] > 0
+
+
+@pytest.mark.slow
+def test_the_harness_gets_as_many_tokens_as_it_asks_for_by_any_name():
+    from types import SimpleNamespace
+
+    from harness import HarnessModel
+
+    tokenizer = char_tokenizer(map(chr, range(65, 65 + 257)), with_end=False)
+    asked = [{"max_gen_toks": 3}, {"max_new_tokens": 5}, {"max_tokens": 7, "until": "!"}]
+    requests = [SimpleNamespace(args=("A", options)) for options in asked]
+    assert list(map(len, HarnessModel(random_model(), tokenizer).generate_until(requests))) == [3, 5, 7]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from config import Config
 from documents import NEW_ANSWER, NEW_SEQUENCE, TRAINED
+from hardware import send
 from layouts import Example
 from ops import IGNORE
 from tokenizer import Tokenizer
@@ -31,7 +32,7 @@ class Batch:
         return dataclasses.replace(self, ids=move(self.ids), targets=move(self.targets), answer=move(self.answer))
 
     def to(self, device: torch.device) -> "Batch":
-        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        return self.map(lambda tensor: send(tensor, device))
 
 
 def shifted(example: Example) -> tuple[np.ndarray, np.ndarray]:

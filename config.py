@@ -119,7 +119,7 @@ class TrainConfig:
     batch_size: int = key(16, "Rows (pairs, groups, prompts) in one optimizer step, over all processes", least=1)
     micro_batch_size: int | Literal["auto"] = key("auto", "Rows in one forward pass of one process", least=1)
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = key("auto", "AMD GPUs are `cuda` too")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "auto is bf16 where the hardware has it")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "auto is bf16 if it can; fp16 on a T4 or V100")
     compile: bool | Literal["auto"] = key("auto", "torch.compile; auto is on for a GPU run long enough to repay it")
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = key(
         "default", "torch.compile's mode"

@@ -18,7 +18,9 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor, nn
 
+import choices
 import hardware
+import launch
 from config import Config, TrainConfig
 from console import UserError, warn
 from optim import OPTIMIZERS, Optimizer, local, my_rows, whole
@@ -33,7 +35,7 @@ def choose_precision(name: str, device: torch.device) -> str:
     name = name if launched == "no" else launched
     if name == "bf16" and not hardware.has_bf16(device):
         warn("this hardware emulates bf16, which can be a hundred times slower. Set train.precision=auto")
-    return name if name != "auto" else "bf16" if hardware.has_bf16(device) else "fp32"
+    return name if name != "auto" else choices.precision(hardware.features(device))
 
 
 def choose_threads(config: TrainConfig) -> int:
@@ -48,6 +50,7 @@ class Engine:
 
     shards_weights = False  # if so, every process must join in every forward pass
     shards_state = False
+    can_compile = True
     expected: DistributedType | None = None
 
     def __init__(self, config: Config) -> None:
@@ -55,6 +58,7 @@ class Engine:
         self.precision = choose_precision(train.precision, device)
         if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO").upper() != "NO":
             raise UserError("remove dynamo from the launcher's settings, and set train.compile=true")
+        launch.name_ignored_settings(self.expected.value if self.expected else "")
         AcceleratorState._reset_state(reset_partial_state=True)  # a singleton, and one process may train many runs
         group = InitProcessGroupKwargs(timeout=timedelta(minutes=train.timeout_minutes))
         if device.type == "cpu" and self.expected == DistributedType.DEEPSPEED:
@@ -68,7 +72,7 @@ class Engine:
         self.rank, self.world = self.accelerator.process_index, self.accelerator.num_processes
         self.name = "DDP" if self.world > 1 else "single process"
         self.refuse_wrong_launch()
-        if self.precision == "fp16" and self.device.type == "cpu" and self.expected is None:
+        if self.precision == "fp16" and self.device.type == "cpu" and self.expected != DistributedType.DEEPSPEED:
             # Accelerate would silently train in fp32.
             self.accelerator.native_amp, self.accelerator.scaler = True, torch.amp.GradScaler("cpu")
         torch.set_num_threads(choose_threads(train))
@@ -98,8 +102,24 @@ class Engine:
             raise UserError("remove gradient accumulation from the launcher's settings: train.batch_size decides it")
 
     def place(self, block: nn.Module) -> nn.Module:
-        """Called with each block as it is built."""
-        return block
+        """Called with each block as it is built, so that the host never holds the whole model.
+
+        Frozen matrices are kept in the compute type: autocast would make that copy anyway, and keep it for backward.
+        """
+        for p in block.parameters():
+            if not p.requires_grad and p.ndim > 1:
+                p.data = p.data.to(DTYPES[self.precision])
+        return block.to(self.device)
+
+    def frozen_bytes(self) -> int:
+        """Of each frozen weight in a block."""
+        return DTYPES[self.precision].itemsize
+
+    def with_autocast(self, model: nn.Module) -> nn.Module:
+        """What Accelerate does for DDP, for the engines where it does not: all then compute in the same types."""
+        if self.precision != "fp32":
+            model.forward = torch.autocast(self.device.type, DTYPES[self.precision])(model.forward)
+        return model
 
     def prepare_frozen(self, model: nn.Module) -> nn.Module:
         return self.accelerator.prepare_model(model.requires_grad_(False).eval(), evaluation_mode=True)
@@ -138,7 +158,8 @@ class Engine:
     def clip_and_step(self) -> float:
         """Returns the gradient's norm. If that is not finite, no process takes the step."""
         limit, scaler = self.config.optim.grad_clip or math.inf, self.accelerator.scaler
-        norm = float(whole(self.accelerator.clip_grad_norm_(self.trained.values(), limit)))
+        self.accelerator.unscale_gradients()  # its clip_grad_norm_ would do that twice under FSDP2
+        norm = float(whole(nn.utils.clip_grad_norm_(self.trained.values(), limit)))
         if math.isfinite(norm):
             self.stepper.step()
         elif scaler:
@@ -239,10 +260,13 @@ class FSDP2(Engine):
         return block
 
     def prepare_frozen(self, model: nn.Module) -> nn.Module:
-        return self.place(model.requires_grad_(False).eval())
+        return self.place(self.with_autocast(model.requires_grad_(False).eval()))
+
+    def frozen_bytes(self) -> int:
+        return 4  # shards stay in fp32, and are cast as they are gathered
 
     def prepare(self, model: nn.Module) -> nn.Module:
-        self.own(self.place(model))
+        self.own(self.place(self.with_autocast(model)))
         self.forward, self.stepper = model, self.accelerator.prepare_optimizer(self.optimizer, device_placement=False)
         return model
 
@@ -275,13 +299,19 @@ class DeepSpeed(Engine):
                 "DeepSpeed without ZeRO is DDP. Set zero_stage to 1, 2 or 3, or use accelerate_configs/ddp.yaml"
             )
         self.name, self.shards_weights = f"DeepSpeed ZeRO-{self.stage}", self.stage == 3
-        self.settings |= {
+        self.can_compile = self.stage < 3  # its hooks swap the weights under a compiled block
+        unused = [key for key in ("optimizer", "scheduler") if self.settings.pop(key, None)]
+        ours = {
             "train_micro_batch_size_per_gpu": 1,  # it only counts with these; the loop does the batching
             "gradient_accumulation_steps": 1,
             "train_batch_size": self.world,
             "gradient_clipping": config.optim.grad_clip,  # it clips by itself, at 1.0 unless told
             "zero_force_ds_cpu_optimizer": False,
         }
+        unused += [key for key, value in ours.items() if self.settings.get(key, value) not in (value, "auto")]
+        if unused and "ACCELERATE_DEEPSPEED_CONFIG_FILE" in os.environ:
+            warn(f"these keys of deepspeed_config_file are ignored: {', '.join(unused)}. The training config decides")
+        self.settings |= ours
 
     def place(self, block: nn.Module) -> nn.Module:
         if self.stage == 3 and not hasattr(self, "model"):  # the reference, built later, is not DeepSpeed's
@@ -293,10 +323,10 @@ class DeepSpeed(Engine):
         return block
 
     def prepare_frozen(self, model: nn.Module) -> nn.Module:
-        return model.requires_grad_(False).eval().to(self.device, DTYPES[self.precision])
+        return self.with_autocast(model.requires_grad_(False).eval().to(self.device, DTYPES[self.precision]))
 
     def prepare(self, model: nn.Module) -> nn.Module:
-        self.own(model)
+        self.own(self.with_autocast(model))
         self.forward, _ = self.accelerator.prepare(model, self.optimizer)
         self.zero = self.forward.optimizer
         return self.forward

@@ -5,15 +5,23 @@ import ctypes
 import functools
 import os
 import platform
+import re
 import shutil
 import sys
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import torch
 
+import choices
+from choices import Features
 from console import UserError
+
+# Dense half-precision TFLOP/s with fp32 sums, from the makers' data sheets. The first name that matches counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "B200": 2250, "A100": 312}
+PEAK_TFLOPS |= {"L40S": 362, "L4": 121, "RTX 4090": 165, "RTX 3090": 71, "V100": 125, "T4": 65}
 
 
 @functools.cache
@@ -36,6 +44,9 @@ def default_device() -> torch.device:
 
 
 def choose_device(name: str) -> torch.device:
+    """Every command starts here."""
+    # From the H100 on, torch prefers cuDNN's attention, which plans anew for each length: each chat, each new token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     present = default_device()
     if name not in ("auto", "cpu", present.type):
         raise UserError(
@@ -54,9 +65,47 @@ def has_bf16(device: torch.device) -> bool:
     return False
 
 
+_features: dict[str, Features] = {}  # a plain dict, which a compiled block can read
+
+
+def features(device: torch.device) -> Features:
+    if device.type not in _features:
+        is_nvidia = device.type == "cuda" and not torch.version.hip
+        _features[device.type] = Features(
+            kind=device.type,
+            generation=torch.cuda.get_device_capability(device) if is_nvidia else (0, 0),
+            bf16=has_bf16(device),
+            flash=is_nvidia and torch.backends.cuda.is_flash_attention_available(),
+            varlen=is_nvidia and find_spec("torch.nn.attention.varlen") is not None,
+        )
+    return _features[device.type]
+
+
+def peak_flops(device: torch.device) -> float | None:
+    """The rated peak in half precision, where it is known."""
+    name = device_name(device)
+    return next((1e12 * peak for model, peak in PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """To the device, without waiting for the copy where that is safe."""
+    return tensor.to(device, non_blocking=choices.copies_in_background(device.type))
+
+
+def missing_for_compile(device: torch.device) -> str | None:
+    """What torch.compile needs here and lacks."""
+    if device.type == "mps":
+        return "a device other than MPS"
+    if not shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")):
+        return "a C++ compiler"
+    folders = (sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or "")
+    if not any(Path(folder, "Python.h").is_file() for folder in folders):
+        return "Python.h (the python3-dev package)"
+    return "Triton" if device.type != "cpu" and find_spec("triton") is None else None
+
+
 def has_compiler(device: torch.device) -> bool:
-    found = shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
-    return bool(found) and (device.type == "cpu" or (device.type != "mps" and find_spec("triton") is not None))
+    return missing_for_compile(device) is None
 
 
 def _container_limit(name: str) -> list[int]:
@@ -82,12 +131,16 @@ def total_memory(device: torch.device) -> int:
     """Bytes that one process can count on."""
     if device.type in ("cuda", "xpu"):
         return torch.get_device_module(device).get_device_properties(device).total_memory
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
     return min([psutil.virtual_memory().total, *_container_limit("memory.max")]) // local_processes()
 
 
 def peak_memory_mb(device: torch.device) -> float:
     if device.type in ("cuda", "xpu"):
         return torch.get_device_module(device).max_memory_allocated(device) / 2**20
+    if device.type == "mps":  # it keeps no peak, but its allocator holds on to what it has taken
+        return torch.mps.driver_allocated_memory() / 2**20
     if sys.platform == "linux":  # getrusage would report the launcher's peak if that was higher
         return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) / 2**10
     if sys.platform == "win32":

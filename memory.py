@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import choices
 import hardware
 import ops
 from config import Config
@@ -22,20 +23,29 @@ class Memory(NamedTuple):
 
 
 def fit_memory(
-    config: Config, engine: Engine, parameters: int, groups: list[tuple[Group, int]], tokens_per_row: float
+    config: Config,
+    engine: Engine,
+    parameters: int,
+    groups: list[tuple[Group, int]],
+    tokens_per_row: float,
+    frozen: int = 0,
 ) -> Memory:
+    """`frozen` of the parameters are the blocks' frozen matrices."""
     model, length, vocab = config.model, config.data.row_length, config.model.vocab_size or 0
     kind = "cpu" if engine.device.type == "cpu" else "gpu"
     # Each trained parameter also has a gradient, its optimizer's tensors, and perhaps an average.
     state = sum(4 * n * (1 + len(RULES[group["rule"]][1]) + bool(config.optim.ema_decay)) for group, n in groups)
-    fixed = 4 * parameters / (engine.world if engine.shards_weights else 1)
+    fixed = (4 * (parameters - frozen) + engine.frozen_bytes() * frozen) / (
+        engine.world if engine.shards_weights else 1
+    )
     fixed += state / (engine.world if engine.shards_state else 1) + LIBRARIES[kind]
     fixed += 12 * vocab * model.d_model + LOGIT[kind] * ops.logits_at_once(engine.device)  # the head's working copies
     room = max(USABLE * hardware.total_memory(engine.device) - fixed, 0)
 
     size = 4 if engine.precision == "fp32" else 3  # of an activation: norms and the residual stream stay in fp32
     block = size * (14 * model.d_model + 3 * model.d_hidden)  # what one keeps of a token for backward
-    if model.attention != "standard" or model.attention_dropout:  # no fused kernel, so the weights are written out
+    device = hardware.features(engine.device)
+    if model.attention != "standard" or choices.writes_out_attention(device, model.attention_dropout):
         block += size * 4 * model.n_heads * length
     per_token = block * (model.n_layers + 1)
     if model.activation_checkpointing:

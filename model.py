@@ -64,6 +64,13 @@ class RMSNorm(nn.Module):
         return ops.rms_norm(x, self.weight, self.eps)
 
 
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        """FSDP2 and DeepSpeed hand over weights in half precision, while the residual stream stays in fp32."""
+        bias = None if self.bias is None else self.bias.type_as(x)
+        return F.layer_norm(x, self.normalized_shape, self.weight.type_as(x), bias, self.eps)
+
+
 def make_embedding(rows: int, config: ModelConfig) -> nn.Embedding:
     return nn.Embedding.from_pretrained(normal(rows, config.d_model, config.init_std), freeze=False)
 
@@ -71,7 +78,7 @@ def make_embedding(rows: int, config: ModelConfig) -> nn.Embedding:
 def make_norm(config: ModelConfig) -> nn.Module:
     if config.norm == "rmsnorm":
         return RMSNorm(config.d_model, config.norm_eps)
-    return nn.LayerNorm(config.d_model, config.norm_eps, bias=config.bias)
+    return LayerNorm(config.d_model, config.norm_eps, bias=config.bias)
 
 
 def residual_std(config: ModelConfig) -> float:
@@ -187,7 +194,7 @@ class Transformer(nn.Module):
         head = (self.head or self.embedding).weight
         if targets is None:
             return ops.linear(x, head)
-        scores, entropies = ops.log_probs(x, head, targets, weights, smoothing, entropy)
+        scores, entropies = ops.log_probs(x, head, targets, weights, smoothing, entropy, self.compiled)
         return (scores, entropies) if entropy else scores
 
     def locate(
@@ -211,6 +218,8 @@ class Transformer(nn.Module):
 
     def embed(self, ids: Tensor, positions: Tensor, noise: Tensor | None) -> Tensor:
         x = self.embedding(ids)
+        if ops.autocasts(x):  # the residual stream is fp32 under every engine
+            x = x.float()
         if self.config.scale_embeddings:
             x = x * math.sqrt(self.config.d_model)
         if noise is not None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from batches import Batch
 from config import Config
+from hardware import send
 from layouts import Example
 from ops import IGNORE
 from tokenizer import Tokenizer
@@ -92,7 +93,7 @@ class NextToken(Objective):
         if settings.neftune_alpha:
             lengths = torch.tensor(batch.lengths or [batch.ids.shape[1]] * len(batch.ids))
             noise = settings.neftune_alpha / (lengths * self.config.model.d_model).sqrt().repeat_interleave(lengths)
-            noise = noise.view_as(batch.ids).to(self.device, non_blocking=True)
+            noise = send(noise.view_as(batch.ids), self.device)
         weights = torch.ones_like(batch.ids, dtype=torch.float32)
         options = {"lengths": batch.lengths, "noise": noise, "smoothing": settings.label_smoothing}
         return -self.model(batch.ids, batch.targets, weights, **options), {}
@@ -166,7 +167,7 @@ class GRPO(Objective):
                 reference = self.reference(batch.ids, batch.targets, **options)
         logp, entropy = self.model(batch.ids, batch.targets, entropy=True, **options)
         by_answer = np.concatenate([*map(advantages, notes(batch.examples, "rewards")), [0.0]], dtype=np.float32)
-        advantage = torch.from_numpy(by_answer).to(self.device, non_blocking=True)[batch.answer] * scored
+        advantage = send(torch.from_numpy(by_answer), self.device)[batch.answer] * scored
         ratio = (logp - self.old_log_probs(batch, reference)).exp()
         unclipped, clipped = ratio * advantage, ratio.clamp(1 - settings.clip, 1 + settings.clip) * advantage
         loss = -torch.minimum(unclipped, clipped)

@@ -6,6 +6,7 @@ logits would be most of the memory. Here they exist only a chunk at a time.
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import choices
 import hardware
 
 IGNORE = -100  # a target that is not scored
@@ -30,12 +32,21 @@ def plain(on: bool = True) -> Iterator[None]:
         fast = before
 
 
+def autocasts(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def compile_blocks(model: Any, mode: str) -> None:
     """Blocks share one compiled graph, and names in the state dict do not change. Evaluation stays eager."""
 
     def compiled_when_training(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         compiled = torch.compile(forward, mode=mode, fullgraph=True)
-        return lambda *args: compiled(*args) if torch.is_grad_enabled() else forward(*args)
+
+        def either(x: Tensor, *args: Any) -> Tensor:
+            hardware.features(x.device)  # found now, because the compiler cannot trace the search
+            return (compiled if torch.is_grad_enabled() else forward)(x, *args)
+
+        return either
 
     model.compiled = True
     for block in model.blocks:
@@ -115,7 +126,8 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x = x.type_as(weight)
+    dtype = torch.float32 if autocasts(x) else weight.dtype
+    x, weight = x.to(dtype), weight.to(dtype)
     by_hand = _by_hand(x) and x.dtype == torch.float32
     return _RMSNorm.apply(x, weight, eps) if by_hand else F.rms_norm(x, weight.shape, weight, eps)
 
@@ -159,7 +171,7 @@ Visible = Any
 
 
 def document_positions(lengths: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
-    return torch.cat([torch.arange(n) for n in lengths]).view(rows, -1).to(device, non_blocking=True)
+    return hardware.send(torch.cat([torch.arange(n) for n in lengths]).view(rows, -1), device)
 
 
 def document_mask(positions: Tensor) -> Tensor:
@@ -170,19 +182,27 @@ def document_mask(positions: Tensor) -> Tensor:
 def within_documents(lengths: tuple[int, ...], positions: Tensor, compiled: bool, dropout: float = 0.0) -> Visible:
     """Attention that stays inside each document, in the form that is fastest here."""
     if fast and not compiled:
-        return lengths  # as Python numbers they would recompile every batch
-    can_flex = fast and positions.is_cuda and not dropout  # flex attention has none
-    return block_mask(positions) if can_flex else document_mask(positions)
+        return lengths
+    if fast and choices.compiled_documents(hardware.features(positions.device), dropout) == "flex":
+        return block_mask(positions, compiled=True)
+    return document_mask(positions)
 
 
-def block_mask(positions: Tensor) -> Visible:
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
+
+
+def block_mask(positions: Tensor, compiled: bool = False) -> Visible:
+    """Unless it is compiled, torch builds the whole square mask on the way."""
     from torch.nn.attention.flex_attention import create_block_mask
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= query - positions[row, query])
 
     rows, width = positions.shape
-    return create_block_mask(sees, rows, None, width, width, device=positions.device)
+    create = _compiled(create_block_mask) if compiled else create_block_mask
+    return create(sees, rows, None, width, width, device=positions.device)
 
 
 def as_mask(visible: Visible, q: Tensor, k: Tensor) -> Tensor:
@@ -199,22 +219,51 @@ def as_mask(visible: Visible, q: Tensor, k: Tensor) -> Tensor:
     return create_mask(visible.mask_mod, rows, 1, queries, keys, q.device)
 
 
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, visible: Visible, dropout: float = 0.0) -> Tensor:
     """q, k and v are (batch, heads, time, width); k and v may have fewer heads."""
-    grouped = q.shape[1] != k.shape[1]
+    device, (rows, heads, time, width) = hardware.features(q.device), q.shape
     if visible is None or isinstance(visible, Tensor):
-        causal = visible is None and q.shape[2] > 1
+        if choices.repeats_keys(device, q.dtype, width, masked=visible is not None):
+            k, v = repeat_heads(k, heads), repeat_heads(v, heads)
+        causal = visible is None and time > 1
+        grouped = k.shape[1] != heads
         return F.scaled_dot_product_attention(q, k, v, visible, dropout, is_causal=causal, enable_gqa=grouped)
-    if isinstance(visible, tuple):  # one causal call a document: the flash kernel, and no work on masked pairs
-        documents = (x.transpose(1, 2).flatten(0, 1)[None].split(list(visible), dim=1) for x in (q, k, v))
-        outputs = [
-            attention(dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), None, dropout).transpose(1, 2)
-            for dq, dk, dv in zip(*documents, strict=True)
-        ]
-        return torch.cat(outputs, dim=1).view(q.shape[0], q.shape[2], q.shape[1], -1).transpose(1, 2)
+    if isinstance(visible, tuple):
+        tokens = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]  # each (tokens, heads, width)
+        if choices.eager_documents(device, q.dtype, width, dropout) == "varlen":
+            y = _all_documents(*tokens, lengths=visible)
+        else:
+            y = _each_document(*tokens, lengths=visible, dropout=dropout)
+        return y.view(rows, time, heads, -1).transpose(1, 2)
     from torch.nn.attention.flex_attention import flex_attention
 
-    return flex_attention(q, k, v, block_mask=visible, enable_gqa=grouped)  # type: ignore[return-value]
+    return flex_attention(q, k, v, block_mask=visible, enable_gqa=k.shape[1] != heads)  # type: ignore[return-value]
+
+
+def _each_document(*qkv: Tensor, lengths: tuple[int, ...], dropout: float) -> Tensor:
+    """One causal call a document: a fused kernel, and no work on masked pairs."""
+    outputs = []
+    for document in zip(*(x[None].split(list(lengths), dim=1) for x in qkv), strict=True):
+        q, k, v = (x.transpose(1, 2) for x in document)
+        outputs.append(attention(q, k, v, None, dropout).transpose(1, 2))
+    return torch.cat(outputs, dim=1)
+
+
+@functools.lru_cache(maxsize=1)  # every block asks for the same
+def _offsets(lengths: tuple[int, ...], device: torch.device) -> Tensor:
+    return hardware.send(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
+
+
+def _all_documents(*qkv: Tensor, lengths: tuple[int, ...]) -> Any:
+    from torch.nn.attention.varlen import varlen_attn
+
+    q, k, v = (repeat_heads(x, qkv[0].shape[1]).contiguous() for x in qkv)  # torch 2.11's cannot share keys
+    offsets, longest = _offsets(lengths, q.device), max(lengths)
+    return varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=(-1, 0))  # that window is causal
 
 
 # The head and the loss.
@@ -229,7 +278,13 @@ def logits_at_once(device: torch.device) -> int:
 
 
 def log_probs(
-    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, entropy: bool
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    weights: Tensor | None,
+    smoothing: float,
+    entropy: bool,
+    compiled: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-probability (0 if ignored) or, given weights, their weighted sum; and entropies if asked."""
     scored = targets != IGNORE
@@ -247,10 +302,11 @@ def log_probs(
         towards_mean = head.mean(0, dtype=torch.float32) - F.embedding(targets.clamp(min=0), head)
         smoothed = smoothing * (hidden * towards_mean).sum(-1) * scored
     if weights is not None and torch.is_grad_enabled() and not (entropy or weights.requires_grad):
-        total = _WeightedSum.apply(*inputs, (weights * scored).flatten()[rows])
+        total = _WeightedSum.apply(*inputs, (weights * scored).flatten()[rows], compiled)
         return total + (smoothed * weights).sum(), blank.view_as(targets)
     picked, entropies = (
-        blank.index_copy(0, rows, values).view_as(targets) * scored for values in _PerToken.apply(*inputs, entropy)
+        blank.index_copy(0, rows, values).view_as(targets) * scored
+        for values in _PerToken.apply(*inputs, entropy, compiled and torch.is_grad_enabled())
     )
     picked = picked + smoothed
     return picked if weights is None else (picked * weights).sum(), entropies
@@ -272,12 +328,21 @@ class _Softmax(NamedTuple):
     entropy: Tensor | float
 
 
-def _softmax(x: Tensor, head: Tensor, targets: Tensor, entropy: bool, with_odds: bool) -> _Softmax:
-    logits = x.type_as(head) @ head.T
+def _normalise(logits: Tensor, targets: Tensor, entropy: bool, with_odds: bool) -> _Softmax:
+    """Compiled, this reads the logits as they are. Eager, it goes through two copies of them in fp32."""
     logp = logits.log_softmax(-1, dtype=torch.float32)
     picked = logp.gather(1, targets[:, None])[:, 0]
-    odds = torch.exp(logp, out=logits) if with_odds else logits[:0]
-    return _Softmax(odds, torch.ones_like(picked), picked, _entropy(logp, entropy))
+    entropies = _entropy(logp, entropy)
+    odds = logits.copy_(logp.exp_()) if with_odds else logits[:0]
+    return _Softmax(odds, torch.ones_like(picked), picked, entropies)
+
+
+def _softmax(
+    x: Tensor, head: Tensor, targets: Tensor, entropy: bool, with_odds: bool, padding: int = 0, compiled: bool = False
+) -> _Softmax:
+    logits = x.type_as(head) @ head.T
+    logits[:, len(head) - padding :] = torch.finfo(logits.dtype).min
+    return (_compiled(_normalise) if compiled else _normalise)(logits, targets, entropy, with_odds)
 
 
 def _softmax_in_tiles(x: Tensor, head: Tensor, targets: Tensor, entropy: bool, with_odds: bool) -> _Softmax:
@@ -329,17 +394,22 @@ def _chunked_head(
     weights: Tensor | None = None,
     train_head: bool = False,
     entropy: bool = False,
+    compiled: bool = False,
 ) -> _Head:
     """Log-probs and entropies and, given weights, the gradients of the weighted sum for `hidden` and `head`."""
     count, device = len(hidden), hidden.device
     chunks = math.ceil(count / max(256, logits_at_once(device) // len(head))) or 1
     height = 64 * math.ceil(count / chunks / 64) or 1  # even chunks, of a height that matmul kernels like
-    softmax = _softmax_in_tiles if hidden.is_cpu and dtype != torch.float16 else _softmax  # odds outgrow fp16
+    vocab = len(head)
+    padding = choices.head_rows(hardware.features(device), vocab) - vocab
+    softmax: Callable[..., _Softmax] = functools.partial(_softmax, padding=padding, compiled=compiled)
+    if hidden.is_cpu and not padding and dtype != torch.float16:  # its odds outgrow fp16
+        softmax = _softmax_in_tiles
     picked, entropies = torch.zeros(count, device=device), torch.zeros(count, device=device)
     d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-    d_head = torch.zeros(head.shape if train_head else 0, device=device)
+    d_head = torch.zeros((vocab + padding, head.shape[1]) if train_head else 0, device=device)
     with torch.autocast(device.type, enabled=False):
-        head = head.to(dtype)
+        head = F.pad(head.to(dtype), (0, 0, 0, padding)) if padding else head.to(dtype)
         # oneDNN copies a first factor that is transposed. The head is the smaller one, and tall chunks repay that.
         onednn = _ONEDNN and _is_large_fp32(hidden, head) and height >= head.shape[1]
         for rows in (slice(start, start + height) for start in range(0, count, height)):
@@ -354,37 +424,38 @@ def _chunked_head(
                 if train_head:
                     _add_product(d_head, odds, hidden[rows].float() * scale)
             del odds  # before the next chunk's are made
-    return _Head(picked, entropies, d_hidden, d_head)
+    return _Head(picked, entropies, d_hidden, d_head[:vocab])
 
 
 class _WeightedSum(torch.autograd.Function):
     """Makes the gradients in the forward pass, while the logits exist. Backward only scales them, in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        result = _chunked_head(hidden, head, targets, _compute_dtype(head), weights, ctx.needs_input_grad[1])
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, compiled: bool) -> Tensor:
+        train_head = ctx.needs_input_grad[1]
+        result = _chunked_head(hidden, head, targets, _compute_dtype(head), weights, train_head, compiled=compiled)
         ctx.save_for_backward(result.d_hidden, result.d_head)
         return (result.picked * weights).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_head = ctx.saved_tensors
-        return d_hidden * grad, d_head * grad if ctx.needs_input_grad[1] else None, None, None
+        return d_hidden * grad, d_head * grad if ctx.needs_input_grad[1] else None, None, None, None
 
 
 class _PerToken(torch.autograd.Function):
     """Keeps no logits: backward computes them again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, entropy: bool) -> Any:
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, entropy: bool, compiled: bool) -> Any:
         ctx.save_for_backward(hidden, head, targets)
-        ctx.dtype = _compute_dtype(head)
-        result = _chunked_head(hidden, head, targets, ctx.dtype, entropy=entropy)
+        ctx.dtype, ctx.compiled = _compute_dtype(head), compiled
+        result = _chunked_head(hidden, head, targets, ctx.dtype, entropy=entropy, compiled=compiled)
         ctx.mark_non_differentiable(result.entropies)
         return result.picked, result.entropies
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, head, targets), train_head = ctx.saved_tensors, ctx.needs_input_grad[1]
-        result = _chunked_head(hidden, head, targets, ctx.dtype, grad, train_head)
-        return result.d_hidden, result.d_head if train_head else None, None, None
+        result = _chunked_head(hidden, head, targets, ctx.dtype, grad, train_head, compiled=ctx.compiled)
+        return result.d_hidden, result.d_head if train_head else None, None, None, None

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import chat
+import choices
 import hardware
 import hf
 import lora
@@ -155,6 +156,7 @@ class Plan(NamedTuple):
     compile: bool
     flops_per_token: float
     intervals: dict[str, float]  # steps between logs, validations, samples and checkpoints; 0 is only at the end
+    compile_mode: str = "default"
 
 
 def choose_compile(config: Config, device: torch.device, flops: float) -> bool:
@@ -162,12 +164,27 @@ def choose_compile(config: Config, device: torch.device, flops: float) -> bool:
 
     `auto` leaves chats eager, because their lengths vary, and CPUs, where ops.py is as fast without a compiler.
     """
-    can = hardware.has_compiler(device)
-    if config.train.compile == "auto":
-        return can and config.objective == "pretrain" and device.type != "cpu" and flops > 1e17
-    if config.train.compile and not can:
-        raise UserError("train.compile needs a C++ compiler, and Triton for a GPU. Install them, or turn it off")
-    return config.train.compile
+    asked, missing = config.train.compile, hardware.missing_for_compile(device)
+    if asked is True and missing:
+        raise UserError(f"train.compile needs {missing}. Install that, or set train.compile=false")
+    if asked != "auto":
+        return asked
+    repays = config.objective == "pretrain" and device.type not in ("cpu", "mps") and flops > 1e17
+    if repays and missing:
+        warn(f"training stays eager, which is slower: torch.compile needs {missing}")
+    return repays and not missing
+
+
+def choose_compile_mode(config: Config, engine: Engine, micro_batches: int) -> str:
+    asked = config.train.compile_mode
+    mode = choices.compile_mode(hardware.features(engine.device), asked, micro_batches)
+    if mode != asked:
+        warn(f"CUDA graphs cannot accumulate {micro_batches} micro-batches, so train.compile_mode is {mode}")
+    return mode
+
+
+def micro_batches(config: Config, engine: Engine, memory: Memory) -> int:
+    return math.ceil(math.ceil(config.train.batch_size / engine.world) / memory.micro_batch_size)
 
 
 def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
@@ -182,7 +199,8 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
         parts["adapters" if lora.is_adapter(name) else name.split(".")[0]] += p.numel()
     groups = [(g, sum(p.numel() for p in g["params"])) for g in parameter_groups(named.items(), config.optim)]
     copies = 2 if OBJECTIVES[config.objective].needs_reference(config) and not config.lora.rank else 1
-    memory = fit_memory(config, engine, copies * parts.total(), groups, data.tokens_per_row)
+    frozen = sum(p.numel() for n, p in named.items() if n.startswith("blocks.") and p.ndim > 1 and not p.requires_grad)
+    memory = fit_memory(config, engine, copies * parts.total(), groups, data.tokens_per_row, frozen)
     flops = flops_per_token(dataclasses.replace(config.model, max_positions=config.data.seq_len))
 
     intervals: dict[str, float] = {"log": config.log.interval}
@@ -191,12 +209,16 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
         intervals[name] = steps_in(epochs, config, data) if epochs else section.interval
     intervals["sample"] = config.log.sample_interval or intervals["eval"]
     compiles = choose_compile(config, engine.device, flops * tokens / engine.world)
-    return Plan(steps, tokens, dict(parts), groups, memory, compiles, flops, intervals)
+    if compiles and not engine.can_compile:
+        warn(f"training stays eager: {engine.name} cannot run compiled blocks")
+        compiles = False
+    mode = choose_compile_mode(config, engine, micro_batches(config, engine, memory)) if compiles else "default"
+    return Plan(steps, tokens, dict(parts), groups, memory, compiles, flops, intervals, mode)
 
 
 def describe_plan(plan: Plan, config: Config, data: Data, engine: Engine, folder: Path) -> None:
     micro, available = plan.memory.micro_batch_size, hardware.total_memory(engine.device)
-    passes = math.ceil(math.ceil(config.train.batch_size / engine.world) / micro)
+    passes = micro_batches(config, engine, plan.memory)
     try:
         export = f"as {hf.CLASSES[hf.export_family(config.model)]}"
     except UserError as error:

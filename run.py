@@ -186,7 +186,7 @@ class Run:
         torch.manual_seed(config.seed)  # the same on every process, so all draw the same weights
         self.model = build_model(config, engine)
         if self.plan.compile:
-            ops.compile_blocks(self.model, config.train.compile_mode)
+            ops.compile_blocks(self.model, self.plan.compile_mode)
         forward = engine.prepare(self.model)
         self.load_origin(self.model)
         engine.start_state()
@@ -201,6 +201,7 @@ class Run:
         online: dict[str, Any] = {}
         if issubclass(kind, Online):
             rollouts = Rollouts(config, self.sampler, self.plan.memory.chunk_size)
+            rollouts.trainer_state.max_steps = self.plan.steps
             online = {"rollouts": rollouts, "splitter": self.splitter, "gather": engine.gather}
         self.objective = kind(config, self.tokenizer, forward, reference, engine.device, **online)
         self.base = None

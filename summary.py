@@ -33,6 +33,7 @@ def finish(run: Run, status: str) -> dict[str, Any]:
         "tokens_per_sec": speed,
         "flops_per_token": plan.flops_per_token,
         "peak_memory_mb": max(run.engine.gather(hardware.peak_memory_mb(run.engine.device))),
+        "planned_memory_mb": plan.memory.total / 2**20,
         "data": run.statistics,
         "tokenizer": run.tokenizer.identity,
     }

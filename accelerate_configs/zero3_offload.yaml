@@ -2,7 +2,9 @@
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 num_processes: 8
+same_network: true
 deepspeed_config:
+  deepspeed_multinode_launcher: standard  # one launcher on each machine; the default would start pdsh
   zero_stage: 3
   offload_optimizer_device: cpu  # none keeps it on the GPU
   offload_param_device: cpu

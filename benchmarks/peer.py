@@ -1,6 +1,7 @@
-"""The peer: Transformers' GPT-2 in a plain PyTorch loop with fused AdamW. Run by step.py and shakespeare.py."""
+"""The peer: Transformers' GPT-2 in a plain PyTorch loop with fused AdamW. Run by the other benchmarks."""
 
 import argparse
+import functools
 import json
 import math
 import time
@@ -14,6 +15,13 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import hardware
 
 DEVICE = hardware.default_device()
+HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+SHAPE_25M = {"n_layer": 6, "n_embd": 320, "n_head": 10, "n_positions": 4748}
+
+
+@functools.cache
+def loss_scaler(precision: str) -> torch.amp.GradScaler:
+    return torch.amp.GradScaler(DEVICE.type, enabled=precision == "fp16")
 
 
 def build(args: argparse.Namespace, **shape: Any) -> tuple[Any, torch.optim.Optimizer]:
@@ -26,23 +34,27 @@ def build(args: argparse.Namespace, **shape: Any) -> tuple[Any, torch.optim.Opti
 
 
 def step(model: Any, optimizer: torch.optim.Optimizer, rows: torch.Tensor, precision: str, parts: int = 1) -> float:
+    scaler = loss_scaler(precision)
     for part in rows.chunk(parts):
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=precision == "bf16"):
+        with torch.autocast(DEVICE.type, HALF.get(precision), enabled=precision in HALF):
             loss = model(part[:, :-1], labels=part[:, :-1], shift_labels=part[:, 1:].contiguous()).loss
-        (loss / parts).backward()
+        scaler.scale(loss / parts).backward()
+    scaler.unscale_(optimizer)
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
+    scaler.step(optimizer)
+    scaler.update()
     optimizer.zero_grad()
     return loss.item()
 
 
 def time_steps(args: argparse.Namespace) -> dict[str, Any]:
-    model, optimizer = build(args, n_layer=6, n_embd=320, n_head=10, n_positions=4748)
+    model, optimizer = build(args, **args.shape)
     model, times = torch.compile(model) if args.compile else model, []
     for _ in range(args.steps):
-        step(model, optimizer, torch.randint(50257, (8, 1025), device=DEVICE), args.precision, args.accumulate)
+        rows = torch.randint(50257, (args.rows, args.length + 1), device=DEVICE)
+        step(model, optimizer, rows, args.precision, args.accumulate)
         times.append(time.perf_counter())
-    speed = 8 * 1024 * (args.steps - 1) / (times[-1] - times[0])
+    speed = args.rows * args.length * (args.steps - 1) / (times[-1] - times[0])
     return {"tokens_per_sec": speed, "peak_memory_mb": hardware.peak_memory_mb(DEVICE)}
 
 
@@ -73,8 +85,11 @@ if __name__ == "__main__":
     parser.add_argument("--text", help="train on this by characters, instead of timing the 25M step")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--precision", choices=["fp32", *HALF], default="fp32")
     parser.add_argument("--compile", type=int, choices=[0, 1], default=0)
     parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in the 25M step")
+    parser.add_argument("--shape", type=json.loads, default=SHAPE_25M, help="GPT2Config's arguments, as JSON")
+    parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--length", type=int, default=1024)
     arguments = parser.parse_args()
     print(json.dumps((shakespeare if arguments.text else time_steps)(arguments)))

@@ -87,7 +87,7 @@ def test_every_engine_trains_as_one_process_does_and_shares_its_checkpoints(engi
     assert min(column("runs/alone", "grad_norm")) > 0.3
     output = launch(engine, "a", *HARD, env={"FAULTS": "signal@7", "REPORT": "1"})
     assert output.count("interrupted at step 7") == 1 and "processes 2, threads" in output
-    assert engine.replace("zero", "zero-") in output.lower()
+    assert engine.replace("zero", "zero-") in output.lower() and "are ignored" not in output
     train(small(*HARD, "train.stop_after_step=13"), "a", resume=True)
     launch(engine, "a", *HARD)
     assert_close_runs("runs/a", "runs/alone")
@@ -151,6 +151,35 @@ def test_optimizers_and_objectives_give_the_single_process_result(engine, settin
     assert max(column("runs/a", "grad_norm")) > 0
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2", "zero3"])
+def test_half_precision_across_processes_follows_fp32(engine, precision):
+    settings = ["optim.name=adamw", "optim.lr=1e-3", "train.micro_batch_size=1", "optim.grad_clip=0.5"]
+    settings += ["model.norm=layernorm", "model.bias=true"]
+    train(small(*settings), "alone")
+    assert f"precision {precision}" in launch(engine, "a", *settings, f"train.precision={precision}")
+    for metric, tolerance in (("loss", 0.003), ("val_loss", 0.003), ("grad_norm", 0.03)):
+        full = column("runs/alone", metric)
+        assert full != column("runs/a", metric) == pytest.approx(full, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    "engine, added, named",
+    [
+        ("fsdp2", "  fsdp_auto_wrap_policy: SIZE_BASED_WRAP\n  fsdp_typo: 1\n", "fsdp_auto_wrap_policy, fsdp_typo."),
+        ("fsdp2", "parallelism_config: {parallelism_config_tp_size: 2}\n", "parallelism_config_tp_size."),
+        ("zero3", "  gradient_clipping: 5\n", "gradient_clipping."),
+    ],
+)
+def test_a_launch_files_key_is_named_if_it_is_ignored_and_zero3_is_not_compiled(engine, added, named):
+    Path("mine.yaml").write_text((ROOT / "accelerate_configs" / f"{ENGINES[engine]}.yaml").read_text() + added)
+    settings = ["--set", *SMALL, *SHORT, "optim.name=adamw", f"train.compile={engine == 'zero3'}"]
+    command = [word if not isinstance(word, Path) else "mine.yaml" for word in launcher(engine)]
+    output = python(*command, ROOT / "tests" / "worker.py", *settings)
+    assert f"{named} Every process" in output and "finished at step 6" in output and "compile off" in output
+    assert ("cannot run compiled blocks" in output) == (engine == "zero3")
+
+
 def test_torchrun_reads_a_stream_once_for_all():
     settings = ["data.sources=[{path: rows.jsonl, streaming: true}]", "data.block_rows=10"]
     train(small(*settings), "alone")
@@ -159,10 +188,11 @@ def test_torchrun_reads_a_stream_once_for_all():
     assert_close_runs("runs/a", "runs/alone")
 
 
-def test_two_launchers_on_loopback_are_two_machines():
-    train(small(), "alone")
-    command = [sys.executable, *map(str, launcher("multi_node", "--main_process_ip", "127.0.0.1"))]
-    script = [str(ROOT / "train.py"), "--run-name", "a", "--set", *SMALL, *SHORT]
+@pytest.mark.parametrize("engine", ["multi_node", "zero2"])
+def test_two_launchers_on_loopback_are_two_machines(engine):
+    train(small("optim.name=adamw"), "alone")
+    command = [sys.executable, *map(str, launcher(engine, "--main_process_ip", "127.0.0.1", "--num_machines", 2))]
+    script = [str(ROOT / "train.py"), "--run-name", "a", "--set", *SMALL, *SHORT, "optim.name=adamw"]
     machines = [subprocess.Popen([*command, "--machine_rank", str(rank), *script]) for rank in (0, 1)]
     assert [machine.wait(200) for machine in machines] == [0, 0]
     assert_close_runs("runs/a", "runs/alone")
@@ -192,12 +222,13 @@ def test_the_slurm_script_saves_on_its_warning_requeues_and_resumes(tmp_path):
         "PORT": str(free_port()),
     }
     env |= {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "a", "SLURM_NODEID": "0", "SLURM_NNODES": "1"}
-    env |= {"SLURM_GPUS_PER_NODE": "2", "OUT_DIR": str(tmp_path / "runs")}
+    env |= {"SLURM_GPUS_PER_NODE": "h100:2", "OUT_DIR": str(tmp_path / "runs")}
     command = ["bash", "accelerate_configs/slurm.sh", "a", "--set", *SMALL, *SHORT, "train.max_steps=150"]
     job = subprocess.Popen(command, cwd=ROOT, env=env)
     wait_for(lambda: column("runs/a", "step"), job)
     job.send_signal(signal.SIGUSR1)
     assert job.wait(100) == 0 and Path("requeue").exists() and len(column("runs/a", "step")) < 150
+    env["SLURM_GPUS_ON_NODE"] = env.pop("SLURM_GPUS_PER_NODE")[-1]  # as under --gres
     assert (
         "resuming from" in subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=True).stdout
     )

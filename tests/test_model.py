@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import hardware
 import ops
+from choices import Features
 from model import LayerCache
 from positions import sinusoids
 from sampling import Sampler
@@ -185,7 +187,7 @@ def test_the_heads_fp16_gradient_survives_a_sum_over_many_rows():
 
 
 def test_attention_dropout_survives_compiled_document_attention_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setitem(hardware._features, "cpu", Features("cuda", (9, 0)))
     model, ids = random_model(attention_dropout=0.5).train(), torch.randint(257, (2, 12))
     model.compiled = True
     assert not torch.equal(*(model(ids, lengths=(5, 7, 12)) for _ in range(2)))

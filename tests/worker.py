@@ -1,7 +1,8 @@
 """train.py as a launcher starts it, with two additions that belong in tests only.
 
-Without a GPU, Accelerate is told that CPUs are GPUs, or it would not set up FSDP. And FAULTS makes things go wrong on
-rank 1 alone: "nan@3,signal@5" spoils its loss at step 3 and sends it SIGUSR1 at step 5.
+Without a GPU, Accelerate is told that CPUs are GPUs, or it would not set up FSDP, and DeepSpeed that they have fp16.
+And FAULTS makes things go wrong on rank 1 alone:
+"nan@3,signal@5" spoils its loss at step 3 and sends it SIGUSR1 at step 5.
 """
 
 import math
@@ -23,6 +24,11 @@ if __name__ == "__main__":
     if os.environ.get("ACCELERATE_USE_FSDP") == "true":
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
+
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        from deepspeed.accelerator import get_accelerator
+
+        get_accelerator().is_fp16_supported = lambda: True
 
     faults = os.environ.get("FAULTS", "").split(",") if os.environ.get("RANK") == "1" else []
     real_seed, real_loss, step = Engine.seed, NextToken.loss, [0]

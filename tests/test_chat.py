@@ -248,16 +248,22 @@ def test_a_text_in_parts_gives_the_ids_of_the_whole(option, other, text):
 
 @pytest.mark.slow
 def test_worker_processes_change_neither_rows_nor_counts_nor_errors(monkeypatch):
-    rows = [{"messages": [USER, REPLY | {"content": text}]} for text in sentences(400, longest=40)]
+    def cached(folder):
+        path = jsonl("a.jsonl", rows)
+        data, _ = open_data("objective=sft", f"data.path={path}", "data.val_fraction=0", f"data.cache_dir={folder}")
+        corpus = data.feeds["a"].rows.corpus
+        return corpus.tokens.tolist(), corpus.flags.tolist(), corpus.facts["counts"]
+
+    rows = [{"messages": [USER, REPLY | {"content": text}]} for text in sentences(400)]
     rows[300] = {"messages": [USER]}
     random_state = torch.get_rng_state()
-    in_workers = shown("sft", rows, "data.cache_dir=a")
+    in_workers = cached("a")
     assert torch.equal(random_state, torch.get_rng_state())
+    assert in_workers[2]["rows with nothing to learn dropped"] == 1
     with pytest.raises(UserError, match=r"^a.jsonl, line 401: .*not a message.*$"):
         shown("sft", [*rows, {"messages": [{"role": "narrator"}]}])
     monkeypatch.setattr(documents, "CHUNK_ROWS", len(rows))
-    assert in_workers == shown("sft", rows, "data.cache_dir=b")
-    assert in_workers[1]["rows with nothing to learn dropped"] == 1
+    assert in_workers == cached("b")
 
 
 def test_template_arguments_travel_with_the_template_and_can_be_set_again():

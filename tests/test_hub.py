@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import HubHandler, file_server, hub_settings, python
+from helpers import ROOT, HubHandler, file_server, hub_settings, python
 
 from tokenizer import byte_tokenizer
 
@@ -48,7 +48,7 @@ def hub(tmp_path):
 
 
 def run(hub, code, *arguments, status=0, **env):
-    env |= {"PYTHONPATH": str(Path(__file__).parent.parent)}
+    env |= {"PYTHONPATH": str(ROOT)}
     return python("-c", code, *arguments, status=status, env=hub_settings(hub) | env, cwd="work")
 
 

@@ -14,17 +14,19 @@ import re
 from pathlib import Path
 from typing import Any
 
-import provenance
-from comparison import Outcome, Variant, choose_metric, report
 from config import Config
 from config_io import config_parser, load_config, to_yaml, updated
-from console import RunError, UserError, command, say, silence, warn, write_text
+from flatlm.common import provenance
+from flatlm.common.console import DivergedError, RunError, UserError, command, say, silence, warn, write_text
+from flatlm.text.sources import digest
+from flatlm.tools.comparison import Outcome, Variant, choose_metric, report
+from flatlm.training.resolving import trusted
 from pretrained import open_model
-from sources import digest
 from train import train
 
 TUNING_SEED = 1_000_000  # added to the config's, so that no variant is tuned on a seed that it is judged on
 PROBE_STEPS = 20
+UNFINISHED = ("interrupted", "out of time")
 
 
 def parse_axis(text: str) -> list[str]:
@@ -41,28 +43,45 @@ def plan_of(config: Config) -> dict[str, Any]:
 
 
 def outside_inputs(config: Config) -> list[Any]:
-    """What decides a run besides its config, its data and our code: the starting weights and reward files."""
-    files = [Path(reward.function.rpartition(":")[0]).expanduser() for reward in config.rollout.rewards]
-    weights = config.model.init_from and open_model(config.model.init_from).fingerprint()
-    return [weights, [file.read_bytes() for file in files if file.is_file()]]
+    """What decides a run besides its config and its data: the starting weights and the code."""
+    start = config.model.init_from
+    weights = start and open_model(start, trust_code=trusted(config)).fingerprint()
+    return [weights, provenance.CODE, provenance.code_files(config.named_code)]
+
+
+def read_summary(run: Path) -> dict[str, Any]:
+    return json.loads((run / "summary.json").read_bytes()) if (run / "summary.json").exists() else {}
+
+
+def why_again(run: Path, config: Config) -> str | None:
+    """What has changed since this variant and seed were last trained, if they were."""
+    stem = run.name.rpartition("-")[0]
+    earlier = [path.parent for path in run.parent.glob(f"{stem}-*/summary.json")]
+    if run.exists() or not earlier:
+        return None
+    files = read_summary(max(earlier, key=lambda path: path.stat().st_mtime)).get("files")
+    if files and (changed := provenance.changed_files(files, provenance.code_files(config.named_code))):
+        return f"{', '.join(changed)} changed"
+    return "its settings, data or starting weights changed"
 
 
 def run_once(config: Config, name: str, folder: Path) -> Outcome:
     config = updated(config, {"log": {"out_dir": str(folder / "runs"), "plot": False, "sample_interval": 0}})
-    key = digest(to_yaml(config), provenance.CODE, plan_of(config)["data"], outside_inputs(config))[:8]
+    key = digest(to_yaml(config), plan_of(config)["data"], outside_inputs(config))[:8]
     run = folder / "runs" / f"{re.sub(r'[^A-Za-z0-9_.=-]+', '_', name)[:100]}-seed{config.seed}-{key}"
-    summary = json.loads((run / "summary.json").read_bytes()) if (run / "summary.json").exists() else {}
-    was_done = summary.get("status") not in (None, "interrupted")
+    summary = read_summary(run)
+    was_done = summary.get("status") not in (None, *UNFINISHED)
+    if reason := why_again(run, config):
+        say(f"{name}, seed {config.seed}: training again, because {reason}")
     if not was_done:
         try:
             with silence():
                 summary = train(config, run.name, resume=True)
-        except RunError as error:
-            if "diverged" not in str(error):
-                raise
-            write_text(run / "summary.json", json.dumps(summary := {"status": "diverged"}))
-    if summary["status"] == "interrupted":
-        raise RunError("interrupted. Run the same command again to continue")
+        except DivergedError:
+            summary = {"status": "diverged"}
+            write_text(run / "summary.json", json.dumps(summary))
+    if summary["status"] in UNFINISHED:
+        raise RunError(f"{summary['status']}. Run the same command again to continue")
     loss = summary.get("final_val_loss")
     result = summary["status"] + (f", val_loss {loss:.4f}" if loss else "") + (" (reused)" if was_done else "")
     say(f"{name}, seed {config.seed}: {result}")
@@ -130,6 +149,7 @@ def main() -> None:
     for choice in itertools.product(*map(parse_axis, args.vary)):
         file = next((c.removeprefix("config=") for c in choice if c.startswith("config=")), args.config)
         config = load_config(file, args.set + [c for c in choice if not c.startswith("config=")])
+        config.trust_code = args.trust_code
         name = " ".join(choice)
         repeats = sum(variant.choice == choice for variant in variants)
         variants.append(Variant(f"{name} ({repeats + 1})" if repeats else name, choice, config))

@@ -1,4 +1,4 @@
-"""Did an edit break something? Runs every check in checks.py on a shrunken copy of the config's model.
+"""Did an edit break something? Checks a shrunken copy of the config's model, optimizer and objective.
 
 python check.py --config configs/25m.yaml
 """
@@ -7,9 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from checks import CHECKS, Subject, run_check, shrink
 from config_io import config_parser, load_config
-from console import command
+from flatlm.common.console import command
+from flatlm.tools.invariants import CHECKS, Subject, run_check, shrink
 from train import train
 
 
@@ -17,7 +17,9 @@ def main() -> None:
     parser = config_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=list(CHECKS), default=list(CHECKS), help="run just these")
     args = parser.parse_args()
-    config = shrink(load_config(args.config, args.set))
+    config = load_config(args.config, args.set)
+    config.trust_code = args.trust_code
+    config = shrink(config)
     with tempfile.TemporaryDirectory(prefix="flatlm-") as folder:
         subject = Subject(config, train, Path(folder))
         passed = [run_check(name, subject) for name in args.only]

@@ -2,9 +2,21 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NewType
 
-from console import UserError
+from flatlm.common.console import UserError
+
+Code = NewType("Code", str)  # file.py:Name or module:Name
+
+# The form of the records that each shipped objective reads. It is known here, before torch is imported.
+FORMS = {
+    "pretrain": "text",
+    "sft": "chats",
+    "dpo": "pairs",
+    "grpo": "groups",
+    "online_grpo": "prompts",
+    "online_dpo": "prompts",
+}
 
 
 def key(default: Any, meaning: str, **limits: float) -> Any:
@@ -29,7 +41,7 @@ class ModelConfig:
     norm: Literal["layernorm", "rmsnorm"] = key("rmsnorm", "The norm before each sublayer and the head")
     norm_eps: float = key(1e-5, "Added to the variance in every norm", above=0)
     activation: Literal["gelu", "gelu_tanh", "swiglu", "relu2"] = key("relu2", "The MLP's activation")
-    attention: Literal["standard", "scored"] = key("standard", "scored is the worked example in experiments/")
+    attention: Literal["standard", "scored"] | Code = key("standard", "A subclass of Attention; scored is an example")
     qk_norm: bool = key(True, "RMSNorm on each head's queries and keys, before the rotation")
     bias: bool = key(False, "Biases on the blocks' linear layers and on LayerNorm")
     qkv_bias: bool = key(False, "Biases on queries, keys and values even without `bias`, as in Qwen2")
@@ -41,6 +53,18 @@ class ModelConfig:
     attention_dropout: float = key(0.0, "On attention weights; rules out a CPU's fused kernel", least=0, below=1)
     activation_checkpointing: bool = key(False, "Recompute each block in backward: less memory, more time")
     parameters: int | None = key(None, "The parameter count you expect; any other is an error", least=1)
+    mlp: Literal["standard"] | Code = key("standard", "A module that takes the place of each block's MLP")
+    args: dict[str, Any] = key({}, "Keyword arguments for the classes that `attention` and `mlp` name")
+
+    @property
+    def layer_names(self) -> list[str]:
+        return [self.attention, self.mlp]
+
+    @property
+    def named_layers(self) -> dict[str, str]:
+        """The code for `attention` and `mlp`, where that is not model.py's."""
+        attention = "experiments.scored_attention:ScoredAttention" if self.attention == "scored" else self.attention
+        return {slot: name for slot, name in (("attention", attention), ("mlp", self.mlp)) if name != "standard"}
 
     @property
     def kv_heads(self) -> int:
@@ -124,7 +148,7 @@ class TrainConfig:
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = key(
         "default", "torch.compile's mode"
     )
-    fast_paths: bool = key(True, "false runs the plain twin of everything in ops.py")
+    fast_paths: bool = key(True, "false runs everything in the plain form that model.py shows")
     deterministic: bool = key(False, "Slower GPU kernels that repeat bit for bit, as a CPU's always do")
     threads: int | None = key(None, "CPU threads for each process; null shares out all cores", least=1)
     timeout_minutes: float = key(120.0, "How long a process waits for the others", above=0)
@@ -135,7 +159,9 @@ class TrainConfig:
 
 @dataclass
 class OptimConfig:
-    name: Literal["adamw", "nadamw", "muon", "nora_nadamw"] = key("adamw", "Muon pairs with AdamW, Nora with NAdamW")
+    name: Literal["adamw", "nadamw", "muon", "nora_nadamw"] | Code = key(
+        "adamw", "Muon pairs with AdamW, Nora with NAdamW; or any torch.optim.Optimizer"
+    )
     lr: float = key(1e-3, "Peak rate of AdamW or NAdamW", least=0)
     betas: list[float] | None = key(None, "null is (0.9, 0.95), or (0.9, 0.999) for NAdamW", least=0, below=1)
     eps: float = key(1e-8, "Added to the denominator of AdamW and NAdamW", above=0)
@@ -150,6 +176,8 @@ class OptimConfig:
     muon_scale: Literal["match_rms_adamw", "original"] = key("match_rms_adamw", "How Muon's rate follows the shape")
     nora_eps: float = key(1e-10, "Smallest row norm that Nora divides by", above=0)
     ema_decay: float = key(0.0, "Decay of a weight average, which validation then scores; 0 is none", least=0, below=1)
+    args: dict[str, Any] = key({}, "Keyword arguments for the class that `name` names")
+    matrices_only: bool = key(False, "That class gets only the blocks' matrices, and AdamW the rest")
 
 
 @dataclass
@@ -173,6 +201,7 @@ class LossConfig:
     dpo_beta: float = key(0.1, "dpo: how sharply the margin over the reference counts", above=0)
     kl_weight: float = key(0.01, "grpo: weight of the KL to the reference", least=0)
     clip: float = key(0.2, "grpo: how far the probability ratio may move from 1", above=0)
+    args: dict[str, Any] = key({}, "Keyword arguments for the class that `objective` names")
 
 
 @dataclass
@@ -237,7 +266,9 @@ class CheckpointConfig:
 
 @dataclass
 class Config:
-    objective: Literal["pretrain", "sft", "dpo", "grpo", "online_grpo", "online_dpo"] = key("pretrain", "The loss")
+    objective: Literal["pretrain", "sft", "dpo", "grpo", "online_grpo", "online_dpo"] | Code = key(
+        "pretrain", "The loss; or a subclass of one in objectives.py"
+    )
     seed: int = key(0, "Decides initial weights, data order, dropout and sampling", least=0, below=2**63)
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -255,6 +286,19 @@ class Config:
         self.name = "run"  # the default run name: the file that this came from
         self.notice = ""  # said at the start of the run and at its end
         self.given: set[str] = set()  # keys that were written out, and so may conflict with model.init_from
+        self.trust_code = False  # whether a checkpoint may name layers outside experiments/
+        self.declared_form: str | None = None  # by a named objective, once its class has been found
+
+    @property
+    def form(self) -> str | None:
+        """What the objective reads: one of the values of FORMS."""
+        return FORMS.get(self.objective, self.declared_form)
+
+    @property
+    def named_code(self) -> list[str]:
+        names = [self.objective, self.optim.name, *self.model.named_layers.values()]
+        names += [reward.function for reward in self.rollout.rewards]
+        return [name for name in names if ":" in name]
 
 
 # Setting one key of a group unsets the others.
@@ -279,8 +323,8 @@ def check_combinations(config: Config) -> None:
         raise UserError("optim.betas takes two numbers, such as [0.9, 0.95]")
     if data.stride and data.layout != "windows":
         raise UserError("data.stride needs data.layout=windows")
-    if config.objective != "pretrain" and (data.layout != "packed" or data.document_attention):
-        raise UserError("data.layout and data.document_attention apply only to objective=pretrain: remove them")
+    if config.form not in ("text", None) and (data.layout != "packed" or data.document_attention):
+        raise UserError("data.layout and data.document_attention apply only to pretraining text: remove them")
     if config.lora.rank and not model.init_from:
         raise UserError("lora.rank adapts a trained model: set model.init_from")
     if not config.rollout.rewards:

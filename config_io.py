@@ -12,9 +12,9 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import yaml
 
-from config import ALTERNATIVES, Config, check_combinations
-from console import UserError, suggest
-from textfiles import open_text
+from config import ALTERNATIVES, Code, Config, check_combinations
+from flatlm.common.console import UserError, suggest
+from flatlm.common.textfiles import open_text
 
 CONFIGS = Path(__file__).parent / "configs"
 MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH = 1_000_000, 100_000, 32  # values and depth count with aliases expanded
@@ -103,7 +103,11 @@ def describe(kind: Any) -> str:
     if origin is list:
         return f"a list of ({describe(args[0])})"
     names = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
-    return names.get(kind, "a mapping")
+    return "file.py:Name or module:Name" if kind is Code else names.get(kind, "a mapping")
+
+
+def names_code(value: Any) -> bool:
+    return isinstance(value, str) and re.fullmatch(r".+:\w+", value) is not None
 
 
 def convert(value: Any, kind: Any, name: str) -> Any:
@@ -115,7 +119,7 @@ def convert(value: Any, kind: Any, name: str) -> Any:
                 return convert(value, option, name)
             except TypeError:
                 continue
-    elif origin is Literal and value in args:
+    elif (origin is Literal and value in args) or (kind is Code and names_code(value)):
         return value
     elif origin is list and value is not None:
         return [convert(item, args[0], name) for item in (value if isinstance(value, list | tuple) else [value])]
@@ -128,6 +132,8 @@ def convert(value: Any, kind: Any, name: str) -> Any:
     elif kind in (int, float) and type(value) in (int, float):
         if abs(value) < 1e300 and not math.isnan(value) and (kind is float or value == int(value)):
             return kind(value)
+    elif kind is str and isinstance(value, Path):  # from Python
+        return str(value)
     elif type(value) is kind:
         return value
     raise TypeError
@@ -180,14 +186,20 @@ def file_layers(path: Path, children: tuple[Path, ...] = ()) -> tuple[Layer, Lay
     """The file's settings on top of those it extends, and its own demo block."""
     if path.resolve() in children:
         raise UserError(f"{path} extends itself: remove one `extends`")
-    tree = read_yaml(path) or {}
+    return tree_layers(read_yaml(path) or {}, str(path), path.parent, (*children, path.resolve()))
+
+
+def tree_layers(tree: Any, where: str, beside: Path, children: tuple[Path, ...] = ()) -> tuple[Layer, Layer | None]:
     if not isinstance(tree, dict):
-        raise UserError(f"{path}: expected keys and values, such as `seed: 1`")
-    parents, demo, merged = tree.pop("extends", None) or [], tree.pop("demo", None), Layer()
+        raise UserError(f"{where}: expected keys and values, such as `seed: 1`")
+    tree = dict(tree)
+    parents = tree.pop("extends", None) or []
+    demo = tree.pop("demo", None)
+    merged = Layer()
     for parent in parents if isinstance(parents, list) else [parents]:
-        merged |= file_layers(find_config(str(parent), path.parent), (*children, path.resolve()))[0]
-    demo_layer = None if demo is None else make_layer(demo, f"{path}, demo block", path.parent)
-    return merged | make_layer(tree, str(path), path.parent), demo_layer
+        merged |= file_layers(find_config(str(parent), beside), children)[0]
+    demo_layer = None if demo is None else make_layer(demo, f"{where}, demo block", beside)
+    return merged | make_layer(tree, where, beside), demo_layer
 
 
 def override_layer(assignment: str) -> Layer:
@@ -239,7 +251,11 @@ def updated(config: Config, changes: Layer | None = None, overrides: Sequence[st
     for override in overrides:
         layer |= override_layer(override)
     copy = build(make_layer(flatten(config), "config") | layer)
-    copy.name, copy.notice, copy.given = config.name, config.notice, config.given | set(layer)
+    copy.name = config.name
+    copy.notice = config.notice
+    copy.given = config.given | set(layer)
+    copy.trust_code = config.trust_code
+    copy.declared_form = config.declared_form if copy.objective == config.objective else None
     return copy
 
 
@@ -249,11 +265,17 @@ def to_yaml(config: Config) -> str:
     return yaml.dump(tree, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
+def add_trust_flag(parser: argparse.ArgumentParser) -> None:
+    meaning = "let a checkpoint run the layers that it names, even from outside experiments/"
+    parser.add_argument("--trust-code", action="store_true", help=meaning)
+
+
 def config_parser(description: str | None) -> argparse.ArgumentParser:
-    """The two flags that every command with a config has."""
+    """The flags that every command with a config has."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--config", metavar="F", help="a YAML file (default: configs/tiny.yaml)")
     parser.add_argument(
         "--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="keys: see docs/configuration.md"
     )
+    add_trust_flag(parser)
     return parser

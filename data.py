@@ -1,43 +1,48 @@
-"""From a config to batches, and the position in them.
+"""From text to `(ids, targets)`.
+
+A source is tokenized once, into a corpus: its documents end to end, on disk. The corpus is cut into numbered rows.
+A feed visits those in a new order each epoch, and a mixture of feeds picks a step's rows. Each process takes its
+share, and `shifted` turns each row into inputs and targets.
 
 Which rows are in a step depends on the config and the seed alone: not on processes, micro-batches or interruptions.
 
     python data.py --config F    builds the cache ahead of time, and shows statistics and an example
 """
 
+import dataclasses
 import math
+import runpy
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-import sources
-from batches import Batch, Splitter
 from config import Config, Source
-from console import UserError, command, say
-from corpora import load_corpus
-from layouts import Example, Rows, lay_out, shuffled
-from streams import Place, Stream, StreamError
-from tokenizer import Tokenizer
+from flatlm.common.console import UserError
+from flatlm.common.hardware import send
+from flatlm.layers.head import IGNORE
+from flatlm.text import sources
+from flatlm.text.corpora import load_corpus
+from flatlm.text.examples import NEW_ANSWER, NEW_SEQUENCE, TRAINED, Example
+from flatlm.text.layouts import Pick, lay_out, shuffled
+from flatlm.text.mixture import Feed, Mixture, StreamFeed
+from flatlm.text.streams import StreamError
+from flatlm.text.tokenizer import Tokenizer
 
 
-class Pick(NamedTuple):
-    """A row that has been chosen but not read: each process reads only its own."""
-
-    rows: Rows
-    number: int
-
-
-class CachedFeed:
+class CachedFeed(Feed):
     """A finite source, forever: each epoch in a new order."""
 
     def __init__(self, source: Source, config: Config, tokenizer: Tokenizer) -> None:
-        corpus, self.held_out = load_corpus(source, config, tokenizer), None
+        corpus = load_corpus(source, config, tokenizer)  # text to ids, with an end token after each document
         if config.data.val_fraction:
-            corpus, self.held_out = corpus.split(config.data.val_fraction)
-        self.rows, self.seed = lay_out(corpus, config, training=True), config.seed
-        self.position: dict[str, Any] = {"row": 0}
+            corpus, self.held_out = corpus.hold_out(config.data.val_fraction)
+        self.rows = lay_out(corpus, config, training=True)  # packed, row i is ids[i * seq_len : (i + 1) * seq_len + 1]
+        self.seed = config.seed
+        self.position = {"row": 0}
 
     def epochs(self, position: dict[str, Any]) -> float:
         return position["row"] / len(self.rows)
@@ -51,127 +56,132 @@ class CachedFeed:
         return Pick(self.rows, shuffled(index, len(self.rows), self.seed, epoch))
 
 
-class StreamFeed:
-    """A stream, forever: its shards in a new order each epoch, and the rows of each block shuffled."""
-
-    def __init__(self, source: Source, config: Config, tokenizer: Tokenizer) -> None:
-        self.stream, self.config, self.held_out = Stream(source, config, tokenizer), config, None
-        corpus = self.stream.sample()
-        if not len(corpus):
-            raise UserError(f"the first rows of {source.path} hold nothing to train on. Check its field names")
-        if config.data.val_fraction:  # from the first block; those documents are left out wherever they turn up
-            self.held_out = corpus.split(config.data.val_fraction, whole_documents=True)[1]
-            self.stream.excluded = set(corpus.keys[self.held_out.documents().start :].tolist())
-        self.rows = lay_out(corpus, config, training=True)  # stands for the stream in statistics
-        self.position: dict[str, Any] = {"place": list(Place()), "row": 0, "digest": None}
-        self.loaded: tuple[list[int], Rows, Place] | None = None
-
-    def epochs(self, position: dict[str, Any]) -> float:
-        return position["place"][0]
-
-    def skip(self, count: int) -> None:
-        for _ in range(count):
-            next(self)
-
-    def __next__(self) -> Pick:
-        while True:
-            place, row = self.position["place"], self.position["row"]
-            if not self.loaded or self.loaded[0] != place:
-                corpus, following = self.stream.block(Place(*place))
-                if self.position["digest"] not in (None, corpus.facts["digest"]):
-                    raise UserError(f"{self.stream.source.path} has changed since the checkpoint. Set its `revision`")
-                self.loaded = place, lay_out(corpus, self.config, training=True), following
-            _, rows, following = self.loaded
-            if row < len(rows):
-                self.position = {"place": place, "row": row + 1, "digest": rows.corpus.facts["digest"]}
-                return Pick(rows, shuffled(row, len(rows), self.config.seed, *place))
-            self.position = {"place": list(following), "row": 0, "digest": None}
+def shifted(example: Example) -> tuple[np.ndarray, np.ndarray]:
+    """A row's inputs and targets: the target of each token is the next. This is the one place where that happens."""
+    ids = example.ids.astype(np.int64)
+    inputs, targets = ids[:-1], ids[1:]
+    if example.flags is not None:  # in a chat, only the answers are learned
+        targets = np.where(example.flags[1:] & TRAINED, targets, IGNORE)
+    return inputs, targets
 
 
-class Data:
-    """The training mixture and the validation rows."""
+@dataclasses.dataclass
+class Batch:
+    """What one forward pass takes."""
+
+    examples: list[Example]
+    ids: Tensor  # (rows, time)
+    targets: Tensor  # the token that follows each, or IGNORE
+    answer: Tensor  # which answer of the batch each token belongs to: a pair has two, a group several
+    lengths: tuple[int, ...] | None  # of the sequences that fill the rows, if they must not see each other
+    count: int  # of targets
+    tokens: int  # that the model reads, without padding
+    real: Tensor | None = None  # like ids: False on padding
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        moved: dict[str, Any] = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return dataclasses.replace(self, **moved)
+
+    def to(self, device: torch.device) -> "Batch":
+        return self.map(lambda tensor: send(tensor, device))
+
+
+def stack(examples: list[Example], width: int, eos: int | None = None) -> Batch:
+    """Text, an example a row. Padding is on the right, where no real token looks. `eos` keeps documents apart."""
+    ids = np.zeros((max(len(examples), 1), width), np.int64)
+    targets = np.full_like(ids, IGNORE)
+    real = np.zeros_like(ids, bool)
+    for row, example in enumerate(examples):
+        length = len(example.ids) - 1
+        ids[row, :length], targets[row, :length] = shifted(example)
+        real[row, :length] = True
+    lengths = None
+    if eos is not None:
+        is_last = (ids == eos) | (np.arange(width) == width - 1)
+        lengths = tuple(np.diff(np.flatnonzero(is_last) + 1, prepend=0).tolist())
+    return Batch(
+        examples,
+        torch.from_numpy(ids),
+        torch.from_numpy(targets),
+        answer=torch.empty(0),
+        lengths=lengths,
+        count=int((targets != IGNORE).sum()),
+        tokens=int(real.sum()),
+        real=torch.from_numpy(real),
+    )
+
+
+def pack(examples: list[Example]) -> Batch:
+    """Chats, pairs and groups, all end to end in one row: there is no padding at all."""
+    parts = examples or [Example(np.zeros(2, np.int64), np.array([NEW_SEQUENCE | NEW_ANSWER, 0], np.uint8))]
+    flags = np.concatenate([part.flags for part in parts])
+    ids, targets = shifted(Example(np.concatenate([part.ids for part in parts]), flags))
+    answer = np.cumsum(flags[:-1] & NEW_ANSWER > 0) - 1
+    is_read = flags[1:] & NEW_SEQUENCE == 0  # a sequence's last token predicts nothing
+    lengths = np.diff(np.flatnonzero(flags & NEW_SEQUENCE), append=len(flags)) - 1
+    real = np.full(len(ids), bool(examples))
+    return Batch(
+        examples,
+        torch.from_numpy(ids[None, is_read]),
+        torch.from_numpy(targets[None, is_read]),
+        answer=torch.from_numpy(answer[None, is_read]),
+        lengths=tuple(lengths[lengths > 0].tolist()),
+        count=int((targets != IGNORE).sum()),
+        tokens=int(real[is_read].sum()),
+        real=torch.from_numpy(real[None, is_read]),
+    )
+
+
+@dataclasses.dataclass
+class Splitter:
+    """Divides a global batch into data-parallel shares, and each share into micro-batches."""
+
+    micro_batch_size: int
+    rank: int = 0  # which share is this process's
+    world: int = 1  # how many there are
+    width: int | None = None  # of the rows of text. None packs
+    eos: int | None = None
+
+    @classmethod
+    def for_run(cls, config: Config, tokenizer: Tokenizer, size: int, rank: int = 0, world: int = 1) -> "Splitter":
+        width = config.data.row_length if config.form == "text" else None
+        return cls(size, rank, world, width, tokenizer.eos if config.data.document_attention else None)
+
+    def share(self, rows: list[Any]) -> list[Any]:
+        return rows[self.rank :: self.world]
+
+    def split(self, mine: list[Example], total: int) -> list[Batch]:
+        """Every rank gets as many micro-batches, or a collective would hang. One left over has no targets."""
+        size = self.micro_batch_size
+        largest_share = math.ceil(total / self.world)
+        parts = [mine[start : start + size] for start in range(0, largest_share, size)]
+        return [stack(part, self.width, self.eos) if self.width else pack(part) for part in parts]
+
+
+class Data(Mixture):
+    """The training mixture, whose `take` picks the next rows, and the validation rows."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
-        data, self.config = config.data, config
-        self.sources = {str(source.name): source for source in sources.training_sources(data)}
-        sources.check_held_out(data)
-        self.feeds = {
+        sources.check_held_out(config.data)
+        training = {str(source.name): source for source in sources.training_sources(config.data)}
+        feeds: dict[str, Feed] = {
             name: (StreamFeed if source.streaming else CachedFeed)(source, config, tokenizer)
-            for name, source in self.sources.items()
+            for name, source in training.items()
         }
-        held_out = {name: feed.held_out for name, feed in self.feeds.items() if feed.held_out is not None}
-        for source in sources.validation_sources(data):
+        held_out = {name: feed.held_out for name, feed in feeds.items() if feed.held_out is not None}
+        for source in sources.validation_sources(config.data):
             held_out[str(source.name)] = load_corpus(source, config, tokenizer, shuffle=False)
         self.validation = {name: lay_out(corpus, config, training=False) for name, corpus in held_out.items()}
-        for name, rows in [*self.validation.items(), *((name, feed.rows) for name, feed in self.feeds.items())]:
+        for name, rows in [*self.validation.items(), *((name, feed.rows) for name, feed in feeds.items())]:
             if not len(rows):
                 raise UserError(f"{name} is too small to split. Add data, or set data.val_path or data.val_fraction=0")
-        # Weights are shares of tokens, so a source with short rows is picked more often.
-        self.rates = {name: self.sources[name].weight / feed.rows.mean_tokens for name, feed in self.feeds.items()}
-        self.picks, self.tokens = dict.fromkeys(self.feeds, 0), dict.fromkeys(self.feeds, 0)
-        self.streams = [feed.stream for feed in self.feeds.values() if isinstance(feed, StreamFeed)]
-        self.rows_per_epoch = None if self.streams else sum(len(feed.rows) for feed in self.feeds.values())
-        self.tokens_per_row = sum(source.weight for source in self.sources.values()) / sum(self.rates.values())
-
-    def next_source(self) -> str:
-        """The source that is furthest behind its share. No randomness, so shares are exact at every length."""
-        name = min(self.rates, key=lambda name: (self.picks[name] + 0.5) / self.rates[name])
-        self.picks[name] += 1
-        return name
-
-    def take(self, count: int) -> list[Pick]:
-        picks = []
-        for _ in range(count):
-            name = self.next_source()
-            picks.append(pick := next(self.feeds[name]))
-            self.tokens[name] += pick.rows.tokens(pick.number)
-        return picks
-
-    def start(self) -> None:
-        """Go to data.start_epoch and data.start_sample. Cached sources jump there; a stream's rows are read."""
-        data = self.config.data
-        count = data.start_sample + data.start_epoch * (self.rows_per_epoch or 0)
-        # Each source gets its share of all but the last few picks at once. The usual rule makes those few.
-        sure = max(0, count - len(self.rates)) / sum(self.rates.values())
-        self.picks = {name: math.floor(sure * rate + 0.5) for name, rate in self.rates.items()}
-        while sum(self.picks.values()) < count:
-            self.next_source()
-        for name, feed in self.feeds.items():
-            if isinstance(feed, StreamFeed):
-                feed.position["place"] = list(Place(epoch=data.start_epoch))
-            elif self.streams:  # the mixture has no length, so each source counts its own epochs
-                feed.skip(data.start_epoch * len(feed.rows))
-            feed.skip(self.picks[name])
-
-    def state_dict(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "name": name,
-                "identity": sources.digest(feed.rows.corpus.facts["digest"], len(feed.rows), feed.rows.mean_tokens),
-                "weight": self.sources[name].weight,
-                "picks": self.picks[name],
-                "tokens": self.tokens[name],
-                "epochs": feed.epochs(feed.position),
-                "position": feed.position,
-            }
-            for name, feed in self.feeds.items()
-        ]
-
-    def load_state_dict(self, saved: list[dict[str, Any]]) -> None:
-        """A source that the checkpoint knows, by its content, goes on where it was. Any other starts afresh."""
-        now, unclaimed = self.state_dict(), list(saved)
-        same_mixture = [(s["identity"], s["weight"]) for s in saved] == [(s["identity"], s["weight"]) for s in now]
-        for name, identity in ((s["name"], s["identity"]) for s in now):
-            if old := next((s for s in unclaimed if s["identity"] == identity), None):
-                unclaimed.remove(old)
-                self.feeds[name].position, self.tokens[name] = old["position"], old["tokens"]
-                self.picks[name] = old["picks"] if same_mixture else 0
-            else:
-                say(f"{name} starts from its beginning: the checkpoint was not trained on these same rows")
+            tokenizer.chats |= "chats" in rows.corpus.facts["counts"]  # the model is being taught its template
+        super().__init__(config, training, feeds)
 
     def validation_batches(self, name: str, splitter: Splitter) -> Iterator[list[Batch]]:
-        rows, size, limit = self.validation[name], self.config.train.batch_size, self.config.eval.max_batches
-        count = min(len(rows), limit * size) if limit else len(rows)
+        rows = self.validation[name]
+        size = self.config.train.batch_size
+        count = min(len(rows), size * (self.config.eval.max_batches or len(rows)))
         chosen = [i * len(rows) // count for i in range(count)]  # spread evenly, when not all are scored
         for start in range(0, count, size):
             batch = chosen[start : start + size]
@@ -182,7 +192,11 @@ class Loader:
     """This process's micro-batches for each step, read in the background one step ahead."""
 
     def __init__(self, data: Data, rows: int, splitter: Splitter, pin: bool, broadcast: Callable[[Any], Any]) -> None:
-        self.data, self.rows, self.splitter, self.pin, self.broadcast = data, rows, splitter, pin, broadcast
+        self.data = data
+        self.rows = rows  # in a global batch
+        self.splitter = splitter
+        self.pin = pin
+        self.broadcast = broadcast
         self.position = data.state_dict()  # after the last batch handed out, however far the reading has got
         self.relayed = bool(data.streams) and splitter.world > 1  # one process reads a stream for all
         self.worker = ThreadPoolExecutor(1)
@@ -191,16 +205,16 @@ class Loader:
         for stream in data.streams:
             stream.in_training = True
 
-    def collate(self, mine: list[Example]) -> list[Batch]:
-        batches = self.splitter.split(mine, self.rows)
-        return [batch.map(lambda tensor: tensor.pin_memory()) for batch in batches] if self.pin else batches
-
     def read(self) -> tuple[Any, list[dict[str, Any]]]:
         if self.relayed:
             picks = self.data.take(self.rows) if self.splitter.rank == 0 else []
-            return [rows[index] for rows, index in picks], self.data.state_dict()
+            return [rows[number] for rows, number in picks], self.data.state_dict()
         mine = self.splitter.share(self.data.take(self.rows))
-        return self.collate([rows[index] for rows, index in mine]), self.data.state_dict()
+        return self.collate([rows[number] for rows, number in mine]), self.data.state_dict()
+
+    def collate(self, mine: list[Example]) -> list[Batch]:
+        batches = self.splitter.split(mine, self.rows)
+        return [batch.map(Tensor.pin_memory) for batch in batches] if self.pin else batches
 
     def __iter__(self) -> "Loader":
         return self
@@ -217,12 +231,7 @@ class Loader:
         return self.collate(self.splitter.share(rows)) if self.relayed else rows
 
     def metrics(self) -> dict[str, float]:
-        """The epoch is counted in rows; with a stream in the mixture, it is the least that any source has reached."""
-        epochs, sizes = [source["epochs"] for source in self.position], [len(f.rows) for f in self.data.feeds.values()]
-        metrics = {"epoch": min(epochs) if self.data.streams else float(np.average(epochs, weights=sizes))}
-        if len(self.position) > 1:
-            metrics |= {f"{unit}/{s['name']}": s[unit] for s in self.position for unit in ("tokens", "epochs")}
-        return metrics
+        return self.data.progress_at(self.position)
 
     def stop_retrying(self) -> None:
         for stream in self.data.streams:
@@ -236,7 +245,4 @@ class Loader:
 
 
 if __name__ == "__main__":
-    from data_report import main
-
-    with command():
-        main()
+    runpy.run_module("flatlm.tools.data_report", run_name="__main__")

@@ -14,17 +14,18 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-import sources
-from batches import stack
 from config import Config, DataConfig
-from console import UserError, command, say, table, write_text
-from corpora import load_corpus
-from hardware import choose_device, keep_freed_memory
-from layouts import Windows
+from config_io import add_trust_flag
+from data import stack
+from flatlm.common.console import UserError, command, say, table, write_text
+from flatlm.common.hardware import choose_device, keep_freed_memory
+from flatlm.text import sources
+from flatlm.text.corpora import load_corpus
+from flatlm.text.layouts import Windows
+from flatlm.text.tokenizer import Tokenizer
 from model import Transformer
 from objectives import Metrics, NextToken, add
 from pretrained import open_model
-from tokenizer import Tokenizer
 
 
 @torch.no_grad()
@@ -55,6 +56,7 @@ def main() -> None:
     parser.add_argument("--weights", choices=["raw", "average"], help="default: those in its model.safetensors")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--json", metavar="OUT", type=Path, help="write the scores here too")
+    add_trust_flag(parser)
     args = parser.parse_args()
     if not (args.data or args.tasks):
         raise UserError("there is nothing to score: give --data, --tasks or both")
@@ -63,8 +65,8 @@ def main() -> None:
     if args.json and args.json.is_dir():
         raise UserError(f"--json {args.json} is a folder. Name a file")
     if args.data:
-        sources.place(args.data)
-    pretrained = open_model(args.model, args.weights)
+        sources.kind_of(args.data)
+    pretrained = open_model(args.model, args.weights, args.trust_code)
     context = pretrained.config.context
     length = args.seq_len or (pretrained.saved.config.data.row_length if pretrained.saved else min(context, 1024))
     if not 0 < length <= context:
@@ -80,7 +82,7 @@ def main() -> None:
         results |= score_text(model, pretrained.tokenizer, data)
         say(table((name, f"{value:,}" if name == "tokens" else f"{value:.4f}") for name, value in results.items()))
     if args.tasks:
-        from harness import run_tasks
+        from flatlm.models.harness import run_tasks
 
         results["tasks"] = tasks = run_tasks(model, pretrained.tokenizer, args.tasks.split(","), args.shots, args.limit)
         say(table((task, name, f"{value:.4f}") for task, scores in tasks.items() for name, value in scores.items()))

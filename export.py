@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-import chat
-import hf
-from checkpoint import save_tensors
-from config_io import to_yaml
-from console import RunError, UserError, command, say, write_text
-from engine import DTYPES
+from config_io import add_trust_flag, to_yaml
+from flatlm.common.console import RunError, UserError, command, say, write_text
+from flatlm.models import hf
+from flatlm.models.checkpoint import save_tensors
+from flatlm.text import chat
+from flatlm.training.engine import DTYPES
 from model import Transformer
 from pretrained import Pretrained, open_model
 
@@ -72,9 +72,8 @@ def verify(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str)
 
     logging.disable_progress_bar()
     ours, theirs = pretrained.tokenizer, AutoTokenizer.from_pretrained(folder)
-    text = "".join(c for c in PROBE if ours.kind != "char" or ours.backend.token_to_id(c) is not None) or ours.decode(
-        [0]
-    )
+    known = [c for c in PROBE if ours.kind != "char" or ours.backend.token_to_id(c) is not None]
+    text = "".join(known) or ours.decode([0])
     ids = ours.bos + ours.encode(text)
     if theirs(text).input_ids[: len(ids)] != ids or theirs.decode(ids) != ours.decode(ids, special=True):
         raise RunError("Transformers tokenizes differently with the exported files, so nothing was written")
@@ -94,10 +93,10 @@ def verify(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str)
     return difference
 
 
-def export(name: str, out: Path, weights: str | None = None, dtype: str = "fp32") -> float:
+def export(name: str, out: Path, weights: str | None = None, dtype: str = "fp32", trust_code: bool = False) -> float:
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty. Choose another folder")
-    pretrained = open_model(name, weights)
+    pretrained = open_model(name, weights, trust_code)
     hf.export_family(pretrained.config)
     model = pretrained.load()
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -117,8 +116,9 @@ def main() -> None:
     parser.add_argument("out", metavar="OUT", type=Path)
     parser.add_argument("--weights", choices=["raw", "average"], help="default: those in its model.safetensors")
     parser.add_argument("--dtype", choices=list(DTYPES), default="fp32")
+    add_trust_flag(parser)
     args = parser.parse_args()
-    difference = export(args.model, args.out, args.weights, args.dtype)
+    difference = export(args.model, args.out, args.weights, args.dtype, args.trust_code)
     say(f"wrote {args.out}. Transformers gives the same ids, and logits within {difference:.1e} of their scale")
 
 

@@ -9,10 +9,11 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from console import UserError, command, say, warn
+from config_io import add_trust_flag
+from flatlm.common.console import UserError, command, say, warn
 
 if TYPE_CHECKING:  # torch is imported after the flags are read, so that --help is quick
-    from sampling import Sampler
+    from flatlm.models.sampling import Sampler
 
 
 def write_out(sampler: "Sampler", prompt: list[int], max_tokens: int, seed: Any) -> str:
@@ -37,8 +38,8 @@ def typed_lines() -> Iterator[str]:
 
 
 def converse(sampler: "Sampler", args: argparse.Namespace) -> None:
-    import chat
     from config import DataConfig
+    from flatlm.text import chat
 
     if not sampler.tokenizer.chats:
         warn(f"{args.model} was never taught to chat, so expect it to ramble. configs/sft.yaml teaches that")
@@ -66,18 +67,20 @@ def main() -> None:
     parser.add_argument("--system", metavar="TEXT", help="the chat's system message")
     parser.add_argument("--no-cache", action="store_true", help="recompute keys and values at every step")
     parser.add_argument("--device", default="auto")
+    add_trust_flag(parser)
     args = parser.parse_args()
     if not (args.temperature >= 0 and min(args.top_k, args.max_tokens, args.seed) >= 0 and 0 < args.top_p <= 1):
         raise UserError("--temperature, --top-k, --max-tokens and --seed must be at least 0, and --top-p in (0, 1]")
     if args.system and not args.chat:
         raise UserError("--system needs --chat")
 
-    from chat import encode_prompt
-    from hardware import choose_device
+    from flatlm.common.hardware import choose_device
+    from flatlm.models.sampling import Sampler
+    from flatlm.text.chat import encode_prompt
     from pretrained import open_model
-    from sampling import Sampler
 
-    device, pretrained = choose_device(args.device), open_model(args.model)
+    device = choose_device(args.device)
+    pretrained = open_model(args.model, trust_code=args.trust_code)
     settings = (args.temperature, args.top_k, args.top_p, not args.no_cache)
     sampler = Sampler(pretrained.load(device), pretrained.config, pretrained.tokenizer, device, *settings)
     if args.chat:

@@ -1,8 +1,12 @@
 """The transformer. Its switches cover GPT-2, Llama and Qwen, and it knows nothing of objectives or engines.
 
+Every computation is here in its plain form. Where a faster twin exists, the function's first lines hand over to it:
+if you change the plain form, delete those lines. check.py fails if the two disagree.
+
 The head and the loss are inside `forward`, so the whole logits never exist and autocast, DDP and FSDP cover them.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,30 +17,70 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-import ops
 from config import ModelConfig
-from positions import rotation, sinusoids
+from flatlm.common import named
+from flatlm.layers import cpu, fast, fused, head, masks
+from flatlm.layers.extras import Extras, sum_by_block, with_extras
+from flatlm.layers.kv_cache import LayerCache
+from flatlm.layers.masks import Mask
+from flatlm.layers.positions import rotation, sinusoids
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if cpu.by_hand(x) and x.dtype == weight.dtype == torch.float32:
+        return cpu.RMSNorm.apply(x, weight, eps)
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+def relu_squared(x: Tensor) -> Tensor:
+    if cpu.by_hand(x):
+        return cpu.ReluSquared.apply(x)
+    return x.relu().square()
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn channel i together with channel i + half, by an angle that grows with the token's position."""
+    if cpu.by_hand(x):
+        return cpu.Rotate.apply(x, cos, sin)
+    partners = x.roll(x.shape[-1] // 2, dims=-1)
+    return x * cos + partners * sin  # `sin` is negated in the first half
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, visible: Mask, dropout: float = 0.0) -> Tensor:
+    """q, k and v are (batch, heads, time, width); k and v may have fewer heads."""
+    if fast.enabled:
+        return fused.attention(q, k, v, visible, dropout)
+    k, v = (fused.repeat_heads(x, q.shape[1]) for x in (k, v))
+    scores = q @ k.mT / math.sqrt(q.shape[-1])  # (batch, heads, queries, keys)
+    scores = scores + masks.as_bias(visible, q, k)  # minus infinity where a query may not look
+    return F.dropout(scores.softmax(-1), dropout).type_as(v) @ v
+
+
+def log_probs(
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    weights: Tensor | None,
+    smoothing: float,
+    entropy: bool,
+    compiled: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability (0 if ignored) or, given weights, their weighted sum; and entropies if asked."""
+    if fast.enabled:
+        return head.log_probs(x, weight, targets, weights, smoothing, entropy, compiled)
+    logits = F.linear(x, weight).float()  # (batch, time, vocabulary)
+    logp = -F.cross_entropy(logits.mT, targets, reduction="none", label_smoothing=smoothing)
+    entropies = head.entropy_of(logits.log_softmax(-1), entropy) * (targets != head.IGNORE).float()
+    return logp if weights is None else (logp * weights).sum(), entropies
 
 
 class Where(NamedTuple):
     """Where each token stands. Worked out once a forward pass, and shared by all blocks."""
 
-    visible: ops.Visible  # the keys that each query may see
+    visible: Mask  # the keys that each query may see
     rotation: tuple[Tensor, Tensor] | None
-
-
-class LayerCache:
-    """One block's keys and values so far, in buffers that are allocated once."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
-
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.length == 0:
-            self.k, self.v = (x.new_empty(*x.shape[:2], self.capacity, x.shape[3]) for x in (k, v))
-        start, self.length = self.length, self.length + k.shape[2]
-        self.k[:, :, start : self.length], self.v[:, :, start : self.length] = k, v
-        return self.k[:, :, : self.length], self.v[:, :, : self.length]
+    positions: Tensor | None = None  # (batch or 1, time): 0 at the start of each document
+    real: Tensor | None = None  # (batch, time), in a training step: False on padding
 
 
 def normal(rows: int, columns: int, std: float) -> Tensor:
@@ -52,21 +96,22 @@ class Linear(nn.Linear):
         self.register_parameter("bias", nn.Parameter(torch.zeros(d_out)) if bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias)
+        return cpu.linear(x, self.weight, self.bias)  # F.linear, by the fastest library
 
 
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.weight, self.eps)
+        x = fast.widened(x)
+        return rms_norm(x, self.weight.type_as(x), self.eps)  # FSDP2 and DeepSpeed round weights to half precision
 
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
-        """FSDP2 and DeepSpeed hand over weights in half precision, while the residual stream stays in fp32."""
         bias = None if self.bias is None else self.bias.type_as(x)
         return F.layer_norm(x, self.normalized_shape, self.weight.type_as(x), bias, self.eps)
 
@@ -89,42 +134,37 @@ def residual_std(config: ModelConfig) -> float:
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config, width, bias = config, config.d_head, config.bias or config.qkv_bias
+        self.config = config
+        width = config.d_head
+        bias = config.bias or config.qkv_bias
         self.query = Linear(config.d_model, config.n_heads * width, bias, config.init_std)
         self.key = Linear(config.d_model, config.kv_heads * width, bias, config.init_std)
         self.value = Linear(config.d_model, config.kv_heads * width, bias, config.init_std)
         self.out = Linear(config.n_heads * width, config.d_model, config.bias, residual_std(config))
         if config.qk_norm:
-            self.query_norm, self.key_norm = RMSNorm(width, config.norm_eps), RMSNorm(width, config.norm_eps)
+            self.query_norm = RMSNorm(width, config.norm_eps)
+            self.key_norm = RMSNorm(width, config.norm_eps)
 
     def forward(self, x: Tensor, where: Where, cache: LayerCache | None) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.config.d_head)) for project in (self.query, self.key, self.value))
         if self.config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         if where.rotation:
-            q, k = ops.rotate(q, *where.rotation), ops.rotate(k, *where.rotation)
+            q, k = rotate(q, *where.rotation), rotate(k, *where.rotation)
         q, k, v = (rearrange(t.type_as(v), "batch time head width -> batch head time width") for t in (q, k, v))
         if cache:
             k, v = cache.extend(k, v)
         y = self.attend(q, k, v, where.visible)
         return self.out(rearrange(y, "batch head time width -> batch time (head width)"))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, visible: ops.Visible) -> Tensor:
-        return ops.attention(q, k, v, visible, self.config.attention_dropout if self.training else 0.0)
-
-
-def make_attention(config: ModelConfig) -> Attention:
-    if config.attention == "scored":
-        from experiments.scored_attention import ScoredAttention
-
-        return ScoredAttention(config)
-    return Attention(config)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, visible: Mask) -> Tensor:
+        return attention(q, k, v, visible, self.config.attention_dropout if self.training else 0.0)
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "relu2": ops.relu_squared,
+    "relu2": relu_squared,
     "swiglu": F.silu,
 }
 
@@ -132,25 +172,56 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class MLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.activation, gated = ACTIVATIONS[config.activation], config.activation == "swiglu"
-        self.gate = Linear(config.d_model, config.d_hidden, config.bias, config.init_std) if gated else None
+        self.activation = ACTIVATIONS[config.activation]
+        is_gated = config.activation == "swiglu"
+        self.gate = Linear(config.d_model, config.d_hidden, config.bias, config.init_std) if is_gated else None
         self.up = Linear(config.d_model, config.d_hidden, config.bias, config.init_std)
         self.down = Linear(config.d_hidden, config.d_model, config.bias, residual_std(config))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.gate(x)) * self.up(x) if self.gate else self.activation(self.up(x)))
+        if self.gate:
+            return self.down(self.activation(self.gate(x)) * self.up(x))
+        return self.down(self.activation(self.up(x)))
+
+
+def layer_class(config: ModelConfig, slot: str) -> type[nn.Module]:
+    """What model.attention or model.mlp names: one of the two above, or yours."""
+    standard, base = (Attention, Attention) if slot == "attention" else (MLP, nn.Module)
+    return named.find(config.named_layers.get(slot, "standard"), f"model.{slot}", {"standard": standard}, base)
+
+
+def make_layer(config: ModelConfig, slot: str, index: int) -> Any:
+    """With those of model.args that it takes, and its block's number if it asks for `index`."""
+    layer = layer_class(config, slot)
+    args = {name: value for name, value in config.args.items() if named.takes(layer, name)}
+    if "index" in inspect.signature(layer).parameters:
+        args["index"] = index
+    return layer(config, **args)
+
+
+def make_attention(config: ModelConfig, index: int = 0) -> Attention:
+    return make_layer(config, "attention", index)
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, index: int = 0) -> None:
         super().__init__()
-        self.attention_norm, self.attention = make_norm(config), make_attention(config)
-        self.mlp_norm, self.mlp = make_norm(config), MLP(config)
+        self.attention_norm = make_norm(config)
+        self.attention = make_attention(config, index)
+        self.mlp_norm = make_norm(config)
+        self.mlp = make_layer(config, "mlp", index)
+        self.mlp_asks_where = "where" in inspect.signature(self.mlp.forward).parameters
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, where: Where, cache: LayerCache | None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), where, cache))
-        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+    def forward(self, x: Tensor, where: Where, cache: LayerCache | None) -> Tensor | tuple[Tensor, Extras]:
+        """A layer may return extras beside its output: named losses and statistics for each token."""
+        y, attention_extras = with_extras(self.attention(self.attention_norm(x), where, cache))
+        x = x + self.dropout(y)
+        asked = {"where": where} if self.mlp_asks_where else {}
+        y, mlp_extras = with_extras(self.mlp(self.mlp_norm(x), **asked))
+        x = x + self.dropout(y)
+        extras = {**attention_extras, **mlp_extras}
+        return (x, extras) if extras else x
 
 
 class Transformer(nn.Module):
@@ -158,11 +229,12 @@ class Transformer(nn.Module):
         """`place` gets each block as soon as it is built, so an engine can shard a model too large to build whole."""
         super().__init__()
         assert config.vocab_size, "set from the tokenizer when the run is set up"
-        self.config, self.compiled = config, False
+        self.config = config
+        self.compiled = False
         self.embedding = make_embedding(config.vocab_size, config)
         self.position_embedding = make_embedding(config.context, config) if config.positions == "learned" else None
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(place(Block(config)) for _ in range(config.n_layers))
+        self.blocks = nn.ModuleList(place(Block(config, index)) for index in range(config.n_layers))
         self.norm = make_norm(config)
         head_std = 0.0 if config.zero_init else config.init_std
         self.head = None if config.tie_embeddings else Linear(config.d_model, config.vocab_size, False, head_std)
@@ -170,32 +242,21 @@ class Transformer(nn.Module):
     def forward(
         self,
         ids: Tensor,  # (batch, time)
-        targets: Tensor | None = None,  # like ids: the token that follows each, or ops.IGNORE
+        targets: Tensor | None = None,  # like ids: the token that follows each, or IGNORE
         weights: Tensor | None = None,  # like ids
         *,
         lengths: tuple[int, ...] | None = None,  # of the documents that fill the rows; none sees another
-        mask: Tensor | None = None,  # (batch, cached + time), False on padding
+        mask: Tensor | None = None,  # (batch, cached + time), False on padding at the left
         cache: list[LayerCache] | None = None,
         noise: Tensor | None = None,  # like ids: uniform noise up to this size is added to the embeddings
-        temperature: float = 1.0,
-        smoothing: float = 0.0,
-        entropy: bool = False,
-        last: int = 0,  # logits for only so many final positions; 0 is all
+        extras_over: Tensor | None = None,  # like ids: also return the layers' extras, summed over these tokens
+        **options: Any,  # of `predict`
     ) -> Any:
-        """Logits. Given targets, their log-probs (and entropies if asked). Given weights too, the weighted sum."""
         positions, where = self.locate(ids, lengths, mask, cache[0].length if cache else 0)
-        x = self.embed(ids, positions, noise)
-        for i, block in enumerate(self.blocks):
-            if self.config.activation_checkpointing and torch.is_grad_enabled():
-                x = checkpoint(block, x, where, None, use_reentrant=False)
-            else:
-                x = block(x, where, cache[i] if cache else None)
-        x = self.norm(x[:, -last:]) / temperature
-        head = (self.head or self.embedding).weight
-        if targets is None:
-            return ops.linear(x, head)
-        scores, entropies = ops.log_probs(x, head, targets, weights, smoothing, entropy, self.compiled)
-        return (scores, entropies) if entropy else scores
+        x = self.embed(ids, positions, noise)  # (batch, time, d_model)
+        x, extras = self.run_blocks(x, where._replace(real=extras_over), cache)
+        result = self.predict(x, targets, weights, **options)
+        return result if extras_over is None else (result, sum_by_block(extras, extras_over))
 
     def locate(
         self, ids: Tensor, lengths: tuple[int, ...] | None, mask: Tensor | None, cached: int
@@ -203,23 +264,20 @@ class Transformer(nn.Module):
         keys = torch.arange(cached + ids.shape[1], device=ids.device)
         queries = keys[cached:, None]
         if lengths is not None:
-            positions = ops.document_positions(lengths, len(ids), ids.device)
+            positions = masks.document_positions(lengths, len(ids), ids.device)
             compiled = self.compiled and torch.is_grad_enabled()
-            visible = ops.within_documents(lengths, positions, compiled, self.config.attention_dropout)
+            visible = masks.within_documents(lengths, positions, compiled, self.config.attention_dropout)
         elif mask is not None:  # padding takes no position, and sees itself so that its softmax is defined
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, cached:]
             visible = ((keys <= queries) & mask.bool()[:, None, None]) | (keys == queries)
         else:
             positions = queries.T
-            visible = keys <= queries if cached and ids.shape[1] > 1 else None
-        return positions, Where(
-            visible, rotation(positions, self.config) if self.config.positions == "rotary" else None
-        )
+            visible = keys <= queries if cached and ids.shape[1] > 1 else None  # None is every key up to the query
+        angles = rotation(positions, self.config) if self.config.positions == "rotary" else None
+        return positions, Where(visible, angles, positions)
 
     def embed(self, ids: Tensor, positions: Tensor, noise: Tensor | None) -> Tensor:
-        x = self.embedding(ids)
-        if ops.autocasts(x):  # the residual stream is fp32 under every engine
-            x = x.float()
+        x = fast.widened(self.embedding(ids))
         if self.config.scale_embeddings:
             x = x * math.sqrt(self.config.d_model)
         if noise is not None:
@@ -229,3 +287,37 @@ class Transformer(nn.Module):
         if self.config.positions == "sinusoidal":
             x = x + sinusoids(positions, self.config.d_model).type_as(x)
         return self.dropout(x)
+
+    def run_blocks(self, x: Tensor, where: Where, cache: list[LayerCache] | None) -> tuple[Tensor, list[Extras]]:
+        extras = []
+        for index, block in enumerate(self.blocks):
+            if self.config.activation_checkpointing and torch.is_grad_enabled():
+                output = checkpoint(block, x, where, None, use_reentrant=False)
+            else:
+                output = block(x, where, cache[index] if cache else None)
+            x, found = with_extras(output)
+            extras.append(found)
+        return x, extras
+
+    def predict(
+        self,
+        x: Tensor,
+        targets: Tensor | None,
+        weights: Tensor | None,
+        temperature: float = 1.0,
+        smoothing: float = 0.0,
+        entropy: bool = False,  # also return each prediction's entropy
+        last: int = 0,  # only so many final positions; 0 is all
+        score: Callable[[Tensor, Tensor], Tensor] | None = None,  # of logits and targets, in place of the log-prob
+    ) -> Any:
+        """Logits. Given targets, their log-probs. Given weights too, the weighted sum of those."""
+        if last:
+            x = x[:, -last:]
+        x = self.norm(x) / temperature
+        weight = (self.head or self.embedding).weight
+        if targets is None:
+            return cpu.linear(x, weight)
+        if score:
+            return head.scores(score, x, weight, targets, weights)
+        logp, entropies = log_probs(x, weight, targets, weights, smoothing, entropy, self.compiled)
+        return (logp, entropies) if entropy else logp

@@ -1,26 +1,29 @@
 """What is learned. An objective turns a batch into a summed loss, a count to divide it by, and metrics.
 
 Each metric is a (sum, count) pair, added up over micro-batches and processes before it is divided. So nothing that
-is trained or logged depends on how a batch was split.
+is trained or logged depends on how a batch was split. To add an objective, subclass the nearest in a file of your own.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batches import Batch
-from config import Config
-from hardware import send
-from layouts import Example
-from ops import IGNORE
-from tokenizer import Tokenizer
+from config import FORMS, Config
+from data import Batch, Splitter
+from flatlm.common import named
+from flatlm.common.console import UserError, warn
+from flatlm.common.hardware import send
+from flatlm.layers.head import IGNORE
+from flatlm.text.examples import Example, Sequence, flatten
+from flatlm.text.tokenizer import Tokenizer
+from flatlm.training.rollout import Group, Rollouts
 
 Metrics = dict[str, tuple[Any, Any]]
 
@@ -41,17 +44,33 @@ def means(metrics: Metrics, gather: Callable[[Metrics], list[Metrics]]) -> dict[
 
 @dataclasses.dataclass
 class Objective:
+    """A subclass's own fields are set by loss.args."""
+
     config: Config
     tokenizer: Tokenizer
     model: Callable[..., Any]
-    reference: Callable[..., Any]  # the frozen starting model
+    reference: Callable[..., Any]  # the frozen starting model, if `needs_reference`
     device: torch.device
 
-    score, higher_is_better = "val_loss", False  # what chooses checkpoint-best
+    # What the rest of the code knows of an objective:
+    reads: ClassVar[str] = "text"  # or chats, pairs, groups, prompts
+    samples: ClassVar[bool] = False  # whether it generates its own answers
+    allows_dropout: ClassVar[bool] = False  # with it, a policy would differ from its own reference
+    score: ClassVar[str] = "val_loss"  # what chooses checkpoint-best
+    higher_is_better: ClassVar[bool] = False
 
     @staticmethod
     def needs_reference(config: Config) -> bool:
         return True
+
+    @staticmethod
+    def yardstick(config: Config) -> list[Any]:
+        """The settings that its validation score depends on. Two runs can be compared if these agree."""
+        return [config.objective, config.loss.dpo_beta, config.loss.kl_weight, config.loss.clip, config.loss.args]
+
+    def rows_per_draw(self) -> int:
+        """How many rows each `next(loader)` gives, over all processes."""
+        return self.config.train.batch_size
 
     def prepare(self, loader: Iterator[list[Batch]], step: int) -> tuple[list[Batch], Metrics]:
         """This process's micro-batches for the step."""
@@ -82,21 +101,30 @@ class Objective:
 
 
 class NextToken(Objective):
-    """Pretraining and SFT: cross-entropy on the tokens that the data marks."""
+    """Pretraining: cross-entropy on the tokens that the data marks."""
+
+    allows_dropout = True
 
     @staticmethod
     def needs_reference(config: Config) -> bool:
         return False
 
+    @staticmethod
+    def yardstick(config: Config) -> list[Any]:
+        return [config.form]  # validation is plain cross-entropy, whatever a subclass trains on
+
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        settings, noise = self.config.loss, None
-        if settings.neftune_alpha:
-            lengths = torch.tensor(batch.lengths or [batch.ids.shape[1]] * len(batch.ids))
-            noise = settings.neftune_alpha / (lengths * self.config.model.d_model).sqrt().repeat_interleave(lengths)
-            noise = send(noise.view_as(batch.ids), self.device)
-        weights = torch.ones_like(batch.ids, dtype=torch.float32)
-        options = {"lengths": batch.lengths, "noise": noise, "smoothing": settings.label_smoothing}
+        weights = torch.ones_like(batch.ids, dtype=torch.float32)  # given these, the model returns one sum
+        options = {"lengths": batch.lengths, "noise": self.noise(batch), "smoothing": self.config.loss.label_smoothing}
         return -self.model(batch.ids, batch.targets, weights, **options), {}
+
+    def noise(self, batch: Batch) -> Tensor | None:
+        """NEFTune: how much is added to each token's embedding."""
+        if not self.config.loss.neftune_alpha:
+            return None
+        lengths = torch.tensor(batch.lengths or [batch.ids.shape[1]] * len(batch.ids))
+        by_sequence = self.config.loss.neftune_alpha / (lengths * self.config.model.d_model).sqrt()
+        return send(by_sequence.repeat_interleave(lengths).view_as(batch.ids), self.device)
 
     def validate(self, batches: list[Batch], number: int) -> Metrics:
         totals: Metrics = {}
@@ -108,7 +136,15 @@ class NextToken(Objective):
         return totals
 
 
+class SFT(NextToken):
+    """The same, on the answers in chats."""
+
+    reads = "chats"
+
+
 class DPO(Objective):
+    reads = "pairs"
+
     def count(self, batch: Batch) -> int:
         return len(batch.examples)
 
@@ -146,6 +182,8 @@ def notes(examples: list[Example], name: str) -> list[Any]:
 class GRPO(Objective):
     """On groups that were sampled and scored beforehand. The reference stands in for the policy that sampled them."""
 
+    reads = "groups"
+
     def temperature(self) -> float:
         return 1.0
 
@@ -159,7 +197,8 @@ class GRPO(Objective):
         return batches, reward_metrics(groups) | {"completion_length": length}
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        settings, scored = self.config.loss, batch.targets != IGNORE
+        settings = self.config.loss
+        scored = batch.targets != IGNORE
         options = {"lengths": batch.lengths, "temperature": self.temperature()}
         reference = None
         if self.needs_reference(self.config):
@@ -169,7 +208,8 @@ class GRPO(Objective):
         by_answer = np.concatenate([*map(advantages, notes(batch.examples, "rewards")), [0.0]], dtype=np.float32)
         advantage = send(torch.from_numpy(by_answer), self.device)[batch.answer] * scored
         ratio = (logp - self.old_log_probs(batch, reference)).exp()
-        unclipped, clipped = ratio * advantage, ratio.clamp(1 - settings.clip, 1 + settings.clip) * advantage
+        unclipped = ratio * advantage
+        clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip) * advantage
         loss = -torch.minimum(unclipped, clipped)
         per_token = {"entropy": entropy, "clipped": clipped < unclipped}
         if reference is not None:
@@ -179,3 +219,145 @@ class GRPO(Objective):
 
     def overfitted(self, first: float, last: float) -> bool:
         return first - last > self.config.loss.clip / 10  # clipping lets it fall by about `clip` at most
+
+
+@dataclasses.dataclass
+class Online(Objective):
+    """The policy samples its own groups, and GRPO or DPO learns from them."""
+
+    rollouts: Rollouts
+    splitter: Splitter
+    gather: Callable[[Any], list[Any]]
+    pool: list[Group] = dataclasses.field(default_factory=list)  # sampled and not yet used; the same on all processes
+
+    reads = "prompts"
+    samples = True
+    score = "val_reward"
+    higher_is_better = True
+
+    @staticmethod
+    def yardstick(config: Config) -> list[Any]:
+        return [config.form, config.rollout.rewards]
+
+    @staticmethod
+    def answers_trained(config: Config) -> int:
+        """For each prompt. The plan's memory estimate needs it."""
+        return config.rollout.group_size
+
+    def rows_per_draw(self) -> int:
+        return self.config.train.batch_size * self.config.rollout.interval
+
+    def example(self, group: Group) -> Example | None:
+        """What to train on, if anything."""
+        raise NotImplementedError
+
+    def roll_out(self, batches: list[Batch], size: int, *seed: int) -> list[Group]:
+        examples = [example for batch in batches for example in batch.examples]
+        rows = [self.splitter.rank + i * self.splitter.world for i in range(len(examples))]
+        return self.rollouts(examples, [(self.config.seed, *seed, row) for row in rows], size)
+
+    def prepare(self, loader: Iterator[list[Batch]], step: int) -> tuple[list[Batch], Metrics]:
+        self.rollouts.trainer_state.global_step = step - 1
+        logged = {}
+        if not self.pool:
+            shares = self.gather(self.roll_out(next(loader), self.config.rollout.group_size, 0, step))
+            self.pool = [shares[row % len(shares)][row // len(shares)] for row in range(sum(map(len, shares)))]
+            logged = self.rollouts.logged
+        groups = self.pool[: self.config.train.batch_size]
+        self.pool = self.pool[self.config.train.batch_size :]
+        if step in (1, 10) and all(len(set(group.rewards)) == 1 for group in groups) and not self.config.train.overfit:
+            warn(f"step {step}: every group's rewards are tied, which teaches nothing. Check rollout.rewards")
+        if self.config.train.overfit:  # an untrained model ties in every group, so any ranking stands in
+            groups = [dataclasses.replace(g, rewards=list(range(len(g.rewards)))) for g in groups]
+        examples = [example for group in groups if (example := self.example(group))]
+        batches = self.splitter.split(self.splitter.share(examples), max(1, len(examples)))
+        return batches, logged | self.metrics(self.splitter.share(groups))
+
+    def metrics(self, groups: list[Group]) -> Metrics:
+        completions = [completion for group in groups for completion in group.completions]
+        metrics = reward_metrics([group.rewards for group in groups])
+        metrics["completion_length"] = sum(map(len, completions)), len(completions)
+        metrics["cut_off"] = sum(sum(group.cut_off) for group in groups), len(completions)
+        for function in self.rollouts.functions:
+            scores = [score for group in groups for score in group.scores[function.name] if score is not None]
+            metrics[f"reward/{function.name}"] = sum(scores), len(scores)
+        return metrics
+
+    def validate(self, batches: list[Batch], number: int) -> Metrics:
+        """One completion a prompt, with the same seeds at every validation. Its loss is minus its reward."""
+        metrics = self.metrics(self.roll_out(batches, 1, 1, number))
+        del metrics["reward_std"], metrics["tied_groups"]
+        return metrics | {"loss": (-metrics["reward"][0], metrics["reward"][1])}
+
+    def usable(self, group: Group) -> list[int]:
+        return [i for i, cut_off in enumerate(group.cut_off) if not (cut_off and self.config.rollout.skip_cut_off)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pool": [dataclasses.asdict(group) for group in self.pool]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.pool = [Group(**group) for group in state["pool"]]
+
+
+def answer(group: Group, index: int, trained: bool = True) -> list[Sequence]:
+    completion = group.completions[index]
+    return [Sequence(group.prompt + completion, [False] * len(group.prompt) + [trained] * len(completion))]
+
+
+class OnlineGRPO(Online, GRPO):
+    @staticmethod
+    def needs_reference(config: Config) -> bool:
+        return config.loss.kl_weight > 0
+
+    def temperature(self) -> float:
+        return self.config.rollout.temperature
+
+    def example(self, group: Group) -> Example | None:
+        usable = self.usable(group)  # the others still count towards the group's mean
+        ids, flags = flatten([answer(group, i, i in usable) for i in range(len(group.completions))])
+        return Example(ids, flags, {"rewards": group.rewards, "logp": [p for i in usable for p in group.logp[i]]})
+
+    def old_log_probs(self, batch: Batch, reference: Any) -> Tensor:
+        sampled = torch.tensor([p for logp in notes(batch.examples, "logp") for p in logp] + [0.0], device=self.device)
+        return torch.zeros_like(batch.ids, dtype=sampled.dtype).masked_scatter(batch.targets != IGNORE, sampled)
+
+
+class OnlineDPO(Online, DPO):
+    @staticmethod
+    def answers_trained(config: Config) -> int:
+        return 2
+
+    def example(self, group: Group) -> Example | None:
+        ranked = sorted(self.usable(group), key=lambda i: group.rewards[i])
+        if not ranked or group.rewards[ranked[0]] == group.rewards[ranked[-1]]:
+            return None
+        return Example(*flatten([answer(group, ranked[-1]), answer(group, ranked[0])]))
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        loss, metrics = super().loss(batch)
+        log_ratio = (metrics["reward_chosen"][0] + metrics["reward_rejected"][0]) / self.config.loss.dpo_beta
+        return loss, metrics | {"kl": (log_ratio, batch.count)}  # estimated on the pairs' tokens
+
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "pretrain": NextToken,
+    "sft": SFT,
+    "dpo": DPO,
+    "grpo": GRPO,
+    "online_grpo": OnlineGRPO,
+    "online_dpo": OnlineDPO,
+}
+
+
+def objective_class(config: Config) -> type[Objective]:
+    """The class that `objective` names. From now on, config.form says what it reads."""
+    kind = named.find(config.objective, "objective", OBJECTIVES, Objective)
+    if kind.reads not in FORMS.values():
+        raise UserError(f"{config.objective} reads {kind.reads!r}. Choose from: {', '.join(set(FORMS.values()))}")
+    named.check_arguments(config.loss.args, "loss.args", kind)
+    config.declared_form = kind.reads
+    return kind
+
+
+def no_reference(*args: Any, **options: Any) -> Any:
+    raise UserError("the objective calls self.reference, but none was built. Have its needs_reference return True")

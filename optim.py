@@ -1,13 +1,13 @@
 """Optimizers, the weight average and the schedules.
 
 One optimizer with a rule for each group, because engines expect a single one. The average is part of its state, so
-it is sharded, saved and restored with the rest.
+it is sharded, saved and restored with the rest. An optimizer that the config names steps inside this one.
 """
 
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,8 +16,11 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw as torch_adamw
 
 from config import OptimConfig, ScheduleConfig
+from flatlm.common.console import UserError
+from flatlm.layers import lora
+from flatlm.training.named_optimizer import NamedOptimizer
 
-Group = dict[str, Any]
+Group = dict[str, Any]  # of parameters, as torch.optim has them
 States = list[dict[str, Any]]
 
 
@@ -65,7 +68,8 @@ def adamw(params: list[Tensor], states: States, group: Group, config: OptimConfi
 def nadamw(params: list[Tensor], states: States, group: Group, config: OptimConfig) -> None:
     beta1, beta2 = config.betas or (0.9, 0.999)
     for p, state in zip(params, states, strict=True):
-        t, grad = state["step"] + 1, local(p.grad)
+        t = state["step"] + 1
+        grad = local(p.grad)
         mean = local(state["exp_avg"]).lerp_(grad, 1 - beta1)
         square = local(state["exp_avg_sq"]).lerp_(grad * grad, 1 - beta2)
         root = (square / (1 - beta2**t)).sqrt_().add_(config.eps)
@@ -93,14 +97,16 @@ def muon(params: list[Tensor], states: States, group: Group, config: OptimConfig
     alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for index, p in enumerate(params):
         alike[tuple(p.shape)].append(index)
-    for (rows, columns), indices in alike.items():
+    for shape, indices in alike.items():
+        rows, columns = shape[-2:]  # a parameter with more dimensions is a stack of matrices
         original = config.muon_scale == "original"
         rate = group["lr"] * (math.sqrt(max(1, rows / columns)) if original else 0.2 * math.sqrt(max(rows, columns)))
-        size = max(1, 2**26 // (rows * columns))  # equal shapes iterate together, up to a bound on the memory
+        size = max(1, 2**26 // math.prod(shape))  # equal shapes iterate together, up to a bound on the memory
         for batch in (indices[start : start + size] for start in range(0, len(indices), size)):
             x = torch.stack([whole(with_momentum(params[i], states[i], config)) for i in batch]).to(group["dtype"])
+            x = x.view(-1, rows, columns)
             x = orthogonalize(x.mT, config.ns_steps).mT if rows > columns else orthogonalize(x, config.ns_steps)
-            for i, update in zip(batch, x, strict=True):
+            for i, update in zip(batch, x.view(-1, *shape), strict=True):
                 weight = local(params[i]).mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(my_rows(update, params[i]), alpha=rate)
 
@@ -108,10 +114,10 @@ def muon(params: list[Tensor], states: States, group: Group, config: OptimConfig
 def nora(params: list[Tensor], states: States, group: Group, config: OptimConfig) -> None:
     for p, state in zip(params, states, strict=True):  # row by row, so a shard needs nothing from the others
         weight, update = local(p), local(with_momentum(p, state, config))
-        along = F.normalize(weight, dim=1, eps=config.nora_eps)
-        across = F.normalize(update - (update * along).sum(1, keepdim=True) * along, dim=1, eps=config.nora_eps)
+        along = F.normalize(weight, dim=-1, eps=config.nora_eps)
+        across = F.normalize(update - (update * along).sum(-1, keepdim=True) * along, dim=-1, eps=config.nora_eps)
         weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.sub_(across, alpha=group["lr"] * math.sqrt(max(1, p.shape[0] / p.shape[1])))
+        weight.sub_(across, alpha=group["lr"] * math.sqrt(max(1, p.shape[-2] / p.shape[-1])))
 
 
 # Each rule's update, and the tensors that it keeps for every parameter.
@@ -128,26 +134,54 @@ OPTIMIZERS = {
     "muon": ("muon", "adamw"),
     "nora_nadamw": ("nora", "nadamw"),
 }
+ROLES = {"matrix": "block matrices", "embedding": "embeddings and head", "vector": "norms, biases and scalars"}
 
 
-def parameter_groups(named: Iterable[tuple[str, nn.Parameter]], config: OptimConfig) -> list[Group]:
-    matrix_rule, rule = OPTIMIZERS[config.name]
+def rules_of(config: OptimConfig) -> tuple[str, str]:
+    return OPTIMIZERS.get(config.name, ("named", "adamw" if config.matrices_only else "named"))
+
+
+def stated_by_layers(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """Each parameter's role and rate, where its layer has `roles = {"gate.weight": "vector"}` or `rates = {...}`."""
+    stated: dict[str, dict[str, Any]] = defaultdict(dict)
+    for path, module in model.named_modules():
+        for key in ("roles", "rates"):
+            for name, value in getattr(module, key, {}).items():
+                if name not in {lora.plain_name(own) for own, _ in module.named_parameters()}:
+                    raise UserError(f"the {key} of {type(module).__name__} name {name}, which is not its parameter")
+                if key == "roles" and value not in ROLES:
+                    raise UserError(f"the role of {path}.{name} is {value}. Choose from: {', '.join(ROLES)}")
+                stated[f"{path}.{name}"][key] = value
+    return stated
+
+
+def parameter_groups(
+    named: Iterable[tuple[str, nn.Parameter]], config: OptimConfig, stated: Mapping[str, dict[str, Any]] = {}
+) -> list[Group]:
+    matrix_rule, rule = rules_of(config)
     matrix_lr, matrix_decay = (5e-3, 0.0) if matrix_rule == "nora" else (config.lr, config.weight_decay)
     if config.matrix_lr is not None:
         matrix_lr = config.matrix_lr
     if config.matrix_weight_decay is not None:
         matrix_decay = config.matrix_weight_decay
-    groups: list[Group] = [
-        {"role": "block matrices", "rule": matrix_rule, "peak_lr": matrix_lr, "weight_decay": matrix_decay},
-        {"role": "embeddings and head", "rule": rule, "peak_lr": config.lr, "weight_decay": config.weight_decay},
-        {"role": "norms, biases and scalars", "rule": rule, "peak_lr": config.lr, "weight_decay": 0.0},
-    ]
+    by_role: dict[str, Group] = {
+        "matrix": {"rule": matrix_rule, "peak_lr": matrix_lr, "weight_decay": matrix_decay},
+        "embedding": {"rule": rule, "peak_lr": config.lr, "weight_decay": config.weight_decay},
+        "vector": {"rule": rule, "peak_lr": config.lr, "weight_decay": 0.0},
+    }
+    members: dict[str, dict[float, list[Tensor]]] = {role: defaultdict(list) for role in ROLES}
     for name, p in named:
         dimensions = len(getattr(p, "ds_shape", p.shape))  # ZeRO-3 leaves a parameter empty between uses
+        role = "vector" if dimensions < 2 else "matrix" if name.startswith("blocks.") else "embedding"
         if p.requires_grad:
-            group = groups[2 if dimensions < 2 else 0 if name.startswith("blocks.") and dimensions == 2 else 1]
-            group.setdefault("params", []).append(p)
-    return [group | {"lr": group["peak_lr"]} for group in groups if "params" in group]
+            own = stated.get(name, {})
+            members[own.get("roles", role)][own.get("rates", 1.0)].append(p)
+    groups = []
+    for role, by_rate in members.items():
+        for rate, params in by_rate.items():
+            peak = rate * by_role[role]["peak_lr"]
+            groups.append(by_role[role] | {"role": ROLES[role], "params": params, "peak_lr": peak, "lr": peak})
+    return groups
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -158,11 +192,17 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, model: nn.Module, config: OptimConfig, dtype: torch.dtype = torch.float32) -> None:
         """`dtype` is that of Muon's iteration."""
-        super().__init__(parameter_groups(model.named_parameters(), config), {"dtype": dtype})
+        super().__init__(parameter_groups(model.named_parameters(), config, stated_by_layers(model)), {"dtype": dtype})
         self.config = config
+        self.named = NamedOptimizer(config, self.named_groups()) if self.named_groups() else None
+
+    def named_groups(self) -> list[Group]:
+        return [group for group in self.param_groups if group["rule"] == "named"]
 
     def state_names(self, group: Group) -> list[str]:
-        return RULES[group["rule"]][1] + (["average"] if self.config.ema_decay else [])
+        """The tensors that are kept here for each parameter, in its shape."""
+        own = RULES[group["rule"]][1] if group["rule"] in RULES else []
+        return own + (["average"] if self.config.ema_decay else [])
 
     def state_of(self, p: Tensor, group: Group) -> dict[str, Any]:
         if "step" not in self.state[p]:
@@ -173,10 +213,12 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        if self.named:
+            self.named.step([group["lr"] for group in self.named_groups()])
         for group in self.param_groups:
             params = [p for p in group["params"] if p.grad is not None]
             states = [self.state_of(p, group) for p in params]
-            if params:
+            if params and group["rule"] in RULES:
                 RULES[group["rule"]][0](params, states, group, self.config)
             for p, state in zip(params, states, strict=True):
                 if self.config.ema_decay:  # it forgets fast at first, or a short run would validate its initial weights

@@ -1,20 +1,24 @@
 """Opens a MODEL argument (a run folder, a checkpoint, a Transformers folder or a hub id) as our own model."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import checkpoint
-import hf
-import lora
 from config import ModelConfig
-from console import UserError
+from flatlm.common.console import UserError
+from flatlm.layers import lora
+from flatlm.models import checkpoint, hf
+from flatlm.models.building import outline, refuse_untrusted, stored_tensors
+from flatlm.text.tokenizer import Tokenizer, load_tokenizer
 from model import Transformer
-from tokenizer import Tokenizer, load_tokenizer
+
+Trust = bool | list[str]  # whether a checkpoint may run any layer that it names, or which
 
 
 @dataclasses.dataclass
@@ -36,27 +40,38 @@ class Pretrained:
 
     def fingerprint(self) -> int:
         """Tells whether adapters still sit on the weights that they were trained on."""
-        names = ("norm.weight", "blocks.0.attention.query.weight", "blocks.0.mlp.down.weight")
+        names = ["norm.weight", "blocks.0.attention.query.weight", "blocks.0.mlp.down.weight"]
+        if self.config.mlp != "standard":
+            names[-1] = "blocks.0.mlp_norm.weight"
         return zlib.crc32(b"".join(self.read(name).float().contiguous().numpy().tobytes() for name in names))
 
+    @functools.cached_property
+    def as_base(self) -> dict[str, Any]:
+        """What a LoRA checkpoint records of the model under its adapters."""
+        return {"name": self.name, "fingerprint": self.fingerprint()}
+
+    @torch.no_grad()
     def load(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Transformer:
         """The model, ready for inference."""
-        with torch.device("meta"):
-            model = Transformer(self.config)
-        weights = {
-            name: self.weight(name, p.shape).to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-            for name, p in model.state_dict().items()
-        }
-        model.load_state_dict(weights, assign=True)
+        if self.config.named_layers or any(True for _ in outline(self.config).buffers()):
+            # Such a model may compute tensors that are not stored, so it is really built.
+            with torch.random.fork_rng([]):
+                model = Transformer(self.config).to(device, dtype)
+        else:
+            model = outline(self.config)
+            blanks = {name: torch.empty(p.shape, device=device, dtype=dtype) for name, p in model.state_dict().items()}
+            model.load_state_dict(blanks, assign=True)
+        for name, tensor in stored_tensors(model).items():
+            tensor.copy_(self.weight(name, tensor.shape))
         return model.eval().requires_grad_(False)
 
 
-def base_of(saved: checkpoint.Checkpoint) -> Pretrained:
+def base_of(saved: checkpoint.Checkpoint, trust_code: Trust = False) -> Pretrained:
     """The model under a LoRA checkpoint's adapters: where it was, or else where model.init_from now leads."""
     base = saved.state["base"]
     was_moved = Path(base["name"]).is_absolute() and not Path(base["name"]).exists()
     try:
-        model = open_model(str(saved.config.model.init_from) if was_moved else base["name"])
+        model = open_model(str(saved.config.model.init_from) if was_moved else base["name"], trust_code=trust_code)
         if model.fingerprint() != base["fingerprint"]:
             raise UserError("its weights have changed")
     except UserError as error:
@@ -66,22 +81,25 @@ def base_of(saved: checkpoint.Checkpoint) -> Pretrained:
     return model
 
 
-def open_checkpoint(saved: checkpoint.Checkpoint, weights: str | None = None) -> Pretrained:
+def open_checkpoint(saved: checkpoint.Checkpoint, weights: str | None = None, trust_code: Trust = False) -> Pretrained:
+    refuse_untrusted(saved, trust_code)
     file = saved.weights_file(weights)
     saved.verify([file, "tokenizer.json"])
     config, tensors = saved.config, saved.tensors(file)
-    base = base_of(saved) if config.lora.rank else None
+    base = base_of(saved, trust_code) if config.lora.rank else None
 
     def read(name: str) -> Tensor:
-        return lora.merged(name, base.read(name), tensors, config.lora) if base else tensors[name]()
+        if base and name not in tensors:
+            return lora.merged(name, base.read(name), tensors, config.lora)
+        return tensors[name]()
 
     return Pretrained(str(saved.folder.resolve()), config.model, load_tokenizer(saved.folder), read, saved)
 
 
-def open_model(name: str, weights: str | None = None) -> Pretrained:
+def open_model(name: str, weights: str | None = None, trust_code: Trust = False) -> Pretrained:
     """`weights` chooses a checkpoint's raw or average weights."""
     if saved := checkpoint.find(name):
-        return open_checkpoint(saved, weights)
+        return open_checkpoint(saved, weights, trust_code)
     path = Path(name).expanduser()
     if path.is_file():
         raise UserError(f"{name} is a file. Give the folder that holds it: {path.parent}")

@@ -7,19 +7,17 @@ not apply. It may be async, and may take TRL's `trainer_state`, `log_metric` and
 
 import asyncio
 import functools
-import importlib
 import inspect
 import math
 import re
-import runpy
 import threading
 from collections.abc import Callable
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 from config import Reward
-from console import UserError, first_line, suggest
+from flatlm.common import named
+from flatlm.common.console import UserError, first_line
 
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
 
@@ -55,7 +53,7 @@ def classifier(model: str, label: str | None = None, with_prompt: bool = True) -
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    from hardware import default_device
+    from flatlm.common.hardware import default_device
 
     tokenizer: Any = AutoTokenizer.from_pretrained(model, truncation_side="left")
     judge = AutoModelForSequenceClassification.from_pretrained(model, use_safetensors=True).to(default_device()).eval()
@@ -89,12 +87,7 @@ SHIPPED: dict[str, Callable[..., Any]] = {f.__name__: f for f in (numeric_answer
 
 
 def find_function(where: str, name: str) -> Callable[..., Any]:
-    if where and not where.endswith(".py"):
-        return getattr(importlib.import_module(where), name)
-    found = runpy.run_path(str(Path(where).expanduser())) if where else SHIPPED
-    if name not in found:
-        raise UserError(f"there is no such function. {suggest(name, found)}")
-    return found[name]
+    return named.find(f"{where}:{name}" if where else name, "the function", SHIPPED)
 
 
 @functools.cache

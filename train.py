@@ -2,59 +2,218 @@
 
 The config defines the run, and the hardware does not. A step's rows and rate follow from the step's number, and its
 loss is divided by the count over the whole global batch, however that was split among processes and micro-batches.
+
+Read `plan_run` and `start_run` for the set-up, `train_step` for one step, and `loop` for what happens between steps.
 """
 
-import train_cli
+from flatlm.training import cli
 
 if __name__ == "__main__":
-    ARGS, CONFIG = train_cli.parse()  # before the slow imports
-    train_cli.import_libraries()
+    ARGS, CONFIG = cli.parse()  # before the slow imports
+    cli.import_libraries()
 
+import argparse
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable
 from typing import Any
 
-import guards
-import snapshot
-import summary
-import validation
-from batches import Batch
+import torch
+from accelerate import Accelerator
+
 from config import Config
-from console import UnreachableError, command, warn
-from objectives import Metrics, add, means
-from optim import rate_multiplier
-from run import Run
+from data import Batch, Data, Loader, Splitter
+from flatlm.common import hardware
+from flatlm.common.console import UnreachableError, command, say, warn
+from flatlm.layers import fast
+from flatlm.models.sampling import Sampler
+from flatlm.text.tokenizer import Tokenizer
+from flatlm.training import continuing, guards, summary, validation
+from flatlm.training.collector import Collector
+from flatlm.training.engine import Engine
+from flatlm.training.engines import launched_engine
+from flatlm.training.plan import Plan, describe_plan, make_plan
+from flatlm.training.profiling import profile
+from flatlm.training.progress import Progress
+from flatlm.training.resolving import resolve
+from flatlm.training.rollout import Rollouts
+from flatlm.training.run_folder import RunFolder
+from flatlm.training.saving import Saver
+from flatlm.training.starting import build_model, build_reference, load_origin
+from flatlm.training.tracking import Tracker, check_trackers
+from objectives import Metrics, Objective, add, means, objective_class
+from optim import Optimizer, rate_multiplier
+from pretrained import Pretrained
+
+
+@dataclasses.dataclass
+class Setup:
+    """What is known before any weight is allocated or any file of the run is written."""
+
+    config: Config  # with nothing left open
+    accelerator: Accelerator
+    engine: Engine  # what differs between one process, DDP, FSDP2 and DeepSpeed
+    tokenizer: Tokenizer
+    data: Data
+    origin: Pretrained | None  # the model that it starts from
+    plan: Plan
+    home: RunFolder
+    started: float
+
+
+@dataclasses.dataclass
+class Run(Setup):
+    optimizer: Optimizer
+    objective: Objective
+    extras: Collector  # the layers' own losses and statistics
+    sampler: Sampler
+    loader: Loader
+    progress: Progress
+    saver: Saver
+    tracker: Tracker
+
+
+def plan_run(
+    config: Config, name: str | None, resuming: bool, branch: str | None, cleanup: contextlib.ExitStack
+) -> Setup:
+    started = time.monotonic()
+    home = RunFolder(config, name, cleanup)
+    check_trackers(config)
+    cleanup.enter_context(hardware.settings_restored())
+    kind = launched_engine()
+    accelerator = Accelerator(**kind.accelerator_options(config))  # the device, the precision, the processes
+    engine = kind(config, accelerator)
+
+    home.find(engine, resuming, branch)
+    continuing.check_config(home, config)
+    with accelerator.main_process_first():  # which builds the cache
+        config, tokenizer, origin = resolve(config, home.saved)
+        data = Data(config, tokenizer)
+    plan = make_plan(config, data, engine)
+    continuing.check_plan(home, config, plan)
+    describe_plan(plan, config, data, engine, home.path)
+    return Setup(config, accelerator, engine, tokenizer, data, origin, plan, home, started)
+
+
+def start_run(setup: Setup, cleanup: contextlib.ExitStack) -> Run:
+    config, engine, tokenizer, plan, home = setup.config, setup.engine, setup.tokenizer, setup.plan, setup.home
+    cleanup.enter_context(fast.plain(not config.train.fast_paths))
+
+    torch.manual_seed(config.seed)  # the same on every process, so all draw the same weights
+    model = build_model(config, engine)
+    if plan.compile:
+        fast.compile_blocks(model, plan.compile_mode)
+        cleanup.callback(torch.compiler.reset)
+    optimizer = Optimizer(model, config.optim, engine.matrix_dtype)
+    forward = engine.prepare(model, optimizer)  # accelerator.prepare: autocast, and gradients that are averaged
+    load_origin(model, setup.origin, engine)
+    engine.start_state()
+
+    kind = objective_class(config)
+    frozen, reference = build_reference(kind.needs_reference(config), model, forward, config, setup.origin, engine)
+    extras = Collector(forward, model.blocks)
+    sampler = Sampler(forward, config.model, tokenizer, engine.device, anyone=engine.anyone)
+    splitter = Splitter.for_run(config, tokenizer, plan.memory.micro_batch_size, engine.share, engine.shares)
+    args = dict(config.loss.args)
+    if kind.samples:
+        rollouts = Rollouts(config, sampler, plan.memory.chunk_size, plan.steps)
+        args |= {"rollouts": rollouts, "splitter": splitter, "gather": engine.gather}
+    objective = kind(config, tokenizer, extras, reference, engine.device, **args)
+
+    saver = Saver(config, tokenizer, engine, frozen)
+    progress = continuing.take_up(home, saver, setup.data, objective)  # from the checkpoint, if there is one
+    loader = Loader(setup.data, objective.rows_per_draw(), splitter, engine.device.type == "cuda", engine.broadcast)
+    cleanup.callback(loader.close)
+    home.open(engine, config, progress.step)
+    tracker = Tracker(home.path, config, progress.step, plan.steps, engine.is_main)
+    cleanup.callback(tracker.close)
+
+    run = Run(
+        **vars(setup),
+        optimizer=optimizer,
+        objective=objective,
+        extras=extras,
+        sampler=sampler,
+        loader=loader,
+        progress=progress,
+        saver=saver,
+        tracker=tracker,
+    )
+    if home.has_only_best:  # it was killed before this step's numbered checkpoint, which may be a milestone
+        save(run)
+    return run
 
 
 def train_step(run: Run, batches: list[Batch], metrics: Metrics) -> dict[str, float]:
     """One optimizer step on this process's micro-batches."""
-    config, engine, objective, progress = run.config, run.engine, run.objective, run.progress
-    multiplier = rate_multiplier(config.schedule, progress.step - 1, run.plan.steps)
-    for group in engine.optimizer.param_groups:
+    config, engine, objective, step = run.config, run.engine, run.objective, run.progress.step
+    multiplier = rate_multiplier(config.schedule, step - 1, run.plan.steps)
+    for group in run.optimizer.param_groups:
         group["lr"] = group["peak_lr"] * multiplier
-    count, tokens = engine.sum([sum(map(objective.count, batches)), sum(batch.tokens for batch in batches)])
-    progress.tokens += int(tokens)
     logged = {"lr": config.optim.lr * multiplier}
+    count, tokens = engine.sum([sum(map(objective.count, batches)), sum(batch.tokens for batch in batches)])
+    run.progress.tokens += int(tokens)
     if count == 0:
-        progress.skipped += 1
-        warn(f"step {progress.step} skipped: nothing in its batch can be learned from")
+        run.progress.skipped += 1
+        warn(f"step {step} skipped: nothing in its batch can be learned from")
         return logged | means(metrics, engine.gather)
 
-    engine.seed(config.seed, progress.step)
-    for batch in batches:
-        with engine.accumulating(last=batch is batches[-1]):
-            loss, more = objective.loss(batch.to(engine.device))
-            # Engines average over processes, hence `world`. Adding 0 * loss turns a loss that is not finite into
-            # gradients that are not, so every process sees it and all skip the step together.
-            engine.backward(loss * (engine.world / count + 0 * loss.detach()))
+    engine.seed(config.seed, step)
+    for number, batch in enumerate(batches, 1):
+        batch = batch.to(engine.device)
+        with engine.accumulating(last=number == len(batches)):
+            run.extras.expect(batch.real)
+            loss, more = objective.loss(batch)  # a sum over the micro-batch
+            # The step's loss is a mean over the global batch. Engines average over its shares, which is undone here.
+            total = loss * (engine.shares / count) + run.extras.loss() * (engine.shares / tokens)
+            run.accelerator.backward(guards.spreading_nan(total))
         metrics = add(metrics, more | {"loss": (loss.detach(), objective.count(batch))})
-    if config.log.grad_norms and is_due(progress.step, config.log.interval):
-        logged |= guards.gradient_norms(run)
-    logged["grad_norm"] = engine.clip_and_step()
-    guards.review_gradient(run, logged["grad_norm"])
+
+    if config.log.grad_norms and is_due(step, config.log.interval):
+        logged |= guards.norms_by_parameter(engine, step)
+    logged["grad_norm"] = norm = engine.clip_and_step()  # no step is taken if the norm is not finite
+    logged |= run.extras.end_step(tokens, run.accelerator, was_taken=math.isfinite(norm))
+    guards.review_step(norm, engine.loss_scale(), run.progress, config, run.home.path)
     return logged | means(metrics, engine.gather)
+
+
+def loop(run: Run, signals: list[float], after_step: Callable[[], None]) -> str:
+    """Train to the end, and say what ended it."""
+    config, progress, intervals = run.config, run.progress, run.plan.intervals
+    deadline = run.started + 60 * (config.train.max_minutes or math.inf)
+    prepared = None
+    end = reason_to_end(run)
+    while not end:
+        began = time.perf_counter()
+        tokens_before = progress.tokens
+        is_first = prepared is None
+        if prepared is None or not config.train.overfit:
+            with guards.saving_on_outage(lambda: save(run), progress.step):
+                prepared = run.objective.prepare(run.loader, progress.step + 1)  # rollouts happen here
+        step = progress.step = progress.step + 1
+        metrics = train_step(run, *prepared)
+        seconds = time.perf_counter() - began
+        metrics |= progress.record(metrics.get("loss"), progress.tokens - tokens_before, seconds, is_first)
+        after_step()
+
+        # One process's signal or clock decides for all, or the others would wait for it forever.
+        signalled, late = run.engine.sum([len(signals), time.monotonic() > deadline])
+        scores = evaluate(run, is_last=bool(late or reason_to_end(run)))
+        end = reason_to_end(run) or ("out of time" if late else None)
+        if end or scores or is_due(step, intervals["log"]):
+            run.tracker.log({"step": step, **metrics, **scores, **run.loader.metrics()})
+        run.tracker.advance()
+        if not end and (signalled or step == config.train.stop_after_step):
+            end = "interrupted"
+
+        if progress.best_step == step:
+            save(run, best=True)
+        scheduled = is_due(step, intervals["checkpoint"]) and not progress.failures_in_a_row  # keep the good ones
+        if end or scheduled or step in config.checkpoint.milestones:
+            save(run)
+    return end
 
 
 def is_due(step: int, interval: float) -> bool:
@@ -74,51 +233,50 @@ def reason_to_end(run: Run) -> str | None:
 
 def evaluate(run: Run, is_last: bool) -> dict[str, float]:
     """Validate and sample, if it is time to. Returns what to log."""
-    step, intervals, logged = run.progress.step, run.plan.intervals, {}
-    scheduled = is_due(step, intervals["eval"])
-    samples = run.config.log.sample_interval != 0 and (is_last or is_due(step, intervals["sample"]))
-    if is_last or scheduled or samples:
-        with run.engine.evaluating():
-            if is_last or scheduled:
-                if scores := validation.validate(run):
-                    validation.record_scores(run, scores, scheduled)
-                logged = scores | validation.scalars(run)
-            if samples:
-                validation.sample(run)
+    config, objective, progress = run.config, run.objective, run.progress
+    scheduled = is_due(progress.step, run.plan.intervals["eval"])
+    samples = config.log.sample_interval != 0 and (is_last or is_due(progress.step, run.plan.intervals["sample"]))
+    if not (is_last or scheduled or samples):
+        return {}
+    logged = {}
+    with run.engine.evaluating():
+        if is_last or scheduled:
+            scores = validation.score(objective, run.data, run.loader.splitter, run.engine.gather)
+            logged = scores | validation.read_scalars(run.engine)
+            if scores:
+                progress.record_scores(scores, objective.score, objective.higher_is_better)
+            if scores and scheduled:  # where a launch happens to end must not change when the run stops
+                progress.spend_patience(scores[objective.score], objective.higher_is_better, config.eval.min_delta)
+        if samples:
+            run.tracker.sample(progress.step, validation.write_sample(run.sampler, config, run.data))
     return logged
 
 
-def loop(run: Run, signals: list[float], after_step: Callable[[], None]) -> str:
-    """Train to the end, and say what ended it."""
-    config, progress, intervals = run.config, run.progress, run.plan.intervals
-    deadline = run.started + 60 * (config.train.max_minutes or math.inf)
-    prepared, end = None, reason_to_end(run)
-    while not end:
-        began, tokens, is_first = time.perf_counter(), progress.tokens, prepared is None
-        if prepared is None or not config.train.overfit:
-            with guards.saving_if_data_stops(run):
-                prepared = run.objective.prepare(run.loader, progress.step + 1)
-        step = progress.step = progress.step + 1
-        metrics = train_step(run, *prepared)
-        metrics |= progress.record(metrics.get("loss"), progress.tokens - tokens, time.perf_counter() - began, is_first)
-        after_step()
+def wall_clock(run: Run) -> float:
+    return run.progress.wall_clock + time.monotonic() - run.started
 
-        # One process's signal or clock decides for all, or the others would wait for it forever.
-        signalled, late = run.engine.sum([len(signals), time.monotonic() > deadline])
-        scores = evaluate(run, is_last=bool(late or reason_to_end(run)))
-        end = reason_to_end(run) or ("out of time" if late else None)
-        if end or scores or is_due(step, intervals["log"]):
-            run.tracker.log({"step": step, **metrics, **scores, **run.loader.metrics()})
-        run.tracker.advance()
-        if not end and (signalled or step == config.train.stop_after_step):
-            end = "interrupted"
 
-        if progress.best_step == step:
-            snapshot.save(run, best=True)
-        scheduled = is_due(step, intervals["checkpoint"]) and not progress.failures_in_a_row  # keep the good ones
-        if end or scheduled or step in config.checkpoint.milestones:
-            snapshot.save(run)
-    return end
+def save(run: Run, best: bool = False) -> None:
+    """The weights and the optimizer, and with them all else that a resume needs."""
+    state = {
+        "progress": dataclasses.asdict(run.progress) | {"wall_clock": wall_clock(run)},
+        "data": run.loader.position,
+        "objective": run.objective.state_dict(),
+        "statistics": run.plan.statistics,
+        "circumstances": run.plan.circumstances,
+        "base": run.origin.as_base if run.origin and run.config.lora.rank else None,
+    }
+    run.saver.save(run.home.path, state, best)
+
+
+def finish(run: Run, status: str) -> dict[str, Any]:
+    result = summary.summarize(run.progress, run.plan, run.engine)
+    result |= {"status": status, "folder": str(run.home.path), "wall_clock_sec": wall_clock(run)}
+    result |= {"tokenizer": run.tokenizer.identity, "git_commit": run.home.commit}
+    if run.engine.is_main:
+        summary.write_summary(result, run.config, run.home.path)
+    say(summary.last_words(result, run.config, run.objective.score, run.tracker.last_sample, run.tokenizer.chats))
+    return result
 
 
 def train(
@@ -126,27 +284,27 @@ def train(
 ) -> dict[str, Any]:
     """Run a config, and return what summary.json holds."""
     with guards.out_of_memory_advice(), contextlib.ExitStack() as cleanup:
-        run = Run(config, run_name, resume, branch, cleanup)
+        setup = plan_run(config, run_name, resume, branch, cleanup)
         if dry_run:
-            return {"steps": run.plan.steps, "tokens": run.plan.tokens, "data": run.statistics}
-        run.start()
-        with guards.stop_signals(run) as signals:
-            with guards.profiling(run) as after_step:
+            return {"steps": setup.plan.steps, "tokens": setup.plan.tokens, "data": setup.plan.statistics}
+        run = start_run(setup, cleanup)
+        with guards.catching_signals(run.home.path, run.engine.is_main, run.loader.stop_retrying) as signals:
+            with profile(config.train, run.progress.step, run.plan.steps, run.engine, run.home.path) as after_step:
                 status = loop(run, signals, after_step)
-            return summary.finish(run, status)
+            return finish(run, status)
 
 
-def main(config: Config) -> None:
-    if ARGS.overfit_tiny:
-        from checks import overfit_gate
+def main(config: Config, args: argparse.Namespace = cli.NO_FLAGS) -> None:
+    if args.overfit_tiny:
+        from flatlm.tools.invariants import overfit_gate
 
         raise SystemExit(0 if overfit_gate(config, train) else 1)
-    train(config, ARGS.run_name, ARGS.resume, ARGS.branch, ARGS.dry_run)
+    train(config, args.run_name, args.resume, args.branch, args.dry_run)
 
 
 if __name__ == "__main__":
     with command():
         try:
-            main(CONFIG)
+            main(CONFIG, ARGS)
         except UnreachableError as error:
-            main(train_cli.demo_instead(ARGS, error))
+            main(cli.demo_instead(ARGS, error), ARGS)

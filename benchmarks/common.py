@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-import hardware
-from console import table
-from tracking import read_metrics
+from flatlm.common import hardware
+from flatlm.common.console import table
+from flatlm.training.tracking import read_metrics
 
 ROOT = Path(__file__).parent.parent
 DEVICE = hardware.default_device()

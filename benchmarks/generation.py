@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.common import DEVICE, Result, alternate, now, parser, ratio, show
+from flatlm.models.sampling import Sampler
 from pretrained import open_model
-from sampling import Sampler
 
 NAME, PROMPT, NEW = "HuggingFaceTB/SmolLM2-135M", 16, 48
 

@@ -17,12 +17,10 @@ from xml.etree import ElementTree
 import numpy as np
 import tokenizers
 
-import choices
-import hardware
-import provenance
 from benchmarks.common import DEVICE, QUIET, ROOT, Result
 from config_io import load_config
-from console import table
+from flatlm.common import choices, hardware, provenance
+from flatlm.common.console import table
 
 SECONDS, VOCABULARY = 450, 50257
 IS_SMALL = DEVICE.type == "cpu"

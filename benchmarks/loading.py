@@ -14,21 +14,21 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from batches import Splitter
 from benchmarks.common import ROOT, Result, add_parts, alternate, existing_file, parser, python, ratio, show
 from config import Source
 from config_io import load_config
-from console import silence
-from corpora import load_corpus
-from data import Data, Loader
-from plan import resolve
-from run import Run
-from sources import complete
-from train import train, train_step
+from data import Data, Loader, Splitter
+from flatlm.common.console import silence
+from flatlm.text.corpora import load_corpus
+from flatlm.text.sources import complete
+from flatlm.training.resolving import resolve
+from train import plan_run, start_run, train, train_step
 
 GPT2 = "data.tokenizer=openai-community/gpt2"
 QUIET = ["log.plot=false", "log.sample_interval=0", "eval.max_batches=1"]
-PEAK = """import data_report, hardware, json, torch
+PEAK = """import json, torch
+from flatlm.common import hardware
+from flatlm.tools import data_report
 data_report.main()
 print(json.dumps({"peak_memory_mb": hardware.peak_memory_mb(torch.device("cpu"))}))"""
 BARE_IMPORTS = "import gc, os; gc.disable(); import torch, accelerate; os._exit(0)"  # as train.py imports them
@@ -94,8 +94,7 @@ def start(folder: Path) -> None:
 
     def resume(step: int) -> None:
         with silence(), contextlib.ExitStack() as cleanup:
-            run = Run(load_config(None, small), f"at-{step}", True, None, cleanup)
-            run.start()
+            run = start_run(plan_run(load_config(None, small), f"at-{step}", True, None, cleanup), cleanup)
             next(run.loader)
 
     sized = {mb: [f"data.path={write_corpus(folder / f'{mb}.jsonl', mb)}"] for mb in (10, 100)}
@@ -119,8 +118,12 @@ def start(folder: Path) -> None:
 def waiting(folder: Path) -> None:
     """With the default model, whose step is the shortest."""
     with silence(), contextlib.ExitStack() as cleanup:
-        run = Run(load_config(None, [f"data.path={ARGS.file}", f"log.out_dir={folder}"]), None, False, None, cleanup)
-        run.start()
+        run = start_run(
+            plan_run(
+                load_config(None, [f"data.path={ARGS.file}", f"log.out_dir={folder}"]), None, False, None, cleanup
+            ),
+            cleanup,
+        )
         waited, began = 0.0, time.perf_counter()
         for run.progress.step in range(1, 41):
             asked = time.perf_counter()

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from transformers import GPT2Config, GPT2LMHeadModel
 
-import hardware
+from flatlm.common import hardware
 
 DEVICE = hardware.default_device()
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}

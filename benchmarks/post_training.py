@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import hardware
 from benchmarks.common import DEVICE, Result, alternate, existing_file, now, parser, python, ratio, show, train_py
+from flatlm.common import hardware
 
 NAME, STEPS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 3, 24
 BATCH = {"sft": 8, "dpo": 4, "online_grpo": 2}  # eight sequences each

@@ -7,8 +7,6 @@ from collections.abc import Callable
 
 import torch
 
-import hardware
-import ops
 from benchmarks.common import (
     DEVICE,
     QUIET,
@@ -23,7 +21,9 @@ from benchmarks.common import (
     spread,
     train_py,
 )
-from engine import DTYPES
+from flatlm.common import hardware
+from flatlm.layers import cpu
+from flatlm.training.engine import DTYPES
 
 SETTINGS = [
     "data.path=builtin:python",
@@ -35,13 +35,13 @@ TWO_PROCESSES = ("-m", "accelerate.commands.launch", "--config_file", "accelerat
 
 
 def matmul_rate(precision: str) -> float:
-    """The best FLOP/s seen at any of several shapes, from torch's default library or the one that ops.py picks."""
+    """The best FLOP/s seen at any of several shapes, from torch's default library or the one that cpu.py picks."""
     torch.set_float32_matmul_precision("high" if DEVICE.type == "cuda" else "highest")
     hardware.keep_freed_memory()  # or page faults would lower it
     rates, side = [], 2048 if DEVICE.type == "cpu" else 8192
     for rows, inner, columns in [(side, side, side), (2 * side, 1280, 320), (2 * side, 320, 1280)]:
         x, weight = (torch.randn(n, inner, device=DEVICE, dtype=DTYPES[precision]) for n in (rows, columns))
-        for multiply in [torch.nn.functional.linear, ops.linear] * 8:
+        for multiply in [torch.nn.functional.linear, cpu.linear] * 8:
             began = now()
             multiply(x, weight)
             rates.append(2 * rows * inner * columns / (now() - began))

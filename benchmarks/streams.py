@@ -14,16 +14,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-import chat
-import sources
-from batches import Splitter
 from benchmarks.common import Result, alternate, existing_file, parser, ratio, show
 from config import Source
 from config_io import load_config
-from data import Data, Loader
-from documents import Encoder
-from plan import resolve
-from tokenizer import load_tokenizer
+from data import Data, Loader, Splitter
+from flatlm.text import chat, sources
+from flatlm.text.documents import Encoder
+from flatlm.text.tokenizer import load_tokenizer
+from flatlm.training.resolving import resolve
 
 STEP_ROWS = 32
 ROW_TOKENS = 1024
@@ -72,7 +70,7 @@ def chats(args: argparse.Namespace, folder: Path) -> None:
     chat.set_template(tokenizer, config.data)
     [source] = sources.complete([Source(str(args.file))], config.data)
     encoder = Encoder(source, config)
-    rows = list(sources.read_rows(source, encoder.wanted, folder)) * args.copies
+    rows = list(sources.read_records(source, encoder.wanted, folder)) * args.copies
 
     def encode(repeat: int) -> Result:
         began = time.perf_counter()

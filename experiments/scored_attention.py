@@ -1,4 +1,4 @@
-"""Scored attention: the worked example of a fork. docs/forking.md walks through it.
+"""Scored attention: an example of a subclass of Attention. `--set model.attention=scored` is short for naming it.
 
 Five learned scalars a layer reshape the logit of query i on key j:
 
@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from einops import einsum, repeat
 from torch import Tensor, nn
 
-import ops
 from config import ModelConfig
+from flatlm.layers.masks import Mask, as_mask
 from model import Attention
 
 
@@ -29,9 +29,9 @@ class ScoredAttention(Attention):
         # draw as in the ordinary model, and an ablation compares like with like.
         self.direction = nn.Parameter(torch.full((config.n_heads * config.d_head,), config.d_head**-0.5))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, visible: ops.Visible) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, visible: Mask) -> Tensor:
         k, v = (repeat(x, "b h t d -> b (h copies) t d", copies=q.shape[1] // k.shape[1]) for x in (k, v))
-        seen = ops.as_mask(visible, q, k)
+        seen = as_mask(visible, q, k)
         j = torch.arange(k.shape[2], device=q.device)
         i = j[-q.shape[2] :, None]
         kept = einsum(v, self.direction.view(q.shape[1], -1).type_as(v), "b h t d, h d -> b h t")[:, :, None]

@@ -3,15 +3,18 @@
   train, generate, eval, export, ablate, check, data    as `python COMMAND.py` in a checkout; each has --help
   new DIR                                               write an editable copy of all the code and configs
 
-Several processes: accelerate launch -m flatlm train --config configs/25m.yaml
+Inside such a copy, the commands run its code. Several processes: accelerate launch -m flatlm train --config F
 """
 
+import os
 import runpy
 import shutil
 import sys
 from pathlib import Path
 
-TEMPLATE = Path(__file__).parent  # installed, this file and all the sources lie in a folder named flatlm
+from flatlm.common.paths import PACKAGE, ROOT
+
+TEMPLATE = ROOT
 COMMANDS = ("train", "generate", "eval", "export", "ablate", "check", "data")
 
 
@@ -19,18 +22,42 @@ def new(folder: Path) -> int:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         print(f"error: {folder} exists and is not empty. Choose another folder", file=sys.stderr)
         return 2
-    ignore = shutil.ignore_patterns("__pycache__", ".git", ".venv", "runs")
-    shutil.copytree(TEMPLATE, folder, ignore=ignore, dirs_exist_ok=True)
+    ignore = shutil.ignore_patterns("__pycache__", ".*_cache", ".git", ".venv", "runs", "template", "flatlm")
+    target = folder.resolve()  # which may lie inside the checkout
+
+    def left_out(parent: str, names: list[str]) -> set[str]:
+        return ignore(parent, names) | {name for name in names if Path(parent, name) == target}
+
+    shutil.copytree(TEMPLATE, folder, ignore=left_out, dirs_exist_ok=True)
+    shutil.copytree(PACKAGE, folder / "flatlm", ignore=left_out)
     print(f"wrote {folder}. In it, try: python train.py")
     return 0
+
+
+def enclosing_fork() -> Path | None:
+    """The copy of flatlm that the working folder lies in."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if all((folder / name).is_file() for name in ("train.py", "config_io.py", "pretrained.py")):
+            return folder
+    return None
+
+
+def run_command(command: str, arguments: list[str]) -> None:
+    root = enclosing_fork() or TEMPLATE
+    if root != TEMPLATE:
+        print(f"running the code in {root}", file=sys.stderr)
+        for name in [name for name in sys.modules if name.partition(".")[0] == "flatlm"]:
+            del sys.modules[name]  # the fork has its own
+    sys.path.insert(0, str(root))
+    sys.argv = [command, *arguments]
+    os.environ["FLATLM_COMMAND"] = command  # so that advice is given in these commands
+    runpy.run_path(str(root / f"{command}.py"), run_name="__main__")
 
 
 def main() -> int:
     command, *arguments = sys.argv[1:] or ["--help"]
     if command in COMMANDS:
-        sys.path.insert(0, str(TEMPLATE))  # for their bare imports, in this process only
-        sys.argv = [command, *arguments]
-        runpy.run_path(str(TEMPLATE / f"{command}.py"), run_name="__main__")
+        run_command(command, arguments)
         return 0
     if command == "new" and len(arguments) == 1 and not arguments[0].startswith("-"):
         return new(Path(arguments[0]))

@@ -21,9 +21,9 @@ from safetensors.torch import load_file
 from config import ModelConfig
 from config_io import load_config, updated
 from data import Data
+from flatlm.training.resolving import resolve
+from flatlm.training.tracking import read_metrics
 from model import Transformer
-from plan import resolve
-from tracking import read_metrics
 
 ROOT = Path(__file__).parent.parent
 COMMIT = "c0ffee" * 6 + "c0de"  # of every repository on the stand-in hub
@@ -143,7 +143,7 @@ def shared(name):
 def edited_copy(folder, file=None, old=None, new=None):
     """The sources in a folder of their own, with one edit."""
     folder = Path(folder).resolve()
-    for name in ("configs", "experiments"):
+    for name in ("configs", "experiments", "flatlm"):
         shutil.copytree(ROOT / name, folder / name)
     for path in ROOT.glob("*.py"):
         shutil.copy(path, folder)

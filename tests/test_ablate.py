@@ -10,8 +10,9 @@ from helpers import SHORT, SMALL, edited_copy, jsonl, python, sentences
 from scipy import stats
 
 import ablate
-import provenance
-from comparison import paired, verdict, write_csv
+from flatlm.common import provenance
+from flatlm.common.console import RunError
+from flatlm.tools.comparison import paired, verdict, write_csv
 
 
 def run(capsys, monkeypatch, *arguments):
@@ -69,6 +70,29 @@ def test_whole_configs_at_equal_time_get_steps_from_their_measured_speed(capsys,
 
 def test_losses_on_different_text_get_no_verdict(capsys, monkeypatch):
     assert "not comparable" in run(capsys, monkeypatch, "--vary", "data.val_fraction=0.1,0.2")[0]
+
+
+def test_a_run_that_ran_out_of_time_is_continued_not_compared(capsys, monkeypatch):
+    for _ in range(2):
+        with pytest.raises(RunError, match="out of time. Run the same"):
+            run(capsys, monkeypatch, "train.max_minutes=1e-9", "--vary", "model.dropout=0,0.1")
+    [summary] = Path("runs/a/runs").glob("*/summary.json")
+    assert json.loads(summary.read_text())["steps"] == 2
+
+
+def test_an_edit_to_what_a_run_imports_retrains_it_and_says_so_and_another_script_does_not(capsys, monkeypatch):
+    Path("ideas").mkdir()
+    Path("ideas/mine.py").write_text("from my_base import Base\nclass Mine(Base): ...")
+    Path("ideas/my_base.py").write_text("from objectives import NextToken as Base")
+    vary = ["--vary", "objective=pretrain,ideas/mine.py:Mine"]
+    assert "no difference" in run(capsys, monkeypatch, *vary)[0]
+    Path("ideas/unrelated.py").write_text("X = 1")
+    assert run(capsys, monkeypatch, *vary)[0].count("(reused)") == 4
+    Path("ideas/my_base.py").write_text("from objectives import NextToken as Base  # edited")
+    output = run(capsys, monkeypatch, *vary)[0]
+    assert output.count("(reused)") == output.count("because ideas/my_base.py changed") == 2
+    assert {"flatlm/layers/head.py", "train.py"} <= provenance.code_files([]).keys()
+    assert "ablate.py" not in provenance.code_files([])
 
 
 def test_a_name_is_never_a_formula():

@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors
 
-import chat
-import documents
 from config import DataConfig
-from console import UserError
-from data_report import marked, statistics
-from parts import Parts
-from tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer
+from flatlm.common.console import UserError
+from flatlm.text import chat, documents
+from flatlm.text.parts import Parts
+from flatlm.text.tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer
+from flatlm.tools.data_report import marked
+from flatlm.training.data_statistics import statistics
 
 USER, REPLY, WORSE = ({"role": r, "content": c} for r, c in [("user", "Q?"), ("assistant", "A."), ("assistant", "B.")])
 HUMAN, GPT = {"from": "human", "value": "Q?"}, {"from": "gpt", "value": "A."}

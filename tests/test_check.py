@@ -5,28 +5,42 @@ from pathlib import Path
 import pytest
 from helpers import SMALL, edited_copy, python
 
-from checks import CHECKS, Subject, run_check, shrink
 from config_io import load_config
+from flatlm.tools.invariants import CHECKS, Subject, run_check, shrink
 from train import train
 
-FORWARD = "        x = x + self.dropout(self.attention("
+FORWARD = "        y, attention_extras = "
 BUGS = {
-    "shift": ("batches.py", "ids[:-1], ids[1:] if", "ids[:-1], ids[:-1] if"),
-    "causal": ("ops.py", "is_causal=causal", "is_causal=False"),
+    "shift": ("data.py", "ids[:-1], ids[1:]", "ids[:-1], ids[:-1]"),
+    "repeat": ("model.py", "self.config.attention_dropout if self.training else 0.0", "0.1"),
+    "causal": ("flatlm/layers/fused.py", "is_causal=causal", "is_causal=False"),
     "leaks": ("model.py", "self.attend(q, k, v, where.visible)", "self.attend(q, k, v, None)"),
     "first-loss": ("model.py", "weight.normal_(std=std)", "weight.normal_()"),
-    "gradients": ("model.py", "self.mlp(self.mlp_norm(x))", "self.mlp(self.attention_norm(x))"),
+    "gradients": ("model.py", "self.mlp(self.mlp_norm(x)", "self.mlp(self.attention_norm(x)"),
     "cache": ("model.py", "positions = queries.T", "positions = queries.T - cached"),
-    "twins": ("ops.py", "ctx.saved_tensors[0], value=2)", "ctx.saved_tensors[0], value=1)"),
+    "twins": (
+        "flatlm/layers/cpu.py",
+        "    if AMD and not",
+        "    if is_large_fp32(x, weight):\n        x = 2 * x\n    if AMD and not",
+    ),
     "micro-batch": ("objectives.py", "weights, **options), {}", "weights, **options) / batch.count, {}"),
     "resume": (
         "model.py",
         FORWARD,
         f"        self.calls = getattr(self, 'calls', 0) + 1\n        x = x * min(1, self.calls / 9)\n{FORWARD}",
     ),
-    "export": ("model.py", "return x + self.dropout(self.mlp(", "return x + 0.5 * self.dropout(self.mlp("),
+    "reload": (
+        "model.py",
+        FORWARD,
+        f"        self.gain = 2 if self.training else getattr(self, 'gain', 1)\n        x = x * self.gain\n{FORWARD}",
+    ),
+    "export": (
+        "model.py",
+        "        extras = {**attention_extras",
+        "        x = x + y\n        extras = {**attention_extras",
+    ),
     "overfit": (
-        "engine.py",
+        "flatlm/training/engine.py",
         "            self.stepper.step()",
         "            self.model.zero_grad()\n            self.stepper.step()",
     ),
@@ -50,3 +64,12 @@ def test_a_planted_bug_is_caught(name):
 def test_overfit_tiny_fails_on_a_model_that_cheats():
     output = python(edited_copy("fork", *BUGS["causal"]) / "train.py", "--overfit_tiny", "--set", *SMALL, status=1)
     assert "FAIL  no position sees the future" in output and not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_dropout_left_on_is_not_blamed_on_the_mask_and_an_exception_is_shown_once():
+    output = python(edited_copy("noisy", *BUGS["repeat"]) / "check.py", "--only", "causal", status=1)
+    assert "does not repeat itself" in output and "causal mask" not in output
+    fork = edited_copy("broken", "model.py", FORWARD, f"        x.nothing\n{FORWARD}")
+    output = python(fork / "check.py", "--only", "causal", "cache", "twins", status=1)
+    assert output.count("ERROR") == 3 and output.count("    x.nothing") == 1 and "Likely cause" not in output

@@ -27,12 +27,13 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-import documents
-from batches import Splitter, stack
-from console import RunError, UnreachableError, UserError
-from layouts import Example, shuffled
-from tokenizer import bpe_tokenizer, byte_tokenizer, char_tokenizer
-from tracking import Tracker
+from data import Splitter, stack
+from flatlm.common.console import RunError, UnreachableError, UserError
+from flatlm.text import documents
+from flatlm.text.examples import Example
+from flatlm.text.layouts import shuffled
+from flatlm.text.tokenizer import bpe_tokenizer, byte_tokenizer, char_tokenizer
+from flatlm.training.tracking import Tracker
 from train import train
 
 

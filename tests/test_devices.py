@@ -13,14 +13,16 @@ import torch.nn.functional as F
 from helpers import ROOT, random_model, small
 from torch.nn.attention import varlen
 
-import choices
-import hardware
-import ops
-from choices import Features
-from console import UserError
-from engine import Engine
 from export import export
-from plan import build_model, choose_compile, resolve
+from flatlm.common import choices, hardware
+from flatlm.common.choices import Features
+from flatlm.common.console import UserError
+from flatlm.layers import fast, masks
+from flatlm.training.engine import Engine
+from flatlm.training.plan import choose_compile
+from flatlm.training.resolving import resolve
+from flatlm.training.starting import build_model
+from model import attention, log_probs
 from train import train
 
 CPU, BF16, FP16, FP32 = torch.device("cpu"), torch.bfloat16, torch.float16, torch.float32
@@ -95,7 +97,7 @@ def test_each_devices_paths_match_the_plain_twins(name, form, monkeypatch):
         total = logp.sin().sum() + model(ids, ids.roll(1), torch.ones(2, 12), **options.get(form, {}))
         return logp, entropy, torch.cat([g.flatten() for g in torch.autograd.grad(total, list(model.parameters()))])
 
-    with ops.plain():
+    with fast.plain():
         expected = results()
     dtype = {"fp16": FP16, "bf16": BF16}.get(choices.precision(DEVICES[name]))
     with pretending(name), torch.autocast("cpu", dtype, enabled=bool(dtype)):
@@ -109,7 +111,7 @@ def test_torchs_own_varlen_accepts_our_call_forward_and_backward(monkeypatch):
     monkeypatch.setitem(hardware._features, "meta", DEVICES["H100"])
     q, k, v = (torch.empty(2, heads, 12, 16, dtype=BF16, device="meta", requires_grad=True) for heads in (4, 2, 2))
     with torch.profiler.profile() as profile:
-        y = ops.attention(q, k, v, (5, 7, 12))
+        y = attention(q, k, v, (5, 7, 12))
     assert any("varlen" in event.name for event in profile.events()) and y.shape == q.shape
     assert [g.shape for g in torch.autograd.grad(y.sum(), [q, k, v])] == [q.shape, k.shape, v.shape]
 
@@ -118,17 +120,17 @@ def test_torchs_own_varlen_accepts_our_call_forward_and_backward(monkeypatch):
 def test_the_compiled_softmax_and_block_mask_match_their_plain_twins():
     hidden, head = torch.randn(1, 70, 16, requires_grad=True), torch.randn(257, 16, requires_grad=True)
     targets, results = torch.randint(257, (1, 70)), []
-    for context in (pretending("H100"), ops.plain()):
+    for context in (pretending("H100"), fast.plain()):
         with context:
-            loss = ops.log_probs(hidden, head, targets, torch.ones(1, 70), 0.0, False, compiled=True)[0]
+            loss = log_probs(hidden, head, targets, torch.ones(1, 70), 0.0, False, compiled=True)[0]
             results.append([loss, *torch.autograd.grad(loss, [hidden, head])])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    positions = ops.document_positions((130, 170, 300), 2, CPU)
+    positions = masks.document_positions((130, 170, 300), 2, CPU)
     with pretending("H100"):
-        flex = ops.within_documents((130, 170, 300), positions, compiled=True)
+        flex = masks.within_documents((130, 170, 300), positions, compiled=True)
     q, k, v = torch.randn(3, 2, 2, 300, 16)
-    torch.testing.assert_close(ops.attention(q, k, v, flex), ops.attention(q, k, v, ops.document_mask(positions)))
-    assert torch.equal(flex.to_dense(), ops.block_mask(positions).to_dense())
+    torch.testing.assert_close(attention(q, k, v, flex), attention(q, k, v, masks.document_mask(positions)))
+    assert torch.equal(flex.to_dense(), masks.block_mask(positions).to_dense())
 
 
 def test_every_command_turns_cudnns_attention_off():

@@ -14,9 +14,9 @@ from helpers import SHORT, SMALL, file_server, jsonl, open_data, python, rows_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-import readers
 from config import Source
-from console import UnreachableError, UserError
+from flatlm.common.console import UnreachableError, UserError
+from flatlm.text import readers
 
 TEXTS = [*sentences(30), 'a "quoted", two-line;\ntext – €5', "NA", "null", " spaces around "]
 ROWS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]

@@ -7,12 +7,11 @@ import pytest
 import torch
 from helpers import assert_same_run, column, random_model, small
 
-import choices
-import hardware
-import ops
-from engine import DTYPES
+from flatlm.common import choices, hardware
+from flatlm.layers import fast
+from flatlm.models.sampling import Sampler
+from flatlm.training.engine import DTYPES
 from pretrained import open_model
-from sampling import Sampler
 from train import train
 
 DEVICE = hardware.default_device()
@@ -41,7 +40,7 @@ def test_fast_paths_match_their_plain_twins_in_fp32_on_the_cpu(lengths):
     def gradient(device, precision, is_plain):
         model, ids = random_model(n_kv_heads=2).to(device), torch.arange(48, device=device).view(2, 24)
         half = contextlib.nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
-        with half, ops.plain(is_plain):
+        with half, fast.plain(is_plain):
             loss = model(ids, ids + 1, torch.ones(2, 24, device=device), lengths=lengths)
         return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))]).cpu()
 

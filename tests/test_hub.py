@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, HubHandler, file_server, hub_settings, python
 
-from tokenizer import byte_tokenizer
+from flatlm.text.tokenizer import byte_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -15,8 +15,8 @@ TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 SHARDS = ["model-1.safetensors", "model-2.safetensors"]
 LOAD = """
 import sys
-from console import command
-from tokenizer import load_tokenizer
+from flatlm.common.console import command
+from flatlm.text.tokenizer import load_tokenizer
 with command():
     tokenizer = load_tokenizer(sys.argv[1])
     print("template:", tokenizer.chat_template, "transformers:", "transformers" in sys.modules)
@@ -26,7 +26,7 @@ CHAT = f"""{LOAD}
     chat.set_template(tokenizer, config.DataConfig())
 """
 WEIGHTS = f"""{LOAD}
-    import hf
+    from flatlm.models import hf
     print([path.name for path in hf.weight_files(sys.argv[1])])
 """
 

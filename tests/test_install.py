@@ -20,4 +20,14 @@ def test_the_wheel_trains_outside_the_checkout_and_writes_a_template(tmp_path):
     python("site/bin/flatlm", "new", "mine", env=env)
     python("site/bin/flatlm", "new", "mine", env=env, status=2)
     subprocess.run([sys.executable, "train.py", *settings], cwd="mine", check=True)
-    assert all(Path("mine", name).exists() for name in ("runs/tiny/summary.json", "README.md", "__main__.py"))
+    assert all(Path("mine", name).exists() for name in ("runs/tiny/summary.json", "README.md", "flatlm/api.py"))
+
+    for file in ("mine/model.py", "mine/flatlm/layers/fast.py"):
+        Path(file).write_text(f"{Path(file).read_text()}print('edited {file}')\n")
+    output = python(tmp_path / "site/bin/flatlm", "train", "--dry-run", env=env, cwd="mine/configs")
+    assert output.count("edited mine/") == 2
+
+    program = """import flatlm
+summary = flatlm.train({"train": {"max_steps": 2}, "eval.max_batches": 1, "log.plot": False})
+print(flatlm.ROOT, repr(flatlm.load(summary["folder"]).generate("a", max_tokens=0)))"""
+    assert f"{tmp_path}/site/flatlm/template ''" in python("-c", program, env=env)

@@ -9,13 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import hardware
-import ops
-from choices import Features
-from model import LayerCache
-from positions import sinusoids
-from sampling import Sampler
-from tokenizer import byte_tokenizer
+from flatlm.common import hardware
+from flatlm.common.choices import Features
+from flatlm.layers import cpu, fast, masks
+from flatlm.layers import head as head_module
+from flatlm.layers.head import IGNORE
+from flatlm.layers.kv_cache import LayerCache
+from flatlm.layers.positions import sinusoids
+from flatlm.models.sampling import Sampler
+from flatlm.text.tokenizer import byte_tokenizer
+from model import attention, log_probs
 
 CPU = torch.device("cpu")
 SWITCHES = st.fixed_dictionaries(
@@ -49,14 +52,14 @@ def test_a_sequence_gives_the_same_logits_padded_packed_or_cached(switches, cut)
 @given(SWITCHES, st.sampled_from([0.0, 0.2]))
 def test_fast_loss_and_gradients_match_cross_entropy_on_plain_logits(switches, smoothing):
     model, ids, weights = random_model(**switches), torch.randint(257, (2, 12)), torch.randn(2, 12)
-    targets = torch.randint(257, (2, 12)).masked_fill(ids < 60, ops.IGNORE)
+    targets = torch.randint(257, (2, 12)).masked_fill(ids < 60, IGNORE)
 
     def gradient(loss):
         return torch.cat(
             [loss.detach()[None], *(g.flatten() for g in torch.autograd.grad(loss, list(model.parameters())))]
         )
 
-    with ops.plain():
+    with fast.plain():
         losses = F.cross_entropy(model(ids).transpose(1, 2), targets, reduction="none", label_smoothing=smoothing)
         expected = gradient(-(losses * weights).sum())
     close(gradient(model(ids, targets, weights, smoothing=smoothing)), expected)
@@ -67,7 +70,7 @@ def test_fast_loss_and_gradients_match_cross_entropy_on_plain_logits(switches, s
 def matmul_library(request, monkeypatch):
     if request.param and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(ops, "_ONEDNN", request.param)
+    monkeypatch.setattr(cpu, "ONEDNN", request.param)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -82,14 +85,14 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_the_head_over_several_chunks_never_makes_whole_logits(weighted, as_on_a_gpu, matmul_library, monkeypatch):
-    monkeypatch.setattr(ops, "logits_at_once", lambda device: 256 * 2501)
+    monkeypatch.setattr(head_module, "logits_at_once", lambda device: 256 * 2501)
     monkeypatch.setattr(torch.Tensor, "is_cpu", not as_on_a_gpu)
     hidden, head = torch.randn(1, 700, 256, requires_grad=True), (torch.randn(2501, 256) / 8).requires_grad_()
-    targets = torch.randint(2501, (1, 700)).masked_fill(torch.arange(700) % 9 == 0, ops.IGNORE)
+    targets = torch.randint(2501, (1, 700)).masked_fill(torch.arange(700) % 9 == 0, IGNORE)
     kept = []
     keeping = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t)
     with LargestTensor() as largest, keeping:
-        loss = ops.log_probs(hidden, head, targets, torch.ones(1, 700) if weighted else None, 0.0, False)[0].sum()
+        loss = log_probs(hidden, head, targets, torch.ones(1, 700) if weighted else None, 0.0, False)[0].sum()
         gradients = torch.autograd.grad(loss, [hidden, head])
     assert largest.size == 256 * 2501 and max(kept) <= head.numel()
     expected = -F.cross_entropy(F.linear(hidden, head)[0], targets[0], reduction="sum")
@@ -100,7 +103,7 @@ def test_the_head_over_several_chunks_never_makes_whole_logits(weighted, as_on_a
 
 def test_linear_and_its_gradients_match_torch(matmul_library):
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 5, 256), (300, 256), (300,))]
-    outputs = [linear(*inputs).sin().sum() for linear in (ops.linear, F.linear)]
+    outputs = [linear(*inputs).sin().sum() for linear in (cpu.linear, F.linear)]
     for found, wanted in zip(*(torch.autograd.grad(x, inputs) for x in outputs), strict=True):
         close(found, wanted)
 
@@ -119,7 +122,7 @@ def test_the_head_is_exact_for_flat_sure_and_hopeless_predictions(sharpness, voc
     logits = F.linear(hidden.double(), head.double())
     targets = logits.argmax(-1) if guesses_right else torch.randint(vocab, (1, 20))
     expected = torch.distributions.Categorical(logits=logits)
-    logp, entropy = ops.log_probs(hidden, head, targets, None, 0.0, True)
+    logp, entropy = log_probs(hidden, head, targets, None, 0.0, True)
     found = [logp, entropy, *torch.autograd.grad(logp.sum(), [hidden, head])]
     wanted = [expected.log_prob(targets), expected.entropy()]
     wanted += torch.autograd.grad(wanted[0].sum(), [hidden, head])
@@ -135,18 +138,18 @@ def test_the_head_in_bf16_is_no_further_from_fp32_than_plain_autocast_is(sharpne
     targets = torch.distributions.Categorical(logits=F.linear(hidden, head)).sample()
 
     def results(is_plain, in_bf16):
-        with ops.plain(is_plain), torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
-            logp, entropy = ops.log_probs(hidden, head, targets, None, 0.0, True)
+        with fast.plain(is_plain), torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
+            logp, entropy = log_probs(hidden, head, targets, None, 0.0, True)
         return logp, entropy, *torch.autograd.grad(logp.sum(), [hidden, head])
 
-    for exact, plain, fast in zip(results(True, False), results(True, True), results(False, True), strict=True):
-        assert (fast - exact).norm() < 1.3 * (plain - exact).norm()
+    for exact, plain, quick in zip(results(True, False), results(True, True), results(False, True), strict=True):
+        assert (quick - exact).norm() < 1.3 * (plain - exact).norm()
 
 
 @pytest.mark.parametrize("lengths", [None, (5, 7, 12)])
 def test_off_the_cpu_a_micro_batch_reads_no_value_back(lengths, monkeypatch):
     """The meta device has no values, so whatever would make the host wait for a GPU raises there."""
-    monkeypatch.setattr(ops, "_compute_dtype", lambda head: torch.bfloat16)  # nor has it autocast
+    monkeypatch.setattr(head_module, "_compute_dtype", lambda head: torch.bfloat16)  # nor has it autocast
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     model, ids = random_model(dropout=0.1).train().to("meta"), torch.zeros(2, 12, dtype=torch.long, device="meta")
     model(ids, ids, torch.ones(2, 12, device="meta"), lengths=lengths, smoothing=0.1).backward()
@@ -157,10 +160,10 @@ def test_off_the_cpu_a_micro_batch_reads_no_value_back(lengths, monkeypatch):
 @pytest.mark.parametrize("threads, outputs", [(2, 300), (2, 301), (4, 300)])
 @torch.no_grad()
 def test_a_product_in_parts_matches_the_whole(threads, outputs, monkeypatch):
-    monkeypatch.setattr(ops, "_AMD", True)
+    monkeypatch.setattr(cpu, "AMD", True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     inputs = [torch.randn(shape) for shape in ((3, 2, 256), (outputs, 256), (outputs,))]
-    close(ops.linear(*inputs), F.linear(*inputs))
+    close(cpu.linear(*inputs), F.linear(*inputs))
 
 
 def test_entropy_is_that_of_the_tempered_distribution():
@@ -172,7 +175,7 @@ def test_entropy_is_that_of_the_tempered_distribution():
 def test_small_fp16_gradients_are_not_flushed_to_zero():
     hidden, head, targets = torch.randn(1, 8, 8, requires_grad=True), torch.randn(50, 8), torch.randint(50, (1, 8))
     with torch.autocast("cpu", torch.float16):
-        loss, _ = ops.log_probs(hidden, head, targets, torch.ones(1, 8), 0.0, False)
+        loss, _ = log_probs(hidden, head, targets, torch.ones(1, 8), 0.0, False)
     expected = -F.cross_entropy(F.linear(hidden, head)[0], targets[0], reduction="sum")
     close(torch.autograd.grad(loss / 1e9, hidden)[0], torch.autograd.grad(expected / 1e9, hidden)[0], 1e-2)
 
@@ -181,7 +184,7 @@ def test_the_heads_fp16_gradient_survives_a_sum_over_many_rows():
     hidden, head = torch.randn(1, 8192, 4) + 30, torch.zeros(5, 4, requires_grad=True)
     targets = torch.zeros(1, 8192, dtype=torch.long)
     with torch.autocast("cpu", torch.float16):
-        loss, _ = ops.log_probs(hidden, head, targets, torch.ones(1, 8192), 0.0, False)
+        loss, _ = log_probs(hidden, head, targets, torch.ones(1, 8192), 0.0, False)
     expected = -F.cross_entropy(F.linear(hidden, head)[0], targets[0], reduction="sum")
     close(torch.autograd.grad(loss, head)[0], torch.autograd.grad(expected, head)[0], 1e-2)
 
@@ -195,10 +198,10 @@ def test_attention_dropout_survives_compiled_document_attention_on_a_gpu(monkeyp
 
 def test_the_block_mask_of_gpus_hides_what_the_plain_mask_hides():
     q, k, v = torch.randn(3, 2, 2, 40, 16)
-    positions = ops.document_positions((7, 33, 20, 1, 19), 2, CPU)
-    flex, plain = ops.block_mask(positions), ops.document_mask(positions)
-    close(ops.attention(q, k, v, flex), ops.attention(q, k, v, plain))
-    assert torch.equal(ops.as_mask(flex, q, k), plain)
+    positions = masks.document_positions((7, 33, 20, 1, 19), 2, CPU)
+    flex, plain = masks.block_mask(positions), masks.document_mask(positions)
+    close(attention(q, k, v, flex), attention(q, k, v, plain))
+    assert torch.equal(masks.as_mask(flex, q, k), plain)
 
 
 def test_sinusoids_follow_the_paper():
@@ -207,18 +210,18 @@ def test_sinusoids_follow_the_paper():
 
 
 def test_scored_attention_follows_its_definition_and_starts_as_ordinary():
-    attention, (q, k, v) = random_model(attention="scored").blocks[0].attention, torch.randn(3, 1, 4, 6, 8)
+    layer, (q, k, v) = random_model(attention="scored").blocks[0].attention, torch.randn(3, 1, 4, 6, 8)
     logits = torch.full((4, 6, 6), -math.inf)
     for h, i, j in torch.ones(4, 6, 6).tril().nonzero().tolist():
         logits[h, i, j] = (
-            attention.novelty * (q[0, h, i] @ k[0, h, j]) / 8**0.5
-            + attention.retention * (attention.direction.view(4, 8)[h] @ v[0, h, j])
-            + attention.payoff * (q[0, h, i] @ v[0, h, j]) / 8**0.5
-            - attention.decay * (i - j)
-            - attention.fatigue * (max(0, F.cosine_similarity(k[0, h, j], k[0, h, j - 1], dim=0)) if j else 0)
+            layer.novelty * (q[0, h, i] @ k[0, h, j]) / 8**0.5
+            + layer.retention * (layer.direction.view(4, 8)[h] @ v[0, h, j])
+            + layer.payoff * (q[0, h, i] @ v[0, h, j]) / 8**0.5
+            - layer.decay * (i - j)
+            - layer.fatigue * (max(0, F.cosine_similarity(k[0, h, j], k[0, h, j - 1], dim=0)) if j else 0)
         )[0]
-    close(attention.attend(q, k, v, None), logits.softmax(-1) @ v)
-    fresh = type(attention)(attention.config)
+    close(layer.attend(q, k, v, None), logits.softmax(-1) @ v)
+    fresh = type(layer)(layer.config)
     close(fresh.attend(q, k, v, None), F.scaled_dot_product_attention(q, k, v, is_causal=True))
 
 
@@ -269,7 +272,7 @@ def test_blocks_compile_to_one_graph_and_stay_compiled(lengths, monkeypatch):
     torch._dynamo.reset()
     monkeypatch.setattr(torch, "compile", lambda f, mode, **options: real(f, backend=counter, **options))
     names = list(model.state_dict())
-    ops.compile_blocks(model, "default")
+    fast.compile_blocks(model, "default")
     for documents in lengths:
         ids = torch.randint(257, (2, 12))
         model(ids, ids, torch.ones(2, 12), lengths=documents).backward()

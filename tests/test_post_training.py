@@ -8,15 +8,14 @@ import pytest
 import torch
 from helpers import assert_same_run, column, history, jsonl, last_tensors, python, small
 
-import hf
-from checks import Subject, overfits
 from config import Reward
-from console import UserError
 from export import export
+from flatlm.common.console import UserError
+from flatlm.models import hf
+from flatlm.tools.invariants import Subject, overfits
 from pretrained import open_model
 from rewards import RewardFunction, final_number
-from run import Run
-from train import train
+from train import plan_run, start_run, train
 
 OBJECTIVES = ["sft", "dpo", "grpo", "online_grpo", "online_dpo"]
 TASK = ["data.path=builtin:arithmetic", "optim.lr=1e-3", "optim.name=adamw", "rollout.max_tokens=6"]
@@ -36,6 +35,7 @@ def tuned(base, objective, *more):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_resume_is_exact_micro_batches_do_not_matter_and_export_matches(base, objective, rank):
     settings = [objective, f"lora.rank={rank}", "rollout.interval=3", "train.max_steps=5"]
+    settings.append("rollout.top_k=12")  # among many tokens of like probability, rounding would soon choose another
     train(tuned(base, *settings), "straight")
     for stop in (1, 4, 9):
         train(tuned(base, *settings, f"train.stop_after_step={stop}"), "broken", resume=True)
@@ -194,14 +194,17 @@ def test_losses_and_gradients_match_trl(base, objective):
     export(base, Path("start"))
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained("start") for _ in range(2))
     with contextlib.ExitStack() as cleanup:
-        run = Run(tuned(base, objective, "train.micro_batch_size=4"), "a", False, None, cleanup)
-        run.start()
+        run = start_run(
+            plan_run(tuned(base, objective, "train.micro_batch_size=4"), "a", False, None, cleanup), cleanup
+        )
         [batch], _ = run.objective.prepare(run.loader, 1)
-        for p in run.model.parameters():  # away from the reference and the sampler, so that clipping and KL count
+        for (
+            p
+        ) in run.engine.model.parameters():  # away from the reference and the sampler, so that clipping and KL count
             p.data += 0.02 * torch.randn_like(p)
         loss = run.objective.loss(batch)[0] / run.objective.count(batch)
         loss.backward()
-    policy.load_state_dict(hf.export_weights(run.model.state_dict(), run.model.config, "qwen3"))
+    policy.load_state_dict(hf.export_weights(run.engine.model.state_dict(), run.engine.model.config, "qwen3"))
 
     sequences = [
         (ids[flags & 1 == 0].tolist(), ids[flags & 1 == 1].tolist())
@@ -246,7 +249,10 @@ def test_losses_and_gradients_match_trl(base, objective):
     expected = trainer.compute_loss(policy.train(), inputs)
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
-    for ours, theirs in [(run.model.embedding, policy.model.embed_tokens), (run.model.head, policy.lm_head)]:
+    for ours, theirs in [
+        (run.engine.model.embedding, policy.model.embed_tokens),
+        (run.engine.model.head, policy.lm_head),
+    ]:
         torch.testing.assert_close(
             ours.weight.grad, theirs.weight.grad, rtol=0, atol=1e-3 * theirs.weight.grad.abs().max().item()
         )

@@ -27,11 +27,11 @@ from helpers import (
     wait_for,
 )
 
-import sources
 from config import Source
-from console import UserError
-from shards import Shards
-from streams import Place
+from flatlm.common.console import UserError
+from flatlm.text import sources
+from flatlm.text.shards import Shards
+from flatlm.text.streams import BlockStart
 
 ROW_BYTES = 1000
 GROUP_ROWS = 10_000
@@ -41,10 +41,10 @@ READ = """
 import json, sys
 import psutil
 from config import Source
-from shards import Shards
+from flatlm.text.shards import Shards
 shards = Shards(Source(**json.loads(sys.argv[1])))
 before = peak = psutil.Process().memory_info().rss
-for number, row in enumerate(shards.rows(0, 0)):
+for number, row in enumerate(shards.records(0, 0)):
     if number % 1000 == 0:
         peak = max(peak, psutil.Process().memory_info().rss)
 print(number + 1, peak - before)
@@ -130,20 +130,20 @@ def test_parquet_rows_are_those_that_datasets_gives(start):
     source = Source(["0.parquet", "1.parquet"], streaming=True)
     dataset = sources.load_dataset(source)
     for index in range(2):
-        assert list(Shards(source).rows(index, start)) == list(dataset.shard(2, index))[start:]
+        assert list(Shards(source).records(index, start)) == list(dataset.shard(2, index))[start:]
 
 
 def test_the_next_block_is_ready_before_it_is_asked_for():
     jsonl("a.jsonl", sentences(30))
     data, _ = open_data("data.sources=[{path: a.jsonl, streaming: true}]", "data.block_rows=20")
     [stream] = data.streams
-    _, following = stream.block(Place())
+    _, following = stream.block(BlockStart())
     stream.wait()
     stream.dataset = stream.cursor = None
     Path("a.jsonl").unlink()
     corpus, after = stream.block(following)
     assert len(corpus.documents()) == 10
-    assert after == Place(epoch=1)
+    assert after == BlockStart(epoch=1)
 
 
 def test_a_bad_row_in_the_next_block_is_an_error_only_when_it_is_reached():

@@ -24,8 +24,10 @@ from helpers import (
 import model
 import objectives
 from config_io import load_config
-from console import RunError, UserError
-from plan import build_model, outline, resolve
+from flatlm.common.console import RunError, UserError
+from flatlm.models.building import outline
+from flatlm.training.resolving import resolve
+from flatlm.training.starting import build_model
 from pretrained import open_model
 from train import train
 
@@ -196,7 +198,12 @@ def test_wandb_offline_is_obeyed_despite_a_login_and_a_self_hosted_login_is_foun
     env = {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false", "PYTHONPATH": str(ROOT)}
     env["WANDB_BASE_URL"] = f"http://127.0.0.1:{(port := free_port())}"
     Path(".netrc").write_text(f"machine 127.0.0.1:{port}\n  login user\n  password {'a' * 40}\n")
-    assert python("-c", "import tracking; print('mode', tracking.wandb_mode())", env=env).count("mode online") == 1
+    assert (
+        python("-c", "from flatlm.training import tracking; print('mode', tracking.wandb_mode())", env=env).count(
+            "mode online"
+        )
+        == 1
+    )
     python("-m", "wandb", "offline", env=env)
     assert "wandb runs offline" in python("train.py", "--set", *SMALL, *SHORT, "log.trackers=wandb", env=env)
     assert list(Path("runs/tiny/wandb").glob("offline-*"))
@@ -216,7 +223,7 @@ def test_overfit_tiny_passes_and_leaves_nothing():
 
 @pytest.mark.slow
 def test_accelerate_launch_uses_every_core_and_generate_continues(monkeypatch):
-    import hardware
+    from flatlm.common import hardware
 
     monkeypatch.delenv("OMP_NUM_THREADS")
     output = python("-m", "accelerate.commands.launch", ROOT / "train.py", "--set", *SMALL, *SHORT)

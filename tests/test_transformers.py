@@ -6,16 +6,16 @@ import torch
 import transformers
 from helpers import jsonl, python, random_model, sentences, small
 
-import hf
-from checks import shrink
 from config import DataConfig
 from config_io import load_config, updated
-from console import UserError
 from eval import score_text
 from export import export
+from flatlm.common.console import UserError
+from flatlm.models import hf
+from flatlm.models.sampling import Sampler
+from flatlm.text.tokenizer import byte_tokenizer, char_tokenizer
+from flatlm.tools.invariants import shrink
 from pretrained import open_model
-from sampling import Sampler
-from tokenizer import byte_tokenizer, char_tokenizer
 from train import train
 
 GPT2 = "model.positions=learned model.norm=layernorm model.qk_norm=false"
@@ -186,7 +186,7 @@ def test_harness_scores_match_its_own_transformers_backend():
 def test_the_harness_gets_as_many_tokens_as_it_asks_for_by_any_name():
     from types import SimpleNamespace
 
-    from harness import HarnessModel
+    from flatlm.models.harness import HarnessModel
 
     tokenizer = char_tokenizer(map(chr, range(65, 65 + 257)), with_end=False)
     asked = [{"max_gen_toks": 3}, {"max_new_tokens": 5}, {"max_tokens": 7, "until": "!"}]

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
-from builtin_data import arithmetic
-from chat import encode_prompt
 from config_io import load_config
-from console import command, say, silence
+from flatlm.common.console import command, say, silence
+from flatlm.models.sampling import Sampler
+from flatlm.text.builtin_data import arithmetic
+from flatlm.text.chat import encode_prompt
 from pretrained import open_model
-from sampling import Sampler
 from train import train
 
 

@@ -20,6 +20,10 @@ class RunError(Exception):
     """A run cannot go on: it diverged, or ran out of memory or disk. One message, and exit status 1."""
 
 
+class DivergedError(RunError):
+    """Too many steps in a row were not finite."""
+
+
 class UnreachableError(UserError):
     """Remote data could not be opened at the start of a run."""
 
@@ -38,6 +42,11 @@ def first_line(error: BaseException) -> str:
 def suggest(word: str, options: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, list(options), n=1, cutoff=0)
     return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
+def invocation(name: str) -> str:
+    """How the user runs another of our commands."""
+    return f"flatlm {name}" if "FLATLM_COMMAND" in os.environ else f"python {name}.py"
 
 
 def is_heard() -> bool:
@@ -68,6 +77,11 @@ def write_text(path: Path, text: str) -> None:
     aside = path.with_name(f".{path.name}.{os.getpid()}")
     aside.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
     aside.replace(path)
+
+
+def append_text(path: Path, text: str) -> None:
+    with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        file.write(text)
 
 
 @contextlib.contextmanager

@@ -2,40 +2,32 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 import platform
 import re
 import shutil
 import sys
 import sysconfig
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import torch
 
-import choices
-from choices import Features
-from console import UserError
+from flatlm.common import choices
+from flatlm.common.choices import Features
+from flatlm.common.console import UserError
 
 # Dense half-precision TFLOP/s with fp32 sums, from the makers' data sheets. The first name that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "B200": 2250, "A100": 312}
 PEAK_TFLOPS |= {"L40S": 362, "L4": 121, "RTX 4090": 165, "RTX 3090": 71, "V100": 125, "T4": 65}
 
 
-@functools.cache
-def cpu_info() -> dict[str, str]:
-    with contextlib.suppress(OSError):
-        first = Path("/proc/cpuinfo").read_text(encoding="utf-8").split("\n\n")[0]
-        return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.split("\n"))}
-    return {}
-
-
 def device_name(device: torch.device) -> str:
     if device.type in ("cuda", "xpu"):
         return torch.get_device_module(device).get_device_name(device)
-    name = cpu_info().get("model name") or platform.processor() or platform.machine()
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.processor() or platform.machine()
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else name
 
 
@@ -59,7 +51,7 @@ def choose_device(name: str) -> torch.device:
 def has_bf16(device: torch.device) -> bool:
     """In hardware. Emulated, a bf16 matmul is a hundred times slower than fp32."""
     if device.type == "cpu":
-        return bool({"avx512_bf16", "amx_bf16"} & set(cpu_info().get("flags", "").split()))
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
     if device.type in ("cuda", "xpu"):
         return torch.get_device_module(device).is_bf16_supported(including_emulation=False)
     return False
@@ -157,3 +149,20 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         if libc.mallopt(mmap_threshold, 2**30):  # older versions refuse so high a threshold
             libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+@contextlib.contextmanager
+def settings_restored() -> Iterator[None]:
+    """torch's settings belong to the process. With this around it, a run leaves them as it found them."""
+    threads = torch.get_num_threads()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    matmul_precision = torch.get_float32_matmul_precision()
+    cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision(matmul_precision)
+        torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
+        if deterministic != torch.are_deterministic_algorithms_enabled():  # setting it imports the compiler
+            torch.use_deterministic_algorithms(deterministic)

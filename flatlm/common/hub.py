@@ -10,7 +10,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from console import UserError, first_line, warn
+from flatlm.common.console import UserError, first_line, warn
 
 
 def find_file(name: str | Path, file: str) -> Path | None:

@@ -3,13 +3,59 @@
 import contextlib
 import hashlib
 import platform
+import re
 import subprocess
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent
-SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("experiments/*.py")])
-CODE = hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest()[:16]  # as it was when imported
+from flatlm.common import named
+from flatlm.common.paths import PACKAGE, ROOT
+
+IMPORT = re.compile(rb"^ *(?:from +\.*([\w.]*) +)?import +(\([^)]*|.*)", re.MULTILINE)  # parsing would slow each start
+
+
+def imported_files(source: bytes, folders: Iterable[Path]) -> list[Path]:
+    modules = set()
+    for package, names in IMPORT.findall(source):
+        modules.add(package)
+        modules.update(package + b"." + name for name in re.findall(rb"[\w.]+", names))
+    files = [module.decode().strip(".").replace(".", "/") + ".py" for module in modules]
+    return [folder / file for folder in folders for file in files if (folder / file).is_file()]
+
+
+def hashes(start: Iterable[Path], known: Iterable[Path] = ()) -> dict[Path, str]:
+    """Of these files, and of those that they import from this checkout or from beside them, unless already known."""
+    found, waiting, seen = {}, list(start), set(known)
+    while waiting:
+        if (path := waiting.pop()) not in seen:
+            seen.add(path)
+            source = path.read_bytes()
+            found[path] = hashlib.sha256(source).hexdigest()[:16]
+            waiting += imported_files(source, {ROOT, PACKAGE.parent, path.parent})
+    return found
+
+
+def by_name(files: dict[Path, str]) -> dict[str, str]:
+    """Without the folders that differ from one machine to the next."""
+    folders = (ROOT, PACKAGE.parent, Path.cwd())
+    names = {path: next((path.relative_to(f) for f in folders if path.is_relative_to(f)), path) for path in files}
+    return dict(sorted((names[path].as_posix(), value) for path, value in files.items()))
+
+
+# What a run can execute, as it was when imported. A script that train.py does not import is no part of it.
+SOURCES = hashes([ROOT / "train.py"])
+CODE = hashlib.sha256(str(by_name(SOURCES)).encode()).hexdigest()[:16]
+
+
+def code_files(names: Iterable[str]) -> dict[str, str]:
+    """The hash of each file of a run whose config names this code."""
+    start = [path for name in names if (path := named.file_of(name))]
+    return by_name(SOURCES | hashes(start, known=SOURCES))
+
+
+def changed_files(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    return sorted({name for name, _ in before.items() ^ now.items()})
 
 
 def git(*arguments: str) -> str:
@@ -25,7 +71,8 @@ def commit() -> str | None:
 
 def uncommitted_diff() -> str:
     """Edits to tracked files, and new source files and configs in full."""
-    new = git("ls-files", "-z", "--others", "--exclude-standard", "--", ":(glob)*.py", "experiments/*.py", "configs")
+    places = (":(glob)*.py", "flatlm/*.py", "experiments/*.py", "configs")
+    new = git("ls-files", "-z", "--others", "--exclude-standard", "--", *places)
     return git("diff", "HEAD") + "".join(git("diff", "--no-index", "/dev/null", name) for name in new.split("\0")[:-1])
 
 

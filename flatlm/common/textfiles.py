@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from console import UserError, first_line, warn
+from flatlm.common.console import UserError, first_line, warn
 
 CHUNK = 1 << 20
 BOMS = {  # UTF-32 first: its little-endian mark begins with UTF-16's

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from console import UserError
+from flatlm.common.console import UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -43,7 +43,7 @@ def start_worker(number: int) -> None:
 def map_on_all_cores(function: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
     import torch
 
-    from hardware import cores
+    from flatlm.common.hardware import cores
 
     first = list(itertools.islice(items, 2 * cores()))
     items = itertools.chain(first, items)

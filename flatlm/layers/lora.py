@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from config import LoraConfig
-from console import UserError
+from flatlm.common.console import UserError
 
 
 def add_adapters(block: nn.Module, config: LoraConfig) -> nn.Module:
@@ -23,6 +23,11 @@ def add_adapters(block: nn.Module, config: LoraConfig) -> nn.Module:
 
 def is_adapter(name: str) -> bool:
     return ".lora_" in name
+
+
+def is_base(name: str, tensor: Tensor) -> bool:
+    """Whether this is a weight under the adapters, which checkpoints leave out."""
+    return isinstance(tensor, nn.Parameter) and not is_adapter(name)
 
 
 def plain_name(name: str) -> str:

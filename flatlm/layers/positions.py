@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from config import ModelConfig
-from console import UserError
+from flatlm.common.console import UserError
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
@@ -41,7 +41,7 @@ def rotary_frequencies(config: ModelConfig, device: torch.device) -> tuple[Tenso
 
 
 def rotation(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
-    """Cosines and signed sines for `ops.rotate`, each (batch, time, 1, head width)."""
+    """Cosines and signed sines for `model.rotate`, each (batch, time, 1, head width)."""
     frequencies, gain = rotary_frequencies(config, positions.device)
     angles = positions[..., None, None] * frequencies
     cos, sin = gain * angles.cos(), gain * angles.sin()

@@ -1,10 +1,11 @@
 """Checkpoints on disk: safetensors keyed by parameter name, and JSON. Nothing in one is pickled or evaluated.
 
-model.safetensors        the weights: raw in a numbered checkpoint, those that were validated in checkpoint-best
+model.safetensors        the state_dict: raw in a numbered checkpoint, as it was validated in checkpoint-best
 ema.safetensors          the weight average, in a numbered checkpoint
 raw.safetensors          the raw weights, in a checkpoint-best that holds the average
 optimizer.safetensors    "<parameter>/<state>"
 reference.safetensors    the frozen starting model of DPO and GRPO
+state.safetensors        tensors that a named optimizer or an objective keeps, which state.json refers to
 state.json               the format version, each file's checksum, and the position of the run
 config.yaml, tokenizer.json, tokenizer_config.json
 """
@@ -22,17 +23,22 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cache import commit
 from config import CheckpointConfig, Config
 from config_io import load_config
-from console import RunError, UserError, first_line, warn
+from flatlm.common.console import RunError, UserError, first_line, warn
+from flatlm.text.cache import commit
 
-FORMAT = 1
+FORMAT = 2  # format 1 is the same without buffers, frozen weights and state.safetensors
 BEST = "checkpoint-best"
 
 
 class DamagedError(UserError):
-    pass
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.problem} Use another checkpoint"
 
 
 def checksum(path: Path) -> int:
@@ -50,16 +56,16 @@ class Checkpoint:
             self.state: dict[str, Any] = json.loads((folder / "state.json").read_bytes())
             version, self.step = self.state["format"], self.state["progress"]["step"]
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DamagedError(
-                f"{folder}/state.json is damaged ({first_line(error)}). Use another checkpoint"
-            ) from None
-        if version != FORMAT:
-            raise UserError(f"{folder} has format {version}, and this flatlm reads format {FORMAT}. Upgrade flatlm")
+            raise DamagedError(f"{folder}/state.json is damaged ({first_line(error)}).") from None
+        if version not in range(1, FORMAT + 1):
+            raise UserError(
+                f"{folder} has format {version}, and this flatlm reads up to format {FORMAT}. Upgrade flatlm"
+            )
 
     def verify(self, names: Iterable[str] | None = None) -> None:
         for name in names or self.state["files"]:
             if not (self.folder / name).is_file() or checksum(self.folder / name) != self.state["files"].get(name):
-                raise DamagedError(f"{self.folder / name} is missing or damaged. Use another checkpoint")
+                raise DamagedError(f"{self.folder / name} is missing or damaged.")
 
     @functools.cached_property
     def config(self) -> Config:
@@ -149,7 +155,7 @@ def newest_whole(run: Path) -> Checkpoint | None:
         try:
             (checkpoint := Checkpoint(folder)).verify()
         except DamagedError as error:
-            damaged[folder] = str(error).removesuffix(" Use another checkpoint")
+            damaged[folder] = error.problem
             continue
         whole.append(checkpoint)
         if folder.name != BEST:

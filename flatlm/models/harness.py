@@ -11,10 +11,10 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from console import UserError, first_line, suggest
+from flatlm.common.console import UserError, first_line, suggest
+from flatlm.models.sampling import Sampler
+from flatlm.text.tokenizer import Tokenizer
 from model import Transformer
-from sampling import Sampler
-from tokenizer import Tokenizer
 
 BATCH_TOKENS = 2048
 

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from checkpoint import lazy_tensors
 from config import ModelConfig
-from console import UserError
-from hub import doubt, find_file, read_json
-from positions import rotary_frequencies, sinusoids
+from flatlm.common.console import UserError
+from flatlm.common.hub import doubt, find_file, read_json
+from flatlm.layers.positions import rotary_frequencies, sinusoids
+from flatlm.models.checkpoint import lazy_tensors
+from model import layer_class
 
 Readers = dict[str, Callable[[], Tensor]]
 CLASSES = {
@@ -173,11 +174,8 @@ def export_family(c: ModelConfig) -> str:
             "n_kv_heads": c.kv_heads != c.n_heads,
             "head_dim": c.d_head * c.n_heads != c.d_model,
         }
-    if found := [
-        f"model.{key}={getattr(c, key)}"
-        for key, hit in (obstacles | {"attention": c.attention != "standard"}).items()
-        if hit
-    ]:
+    obstacles |= {slot: not getattr(layer_class(c, slot), "exportable", False) for slot in c.named_layers}
+    if found := [f"model.{key}={getattr(c, key)}" for key, is_in_the_way in obstacles.items() if is_in_the_way]:
         raise UserError(f"no stock Transformers class has {' and '.join(found)} with model.positions={c.positions}")
     return family
 

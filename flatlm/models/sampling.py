@@ -1,6 +1,7 @@
 """Generation: batched, with a key/value cache, from prompts of unequal length, for as long as asked."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 
 from config import ModelConfig
-from model import LayerCache
-from tokenizer import Tokenizer
+from flatlm.layers.kv_cache import LayerCache
+from flatlm.text.tokenizer import Tokenizer
 
 SHORTLIST = 512  # top-p nearly always ends within so many tokens, which saves sorting the vocabulary
 
@@ -91,5 +92,8 @@ class Sampler:
                 completions[row][1].append(logp)
         return completions
 
-    def text(self, completion: list[int]) -> str:
-        return self.tokenizer.decode(i for i in completion if i not in self.tokenizer.stop_ids)
+    def text(self, completion: list[int], after: Sequence[int] = ()) -> str:
+        """`after` is the prompt: how a token is spelled can depend on those before it."""
+        context = [i for i in after if i not in self.tokenizer.stop_ids]
+        whole = self.tokenizer.decode(context + [i for i in completion if i not in self.tokenizer.stop_ids])
+        return whole[len(os.path.commonprefix([whole, self.tokenizer.decode(context)])) :]

@@ -19,8 +19,8 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from console import is_heard
-from documents import Piece
+from flatlm.common.console import is_heard
+from flatlm.text.documents import Piece
 
 VERSION = 2  # part of every entry's name. Raise it when a change to the code changes the tokens
 FAMILY = 2**23  # keys within one such range belong to rows with the same prompt; see documents.py
@@ -79,7 +79,7 @@ class Corpus:
         at, length = self.note_offsets[document], self.note_lengths[document]
         return json.loads(self.notes[at : at + length].tobytes() or "{}")
 
-    def split(self, fraction: float, whole_documents: bool = False) -> tuple["Corpus", "Corpus"]:
+    def hold_out(self, fraction: float, whole_documents: bool = False) -> tuple["Corpus", "Corpus"]:
         """Hold out the last `fraction` of the text: whole documents, with all their duplicates, where that is near."""
         total = int(self.sizes[-1])
         family = self.keys[self.sizes.searchsorted(int(total * (1 - fraction)))] // FAMILY * FAMILY
@@ -91,6 +91,8 @@ class Corpus:
         else:
             at = int(self.stop * (1 - fraction))
         return dataclasses.replace(self, stop=at), dataclasses.replace(self, start=at)
+
+    split = hold_out  # its released name
 
 
 def write_corpus(

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from config import DataConfig
-from console import UserError, first_line
-from parts import Parts
-from textfiles import open_text
-from tokenizer import Tokenizer
+from flatlm.common.console import UserError, first_line
+from flatlm.common.textfiles import open_text
+from flatlm.text.examples import Sequence
+from flatlm.text.parts import Parts
+from flatlm.text.tokenizer import Tokenizer
 
 Messages = list[dict[str, Any]]
 DEFAULT_TEMPLATE = (
@@ -27,11 +28,6 @@ DEFAULT_TEMPLATE = (
 )
 ARGUMENTS = "{# template_args #}"
 FEW_TURNS = 8  # up to here, rendering every turn's whole prompt is as quick as avoiding it
-
-
-class Sequence(NamedTuple):
-    ids: list[int]
-    trained: list[bool]
 
 
 class Turn(NamedTuple):

@@ -6,14 +6,13 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-import cache
-import sources
 from config import Config, Source
-from console import UserError
-from documents import Encoder, Piece, token_file_pieces
-from readers import suffix
-from shards import Shards
-from tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_tokenizer
+from flatlm.common.console import UserError
+from flatlm.text import cache, sources
+from flatlm.text.documents import Encoder, Piece, token_file_pieces
+from flatlm.text.readers import suffix
+from flatlm.text.shards import Shards
+from flatlm.text.tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_tokenizer
 
 BPE_CHARACTERS = 100_000_000  # read from each source to learn the merges
 
@@ -21,16 +20,16 @@ BPE_CHARACTERS = 100_000_000  # read from each source to learn the merges
 def source_texts(source: Source, config: Config) -> Iterator[tuple[str, bool]]:
     """The source's text in stretches, and whether each ends a document."""
     encoder = Encoder(source, config)
-    rows = sources.read_rows(source, encoder.wanted, sources.cache_folder(config.data))
+    records = sources.read_records(source, encoder.wanted, sources.cache_folder(config.data))
     if source.streaming:
-        rows = itertools.islice(sources.numbered(Shards(source), str(source.name)), 20_000)
+        records = itertools.islice(sources.numbered(Shards(source), str(source.name)), 20_000)
     if any(suffix(Path(path)) in sources.TOKEN_FILES for path in sources.paths(source)):
         raise UserError(f"{source.path} holds ids, not text. Set data.tokenizer to the one that made it")
     if encoder.form == "text":
-        yield from ((text, ends) for text, ends, _ in encoder.texts(rows))
+        yield from ((text, ends) for text, ends, _ in encoder.texts(records))
         return
     yield "System:\nUser:\nAssistant:\nTool:\n", True  # what the default chat template writes
-    for exchange, _ in encoder.exchanges(rows):
+    for exchange, _ in encoder.exchanges(records):
         for part in (exchange.prompt, *exchange.answers):
             yield part if isinstance(part, str) else "\n".join(message["content"] for message in part), True
 
@@ -76,9 +75,9 @@ def make_tokenizer(config: Config) -> Tokenizer:
         tokenizer.chats = False
         return tokenizer
     read = sources.training_sources(data) + (sources.validation_sources(data) if name == "char" else [])
-    learn, is_text = learn_characters if name == "char" else learn_bpe, config.objective == "pretrain"
+    learn, is_text = learn_characters if name == "char" else learn_bpe, config.form == "text"
     marks = [sources.fingerprint(source, is_text) for source in read]
-    key = sources.digest(cache.VERSION, name, data.bpe_vocab_size, config.objective, marks)
+    key = sources.digest(cache.VERSION, name, data.bpe_vocab_size, config.form, marks)
     folder = cache.entry(sources.cache_folder(data) / "tokenizers" / key, lambda aside: learn(read, config).save(aside))
     return load_tokenizer(folder)
 
@@ -93,7 +92,7 @@ def load_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: b
         if is_text and files and all(suffix(path) in sources.TOKEN_FILES for path in files):
             pieces = (piece for path in files for piece in token_file_pieces(path, source, tokenizer))
         else:
-            pieces = encoder.pieces(sources.read_rows(source, encoder.wanted, root), tokenizer)
+            pieces = encoder.pieces(sources.read_records(source, encoder.wanted, root), tokenizer)
         cache.write_corpus(folder, pieces, tokenizer.size, encoder.counts, source.name, shuffle)
 
     key = sources.digest(cache.VERSION, sources.fingerprint(source, is_text), encoder.settings(tokenizer), shuffle)

@@ -1,4 +1,4 @@
-"""Rows to tokenized documents: plain text for pretraining, prompts and marked answers for the other objectives."""
+"""Records to tokenized documents: plain text for pretraining, prompts and marked answers for the other objectives."""
 
 import contextlib
 import copy
@@ -13,26 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import chat
-import forms
 from config import Config, Source
-from console import UserError
-from parts import Parts
-from readers import Row
-from tokenizer import Tokenizer
-from workers import map_on_all_cores
+from flatlm.common.console import UserError
+from flatlm.common.workers import map_on_all_cores
+from flatlm.text import chat, forms
+from flatlm.text.examples import Sequence, flatten
+from flatlm.text.parts import Parts
+from flatlm.text.readers import Record
+from flatlm.text.tokenizer import Tokenizer
 
 PIECE, BATCH = 2**14, 2**20  # characters in one text given to the tokenizer, and in one parallel call
-CHUNK_ROWS = 64  # chats that one process tokenizes at a time
-TRAINED, NEW_SEQUENCE, NEW_ANSWER = 1, 2, 4  # bits of a token's flags
-FORMS = {
-    "pretrain": "text",
-    "sft": "sft",
-    "dpo": "dpo",
-    "grpo": "grpo",
-    "online_grpo": "prompt",
-    "online_dpo": "prompt",
-}
+CHUNK_RECORDS = 64  # chats that one process tokenizes at a time
 
 
 class Piece(NamedTuple):
@@ -46,21 +37,23 @@ class Piece(NamedTuple):
 
 
 class Written(NamedTuple):
-    """A row whose chats are text, waiting to be tokenized."""
+    """A record whose chats are text, waiting to be tokenized."""
 
     exchange: forms.Exchange
-    row: Row
+    record: Record
     content: bytes
     answers: list[list[chat.Turn]]
 
 
 class Encoder:
-    """Turns one source's rows into pieces, and counts what it had to drop or cut."""
+    """Turns one source's records into pieces, and counts what it had to drop or cut."""
 
     def __init__(self, source: Source, config: Config) -> None:
-        self.source, self.form = source, FORMS[config.objective]
+        assert config.form, "a named objective declares it when the run is set up"
+        self.source = source
+        self.form = config.form
         self.room = config.data.row_length + 1  # the last token is only a target
-        if self.form == "prompt":
+        if self.form == "prompts":
             self.room = config.data.row_length - config.rollout.max_tokens
         self.counts: Counter[str] = Counter()
         columns = [*forms.COLUMNS, *(source.columns or {}).values()]
@@ -70,40 +63,40 @@ class Encoder:
         """All that decides the result, besides the source."""
         return [self.form, tokenizer.identity, None if self.form == "text" else (self.room, tokenizer.chat_template)]
 
-    def pieces(self, rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Piece]:
-        return self.text_pieces(rows, tokenizer) if self.form == "text" else self.exchange_pieces(rows, tokenizer)
+    def pieces(self, records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Piece]:
+        return self.text_pieces(records, tokenizer) if self.form == "text" else self.exchange_pieces(records, tokenizer)
 
-    def text_of(self, row: Row) -> str:
+    def text_of(self, record: Record) -> str:
         name = str(self.source.text_field)
-        found = [name] if name in row.fields else [n for n in row.fields if n.strip().lower() == name.lower()]
+        found = [name] if name in record.fields else [n for n in record.fields if n.strip().lower() == name.lower()]
         if len(found) != 1:
             raise UserError(
-                f"{row.where} has no field {name}, only: {', '.join(row.fields)}. "
+                f"{record.where} has no field {name}, only: {', '.join(record.fields)}. "
                 "Set data.text_field (in eval.py, --text-field), leave the file out with a glob, "
                 "or to train on chats set objective=sft"
             )
-        text = row.fields[found[0]]
+        text = record.fields[found[0]]
         if not isinstance(text, str | None):
-            raise UserError(f"{row.where}: {name} is {text!r:.40}, not text. Fix the row, or set data.text_field")
+            raise UserError(f"{record.where}: {name} is {text!r:.40}, not text. Fix the row, or set data.text_field")
         return text or ""
 
-    def texts(self, rows: Iterable[Row]) -> Iterator[tuple[str, bool, str]]:
+    def texts(self, records: Iterable[Record]) -> Iterator[tuple[str, bool, str]]:
         """Stretches of text, whether each ends a document, and where it is."""
         join, inside, where = self.source.join, False, ""
-        for row in rows:
-            text, where = self.text_of(row), row.where
-            if join is not None and not row.continues:
+        for record in records:
+            text, where = self.text_of(record), record.where
+            if join is not None and not record.continues:
                 yield join + text if inside else text, False, where
                 inside = True
             elif inside or (text and not text.isspace()):
-                yield text, not row.continues, where
-                inside = row.continues
-            elif not row.continues:
+                yield text, not record.continues, where
+                inside = record.continues
+            elif not record.continues:
                 self.counts["empty rows dropped"] += 1
         if inside:
             yield "", True, where
 
-    def text_pieces(self, rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Piece]:
+    def text_pieces(self, records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Piece]:
         waiting: list[tuple[str, int, bytes | None, str]] = []
         rest, size, characters, hasher = "", 0, 0, hashlib.blake2b(digest_size=8)
         starts_document = True
@@ -117,7 +110,7 @@ class Encoder:
                 starts_document = bool(key)
             waiting.clear()
 
-        for text, ends, where in self.texts(rows):
+        for text, ends, where in self.texts(records):
             hasher.update(encoded := utf8(text, where))
             *parts, rest = cut(rest + text, tokenizer)
             waiting += [(part, 0, None, where) for part in parts]
@@ -130,98 +123,88 @@ class Encoder:
                 characters = 0
         yield from flush()
 
-    def exchanges(self, rows: Iterable[Row]) -> Iterator[tuple[forms.Exchange, Row]]:
-        for row in rows:
+    def exchanges(self, records: Iterable[Record]) -> Iterator[tuple[forms.Exchange, Record]]:
+        for record in records:
             try:
-                exchange = forms.recognise(row.fields, self.source, self.form)
+                exchange = forms.recognise(record.fields, self.source, self.form)
             except (UserError, TypeError, ValueError) as error:
-                raise UserError(f"{row.where}: {error}") from None
+                raise UserError(f"{record.where}: {error}") from None
             if exchange:
-                yield exchange, row
+                yield exchange, record
             else:
                 self.counts["empty rows dropped"] += 1
 
-    def exchange_pieces(self, rows: Iterable[Row], tokenizer: Tokenizer) -> Iterator[Piece]:
-        rows = iter(rows)
-        chunks = iter(lambda: list(itertools.islice(rows, CHUNK_ROWS)), [])
+    def exchange_pieces(self, records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Piece]:
+        records = iter(records)
+        chunks = iter(lambda: list(itertools.islice(records, CHUNK_RECORDS)), [])
         for pieces, counts in map_on_all_cores(lambda chunk: self.encode_chunk(chunk, tokenizer), chunks):
             self.counts.update(counts)
             yield from pieces
 
-    def encode_chunk(self, rows: list[Row], tokenizer: Tokenizer) -> tuple[list[Piece], Counter[str]]:
+    def encode_chunk(self, records: list[Record], tokenizer: Tokenizer) -> tuple[list[Piece], Counter[str]]:
         """This may run in another process, so what it counts is returned."""
         encoder = copy.copy(self)
         encoder.counts = Counter()
-        chunk = [encoder.write(exchange, row, tokenizer) for exchange, row in encoder.exchanges(rows)]
+        chunk = [encoder.write(exchange, record, tokenizer) for exchange, record in encoder.exchanges(records)]
         turns = [turn for written in chunk for answer in written.answers for turn in answer]
         parts = Parts(tokenizer)
         parts.prepare(text for turn in turns for text in (turn.prompt, turn.prompt + turn.answer))
         pieces = [piece for written in chunk if (piece := encoder.exchange_piece(written, parts))]
         return pieces, encoder.counts
 
-    def write(self, exchange: forms.Exchange, row: Row, tokenizer: Tokenizer) -> Written:
-        content = utf8(json.dumps(exchange, ensure_ascii=False, sort_keys=True, default=str), row.where)
-        keep_empty = self.form != "sft"  # saying nothing can be the worse answer
-        with located(row):
-            if self.form == "prompt":
+    def write(self, exchange: forms.Exchange, record: Record, tokenizer: Tokenizer) -> Written:
+        content = utf8(json.dumps(exchange, ensure_ascii=False, sort_keys=True, default=str), record.where)
+        keep_empty = self.form != "chats"  # saying nothing can be the worse answer
+        with located(record):
+            if self.form == "prompts":
                 answers = [[chat.write_prompt(tokenizer, exchange.prompt)]]
             else:
                 answers = [chat.write_turns(tokenizer, exchange.prompt, a, keep_empty) for a in exchange.answers]
-        return Written(exchange, row, content, answers)
+        return Written(exchange, record, content, answers)
 
     def exchange_piece(self, written: Written, parts: Parts) -> Piece | None:
-        exchange, row, content, _ = written
-        with located(row):
-            if self.form == "prompt":
+        exchange, record, content, _ = written
+        with located(record):
+            if self.form == "prompts":
                 prompt = chat.prompt_ids(parts, written.answers[0][0])
-                answers = [[chat.Sequence(prompt, [False] * len(prompt))]]
+                answers = [[Sequence(prompt, [False] * len(prompt))]]
             else:
                 answers = [chat.join_turns(parts, turns) for turns in written.answers]
         answers = [[self.fit(sequence) for sequence in answer] for answer in answers]
-        if not answers or not all(answers) or (self.form == "dpo" and answers[0] == answers[1]):
+        if not answers or not all(answers) or (self.form == "pairs" and answers[0] == answers[1]):
             self.counts["rows with nothing to learn dropped"] += 1
             return None
         self.counts["chats"] += not isinstance(exchange.prompt, str)
         note: dict[str, Any] = {"rewards": exchange.rewards} if exchange.rewards else {}
-        if self.form == "prompt":
-            note = {"row": row.fields | forms.renamed(row.fields, self.source) | {"prompt": exchange.prompt}}
-        # Rows that ask the same thing share the high half of their key, and so fall on one side of the split.
+        if self.form == "prompts":
+            note = {"row": record.fields | forms.renamed(record.fields, self.source) | {"prompt": exchange.prompt}}
+        # Records that ask the same thing share the high half of their key, and so fall on one side of the split.
         asked = exchange.prompt or [m for m in exchange.answers[0] if "role" in m and m["role"] == "user"][:1]
         key = hashlib.blake2b(json.dumps(asked or content.hex(), sort_keys=True).encode(), digest_size=5).digest()
         key += hashlib.blake2b(content, digest_size=3).digest()
         ids, flags = flatten(answers)
         return Piece(ids, len(content), key, flags, json.dumps(note, default=str).encode() if note else b"")
 
-    def fit(self, sequence: chat.Sequence) -> chat.Sequence:
+    def fit(self, sequence: Sequence) -> Sequence:
         """A long prompt loses its start, down to half the row if the answer needs it. Then the answer's end goes."""
         room = self.room
         if len(sequence.ids) <= room:
             return sequence
         self.counts["long sequences cut"] += 1
-        if self.form == "prompt":
-            return chat.Sequence(sequence.ids[-room:], sequence.trained[-room:])
+        if self.form == "prompts":
+            return Sequence(sequence.ids[-room:], sequence.trained[-room:])
         start = max(0, sequence.trained.index(True) - room // 2)
-        if self.form == "sft":  # answers that are compared must keep the same prompt
+        if self.form == "chats":  # answers that are compared must keep the same prompt
             start = min(start, len(sequence.ids) - room)
-        return chat.Sequence(sequence.ids[start : start + room], sequence.trained[start : start + room])
+        return Sequence(sequence.ids[start : start + room], sequence.trained[start : start + room])
 
 
 @contextlib.contextmanager
-def located(row: Row) -> Iterator[None]:
+def located(record: Record) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{row.where}: {error}") from None
-
-
-def flatten(answers: list[list[chat.Sequence]]) -> tuple[np.ndarray, np.ndarray]:
-    """Every sequence of a row end to end, with flags that say where each starts and what is trained."""
-    flags = []
-    for answer in answers:
-        for index, sequence in enumerate(answer):
-            flags.append(np.array(sequence.trained, np.uint8) * TRAINED)
-            flags[-1][0] = NEW_SEQUENCE | NEW_ANSWER if index == 0 else NEW_SEQUENCE
-    return np.array([i for answer in answers for s in answer for i in s.ids], np.int32), np.concatenate(flags)
+        raise UserError(f"{record.where}: {error}") from None
 
 
 def utf8(text: str, where: str) -> bytes:

@@ -4,9 +4,9 @@ import json
 import math
 from typing import Any, NamedTuple
 
-from chat import Messages
 from config import Source
-from console import UserError
+from flatlm.common.console import UserError
+from flatlm.text.chat import Messages
 
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool")}
@@ -15,10 +15,10 @@ COMPLETIONS = ("completion", "output", "response", "answer")
 COLUMNS = {*CONVERSATIONS, *COMPLETIONS, "prompt", "instruction", "input", "question", "system", "history"}
 COLUMNS |= {"chosen", "rejected", "responses", "rewards"}
 NEEDS = {
-    "sft": "messages, conversations, instruction and output, question and answer, or prompt and completion",
-    "dpo": "chosen and rejected",
-    "grpo": "prompt, responses and rewards",
-    "prompt": "prompt, question, instruction or messages",
+    "chats": "messages, conversations, instruction and output, question and answer, or prompt and completion",
+    "pairs": "chosen and rejected",
+    "groups": "prompt, responses and rewards",
+    "prompts": "prompt, question, instruction or messages",
 }
 
 
@@ -77,20 +77,22 @@ def as_messages(value: Any, role: str) -> Messages:
     return messages
 
 
-def first_of(row: dict[str, Any], names: tuple[str, ...]) -> Any:
-    return next((row[name] for name in names if row.get(name) is not None), None)
+def first_of(record: dict[str, Any], names: tuple[str, ...]) -> Any:
+    return next((record[name] for name in names if record.get(name) is not None), None)
 
 
-def find_prompt(row: dict[str, Any]) -> str | Messages | None:
+def find_prompt(record: dict[str, Any]) -> str | Messages | None:
     """A `prompt` string is plain text to continue. An instruction or a question is a user's turn."""
-    if row.get("prompt") is not None and not first_of(row, ("instruction",)):
-        if isinstance(row["prompt"], list | dict):
-            return as_messages(row["prompt"], "user")
-        return "\n\n".join(as_text(row[name]) for name in ("prompt", "input") if row.get(name))
-    if asked := [as_text(row.get(name)) for name in ("instruction", "question", "input") if row.get(name)]:
-        earlier = [m for q, a in row.get("history") or [] for m in as_messages(q, "user") + as_messages(a, "assistant")]
+    if record.get("prompt") is not None and not first_of(record, ("instruction",)):
+        if isinstance(record["prompt"], list | dict):
+            return as_messages(record["prompt"], "user")
+        return "\n\n".join(as_text(record[name]) for name in ("prompt", "input") if record.get(name))
+    if asked := [as_text(record.get(name)) for name in ("instruction", "question", "input") if record.get(name)]:
+        earlier = [
+            m for q, a in record.get("history") or [] for m in as_messages(q, "user") + as_messages(a, "assistant")
+        ]
         return earlier + as_messages("\n\n".join(asked), "user")
-    conversation = first_of(row, CONVERSATIONS)
+    conversation = first_of(record, CONVERSATIONS)
     return None if conversation is None else as_messages(structured(conversation), "user")
 
 
@@ -124,27 +126,27 @@ def group_rewards(responses: Any, rewards: Any) -> list[float]:
 
 
 def recognise(fields: dict[str, Any], source: Source, form: str) -> Exchange | None:
-    """The row as `form`, a key of NEEDS. None if it has the columns but they are empty."""
-    row = {name: maybe_messages(value) for name, value in renamed(fields, source).items()}
-    prompt, rewards = find_prompt(row), []
-    has_prompt = bool({"prompt", "instruction", "question", "input", *CONVERSATIONS} & row.keys())
+    """The record as `form`, a key of NEEDS. None if it has the columns but they are empty."""
+    record = {name: maybe_messages(value) for name, value in renamed(fields, source).items()}
+    prompt, rewards = find_prompt(record), []
+    has_prompt = bool({"prompt", "instruction", "question", "input", *CONVERSATIONS} & record.keys())
     answers: list[Any]
-    if form == "sft" and set(CONVERSATIONS) & row.keys() and (first_of(row, CONVERSATIONS) or not prompt):
-        prompt, answers = [], [as_messages(structured(first_of(row, CONVERSATIONS) or []), "user")]
-        if answers[0] == without_last_answer(answers[0]) and row.get("chosen"):
-            answers[0] += as_messages(row["chosen"], "assistant")
-    elif form == "sft" and has_prompt and set(COMPLETIONS) & row.keys():
-        answers = [first_of(row, COMPLETIONS)]
-    elif form in ("sft", "dpo") and {"chosen", "rejected"} <= row.keys():
-        prompt, answers = preference(prompt, row["chosen"], row["rejected"])
-        answers = answers[:1] if form == "sft" else answers
-    elif form == "grpo" and has_prompt and {"responses", "rewards"} <= row.keys():
-        answers = structured(row["responses"]) or []
-        rewards = group_rewards(answers, structured(row["rewards"]) or [])
-    elif form == "grpo" and {"chosen", "rejected", "score_chosen", "score_rejected"} <= row.keys():
-        prompt, answers = preference(prompt, row["chosen"], row["rejected"])
-        rewards = group_rewards(answers, [row["score_chosen"], row["score_rejected"]])
-    elif form == "prompt" and has_prompt:
+    if form == "chats" and set(CONVERSATIONS) & record.keys() and (first_of(record, CONVERSATIONS) or not prompt):
+        prompt, answers = [], [as_messages(structured(first_of(record, CONVERSATIONS) or []), "user")]
+        if answers[0] == without_last_answer(answers[0]) and record.get("chosen"):
+            answers[0] += as_messages(record["chosen"], "assistant")
+    elif form == "chats" and has_prompt and set(COMPLETIONS) & record.keys():
+        answers = [first_of(record, COMPLETIONS)]
+    elif form in ("chats", "pairs") and {"chosen", "rejected"} <= record.keys():
+        prompt, answers = preference(prompt, record["chosen"], record["rejected"])
+        answers = answers[:1] if form == "chats" else answers
+    elif form == "groups" and has_prompt and {"responses", "rewards"} <= record.keys():
+        answers = structured(record["responses"]) or []
+        rewards = group_rewards(answers, structured(record["rewards"]) or [])
+    elif form == "groups" and {"chosen", "rejected", "score_chosen", "score_rejected"} <= record.keys():
+        prompt, answers = preference(prompt, record["chosen"], record["rejected"])
+        rewards = group_rewards(answers, [record["score_chosen"], record["score_rejected"]])
+    elif form == "prompts" and has_prompt:
         prompt, answers = (without_last_answer(prompt) if isinstance(prompt, list) else prompt) or None, []
     else:
         raise UserError(
@@ -154,7 +156,7 @@ def recognise(fields: dict[str, Any], source: Source, form: str) -> Exchange | N
     if prompt is None:
         return None
     has_messages = any(isinstance(part, list | dict) for part in (prompt, *answers))
-    if not has_messages and not row.get("system"):
+    if not has_messages and not record.get("system"):
         return Exchange(prompt, [as_text(answer) for answer in answers], rewards)
-    system = as_messages(row["system"], "system") if row.get("system") else []
+    system = as_messages(record["system"], "system") if record.get("system") else []
     return Exchange(system + as_messages(prompt, "user"), [as_messages(a, "assistant") for a in answers], rewards)

@@ -2,21 +2,13 @@
 
 import hashlib
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from cache import Corpus
 from config import Config
-from documents import NEW_SEQUENCE, TRAINED
-
-
-class Example(NamedTuple):
-    """One row of a batch: a stretch of text, a chat, a pair or a group."""
-
-    ids: np.ndarray
-    flags: np.ndarray | None = None  # see documents.py. None is one sequence with every token trained
-    note: dict[str, Any] | None = None
+from flatlm.text.cache import Corpus
+from flatlm.text.examples import NEW_SEQUENCE, TRAINED, Example
 
 
 class Windows:
@@ -72,14 +64,21 @@ class Documents:
 Rows = Windows | Documents
 
 
+class Pick(NamedTuple):
+    """A row that has been chosen but not read: each process reads only its own."""
+
+    rows: Rows
+    number: int
+
+
 def lay_out(corpus: Corpus, config: Config, training: bool) -> Rows:
     data = config.data
-    if config.objective != "pretrain" or data.layout == "documents":
+    if config.form != "text" or data.layout == "documents":
         return Documents(corpus, data.row_length)
-    overlaps = training and data.layout == "windows"  # validation scores each token once
-    return Windows(
-        corpus, data.row_length, (data.stride or max(1, data.row_length // 2)) if overlaps else data.row_length
-    )
+    stride = data.row_length
+    if training and data.layout == "windows":  # validation scores each token once
+        stride = data.stride or max(1, data.row_length // 2)
+    return Windows(corpus, data.row_length, stride)
 
 
 def shuffled(index: int, count: int, *seed: object) -> int:

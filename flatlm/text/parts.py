@@ -9,7 +9,7 @@ import itertools
 import re
 from collections.abc import Iterable
 
-from tokenizer import Tokenizer
+from flatlm.text.tokenizer import Tokenizer
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,4 +1,4 @@
-"""One file to rows: text, JSON Lines, JSON, CSV, TSV, Parquet or Arrow. Each row knows its file and line."""
+"""One file to records: text, JSON Lines, JSON, CSV, TSV, Parquet or Arrow. Each record knows its file and line."""
 
 import csv
 import itertools
@@ -9,25 +9,25 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from config import Source
-from console import UserError, first_line
-from textfiles import CHUNK, open_bytes, open_text
+from flatlm.common.console import UserError, first_line
+from flatlm.common.textfiles import CHUNK, open_bytes, open_text
 
-MAX_ROW, MAX_NESTING = 2**28, 200  # characters and levels in one row; a plain text file has no limit
+MAX_ROW, MAX_NESTING = 2**28, 200  # characters and levels in one record; a plain text file has no limit
 HEADER_LINES = 20  # a table's header may stand below a title
 NOT_SPACE = re.compile(r"\S")
 
 
-class Row(NamedTuple):
+class Record(NamedTuple):
     fields: dict[str, Any]
     where: str
-    continues: bool = False  # the next row is more of the same document
+    continues: bool = False  # the next record is more of the same document
 
 
 def too_large(where: str) -> UserError:
     return UserError(f"{where}: a row holds at most {MAX_ROW:,} characters, {MAX_NESTING} levels deep. Split it")
 
 
-def json_row(value: Any, text: str, where: str, source: Source) -> Row:
+def json_record(value: Any, text: str, where: str, source: Source) -> Record:
     if text.count("[") + text.count("{") > MAX_NESTING:
         level = [value]
         for _ in range(MAX_NESTING):
@@ -35,17 +35,17 @@ def json_row(value: Any, text: str, where: str, source: Source) -> Row:
         if level:
             raise too_large(where)
     if isinstance(value, str | None):
-        return Row({str(source.text_field): value}, where)
+        return Record({str(source.text_field): value}, where)
     if not isinstance(value, dict):
         raise UserError(f'{where}: a row must be an object such as {{"text": "..."}}, not {value!r:.40}')
-    return Row(value, where)
+    return Record(value, where)
 
 
-def read_text(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Row]:
+def read_text(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Record]:
     with open_text(path) as file:
         while chunk := file.read(CHUNK):
-            yield Row({str(source.text_field): chunk}, str(path), continues=True)
-    yield Row({str(source.text_field): ""}, str(path))
+            yield Record({str(source.text_field): chunk}, str(path), continues=True)
+    yield Record({str(source.text_field): ""}, str(path))
 
 
 def json_values(file: IO[str], path: Path) -> Iterator[tuple[Any, str, int]]:
@@ -81,19 +81,19 @@ def json_values(file: IO[str], path: Path) -> Iterator[tuple[Any, str, int]]:
             line, at, expects_comma = line + text.count("\n", at, end), end, in_array
 
 
-def read_json(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Row]:
+def read_json(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Record]:
     with open_text(path) as file:
         for value, text, line in json_values(file, path):
-            row = json_row(value, text, f"{path}, line {line}", source)
-            lists = [v for v in row.fields.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-            if len(lists) == 1 and names_any(lists[0][0], wanted) and not names_any(row.fields, wanted):
+            record = json_record(value, text, f"{path}, line {line}", source)
+            lists = [v for v in record.fields.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+            if len(lists) == 1 and names_any(lists[0][0], wanted) and not names_any(record.fields, wanted):
                 for number, item in enumerate(lists[0], 1):  # a wrapper, such as {"version": 1, "data": [...]}
-                    yield json_row(item, "", f"{row.where}, item {number}", source)
+                    yield json_record(item, "", f"{record.where}, item {number}", source)
             else:
-                yield row
+                yield record
 
 
-def read_json_lines(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Row]:
+def read_json_lines(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Record]:
     decode = json.JSONDecoder(strict=False).decode
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), 1):
@@ -105,7 +105,7 @@ def read_json_lines(path: Path, source: Source, wanted: Collection[str]) -> Iter
                 return
             try:
                 if line := line.strip().lstrip("\ufeff"):  # files joined with `cat` keep their marks
-                    yield json_row(decode(line), line, where, source)
+                    yield json_record(decode(line), line, where, source)
             except RecursionError:
                 raise too_large(where) from None
             except ValueError as error:
@@ -132,7 +132,7 @@ def find_header(lines: list[str], delimiters: str, wanted: Collection[str]) -> t
     return (min(found)[1], delimiters[min(found)[2]]) if found else None
 
 
-def read_table(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Row]:
+def read_table(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW)
     delimiters = "\t,;|" if suffix(path) == ".tsv" else ",;\t|"
     with open_text(path) as file:
@@ -174,10 +174,10 @@ def read_table(path: Path, source: Source, wanted: Collection[str]) -> Iterator[
                     f"{where}: {len(cells)} fields, but the header has {len(names)}. "
                     f"Add the missing ones, or quote a field that contains {delimiter!r}"
                 )
-            yield Row(dict(zip(names, cells, strict=False)), where)
+            yield Record(dict(zip(names, cells, strict=False)), where)
 
 
-def read_columnar(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Row]:
+def read_columnar(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -195,13 +195,13 @@ def read_columnar(path: Path, source: Source, wanted: Collection[str]) -> Iterat
                 batches = pa.ipc.open_stream(file)
             slices = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
             for number, fields in enumerate(itertools.chain.from_iterable(s.to_pylist() for s in slices), 1):
-                yield Row(fields, f"{path}, row {number}")
+                yield Record(fields, f"{path}, row {number}")
     except (pa.ArrowException, OSError, EOFError) as error:
         raise UserError(f"cannot read {path} ({first_line(error)}). Check that it is whole") from None
 
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-READERS: dict[str, Callable[[Path, Source, Collection[str]], Iterator[Row]]] = {
+READERS: dict[str, Callable[[Path, Source, Collection[str]], Iterator[Record]]] = {
     **dict.fromkeys([".txt", ".text", ".md", ".markdown"], read_text),
     **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines"], read_json_lines),
     **dict.fromkeys([".csv", ".tsv"], read_table),
@@ -214,6 +214,6 @@ def suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def read_file(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Row]:
+def read_file(path: Path, source: Source, wanted: Collection[str]) -> Iterator[Record]:
     """`wanted` are the lower-case names of the columns that the objective can use. An unknown extension is text."""
     return READERS.get(suffix(path), read_text)(path, source, wanted)

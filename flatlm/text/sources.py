@@ -1,4 +1,4 @@
-"""A source to rows, wherever it lives: files, folders, globs, URLs, saved or hub datasets, and built-in data."""
+"""A source to records, wherever it lives: files, folders, globs, URLs, saved or hub datasets, and built-in data."""
 
 import dataclasses
 import glob
@@ -16,11 +16,11 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from builtin_data import BUILTIN
 from config import DataConfig, Source
-from console import UnreachableError, UserError, say, suggest, warn
-from readers import READERS, Row, read_file, read_text, suffix
-from textfiles import open_bytes, sniff
+from flatlm.common.console import UnreachableError, UserError, say, suggest, warn
+from flatlm.common.textfiles import open_bytes, sniff
+from flatlm.text.builtin_data import BUILTIN
+from flatlm.text.readers import READERS, Record, read_file, read_text, suffix
 
 TOKEN_FILES = (".bin", ".npy")
 
@@ -61,7 +61,7 @@ def is_url(path: str) -> bool:
     return path.startswith(("http://", "https://"))
 
 
-def place(path: str) -> str:
+def kind_of(path: str) -> str:
     """Which of builtin, url, local or hub a path is. One that can be none of them is an error."""
     local = Path(path).expanduser()
     if path.startswith("builtin:"):
@@ -110,7 +110,7 @@ def saved_dataset_files(folder: Path, split: str) -> list[Path] | None:
 
 def local_files(source: Source, text_counts: bool = True, quiet: bool = True) -> list[Path]:
     files: list[Path] = []
-    for name in (name for name in paths(source) if place(name) == "local"):
+    for name in (name for name in paths(source) if kind_of(name) == "local"):
         path = Path(name).expanduser()
         if path.is_file():
             files.append(path)
@@ -141,7 +141,7 @@ def check_held_out(data: DataConfig) -> None:
 
 
 def fingerprint(source: Source, text_counts: bool) -> list[Any]:
-    """What changes when the source's rows may have, found without reading them."""
+    """What changes when the source's records may have, found without reading them."""
     settings = dataclasses.asdict(dataclasses.replace(source, name=None, weight=1.0))
     files = [(str(path.resolve()), path.stat()) for path in local_files(source, text_counts)]
     python = sys.version if "builtin:python" in paths(source) else None
@@ -193,7 +193,7 @@ def dataset_builder(source: Source) -> tuple[Any, str]:
     """What `datasets` knows of a source to stream, and the split to ask it for."""
     datasets = import_datasets(source)
     first = paths(source)[0]
-    if place(first) == "hub":
+    if kind_of(first) == "hub":
         return datasets.load_dataset_builder(first, source.subset, revision=source.revision), source.split or "train"
     files = [name for name in paths(source) if is_url(name)] + [glob.escape(str(f)) for f in local_files(source)]
     kind = suffix(Path(urllib.parse.urlparse(files[0]).path)) if files else ""
@@ -207,28 +207,28 @@ def dataset_builder(source: Source) -> tuple[Any, str]:
 def load_dataset(source: Source) -> Any:
     """The source as `datasets` opens it: a hub dataset, or files to stream."""
     first = paths(source)[0]
-    if place(first) == "hub" and not source.streaming:
+    if kind_of(first) == "hub" and not source.streaming:
         split = source.split or "train"
         return import_datasets(source).load_dataset(first, source.subset, split=split, revision=source.revision)
     builder, split = dataset_builder(source)
     return builder.as_streaming_dataset(split)
 
 
-def numbered(rows: Iterable[dict[str, Any]], where: str, start: int = 0) -> Iterator[Row]:
-    return (Row(fields, f"{where}, row {number}") for number, fields in enumerate(rows, start + 1))
+def numbered(records: Iterable[dict[str, Any]], where: str, start: int = 0) -> Iterator[Record]:
+    return (Record(fields, f"{where}, row {number}") for number, fields in enumerate(records, start + 1))
 
 
 def all_files(source: Source, cache: Path, text_counts: bool, quiet: bool = True) -> list[Path]:
     return local_files(source, text_counts, quiet) + [download(url, cache) for url in paths(source) if is_url(url)]
 
 
-def read_rows(source: Source, wanted: Collection[str], cache: Path) -> Iterator[Row]:
+def read_records(source: Source, wanted: Collection[str], cache: Path) -> Iterator[Record]:
     for path in all_files(source, cache, str(source.text_field).lower() in wanted, quiet=False):
         yield from read_file(path, source, wanted)
     for name in paths(source):
-        if place(name) == "builtin":
+        if kind_of(name) == "builtin":
             yield from numbered(BUILTIN[name.removeprefix("builtin:")](source.split or "train"), name)
-        elif place(name) == "hub":
+        elif kind_of(name) == "hub":
             try:
                 yield from numbered(load_dataset(dataclasses.replace(source, path=name)), name)
             except UserError:

@@ -1,7 +1,7 @@
-"""A streamed source as numbered blocks of rows, each tokenized and shuffled like a small corpus.
+"""A streamed source as numbered blocks of records, each tokenized and shuffled like a small corpus.
 
-A block is named by its place: epoch, shard and first row. So a broken connection, a resume and a cached block all
-give the same rows. `datasets`' own shuffle buffer would not: its contents are lost on resume.
+A block is named by its start: epoch, shard and first record. So a broken connection, a resume and a cached block all
+give the same records. `datasets`' own shuffle buffer would not: its contents are lost on resume.
 
 While one block is trained on, a thread prepares the next.
 """
@@ -17,15 +17,14 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cache
-import sources
 from config import Config, Source
-from console import RunError, UnreachableError, UserError, first_line, warn
-from documents import Encoder, Piece
-from layouts import shuffled
-from readers import Row
-from shards import Shards
-from tokenizer import Tokenizer
+from flatlm.common.console import RunError, UnreachableError, UserError, first_line, warn
+from flatlm.text import cache, sources
+from flatlm.text.documents import Encoder, Piece
+from flatlm.text.layouts import shuffled
+from flatlm.text.readers import Record
+from flatlm.text.shards import Shards
+from flatlm.text.tokenizer import Tokenizer
 
 QUICK_RETRIES = 4
 
@@ -34,10 +33,10 @@ class StreamError(RunError):
     """A stream broke in mid-run, and retrying did not bring it back."""
 
 
-class Place(NamedTuple):
+class BlockStart(NamedTuple):
     epoch: int = 0
     shard: int = 0  # how many shards of this epoch are done
-    row: int = 0
+    record: int = 0
 
 
 class Stream:
@@ -48,9 +47,9 @@ class Stream:
         self.excluded: set[int] = set()  # keys of the documents that are held out
         self.stop_retrying = threading.Event()
         self.dataset: Shards | None = None
-        self.cursor: tuple[Place, Iterator[dict[str, Any]]] | None = None
+        self.cursor: tuple[BlockStart, Iterator[dict[str, Any]]] | None = None
         self.worker = futures.ThreadPoolExecutor(1)
-        self.ahead: dict[Place, futures.Future[tuple[cache.Corpus, Place]]] = {}  # one block at most
+        self.ahead: dict[BlockStart, futures.Future[tuple[cache.Corpus, BlockStart]]] = {}  # one block at most
         encoder = Encoder(source, config)
         name = sources.digest(
             cache.VERSION,
@@ -64,19 +63,21 @@ class Stream:
 
     def sample(self) -> cache.Corpus:
         """The first block with nothing excluded. Always cached, so other processes need no connection of their own."""
-        return cache.open_corpus(cache.entry(self.folder / "sample", lambda aside: self.write_block(aside, Place())))
+        return cache.open_corpus(
+            cache.entry(self.folder / "sample", lambda aside: self.write_block(aside, BlockStart()))
+        )
 
-    def block(self, place: Place) -> tuple[cache.Corpus, Place]:
-        """The block that starts at `place`, and where the next one starts."""
-        corpus, following = self.take_ahead(place) or self.prepare(place)
+    def block(self, start: BlockStart) -> tuple[cache.Corpus, BlockStart]:
+        """The block that starts at `start`, and where the next one starts."""
+        corpus, following = self.take_ahead(start) or self.prepare(start)
         if not self.stop_retrying.is_set():
             # One quiet try: the run may end before it needs this block. If it does need it, `prepare` tries again.
             self.ahead[following] = self.worker.submit(self.prepare, following, retry=False)
         return corpus, following
 
-    def take_ahead(self, place: Place) -> tuple[cache.Corpus, Place] | None:
+    def take_ahead(self, start: BlockStart) -> tuple[cache.Corpus, BlockStart] | None:
         self.wait()
-        ahead = self.ahead.get(place)
+        ahead = self.ahead.get(start)
         self.ahead.clear()
         return ahead.result() if ahead and not ahead.exception() else None
 
@@ -84,43 +85,45 @@ class Stream:
         """Until the thread is idle. It shares the cursor, so nothing else may read meanwhile."""
         futures.wait(self.ahead.values())
 
-    def prepare(self, place: Place, retry: bool = True) -> tuple[cache.Corpus, Place]:
-        folder = self.folder / "-".join(map(str, place))
+    def prepare(self, start: BlockStart, retry: bool = True) -> tuple[cache.Corpus, BlockStart]:
+        folder = self.folder / "-".join(map(str, start))
         with contextlib.ExitStack() as cleanup:
             if self.keep_blocks or folder.exists():
-                cache.entry(folder, lambda aside: self.write_block(aside, place, retry))
+                cache.entry(folder, lambda aside: self.write_block(aside, start, retry))
             else:  # its files are unlinked at once, and live on while they are mapped
                 folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-                self.write_block(folder, place, retry)
-            return cache.open_corpus(folder), Place(*json.loads((folder / "next.json").read_bytes()))
+                self.write_block(folder, start, retry)
+            return cache.open_corpus(folder), BlockStart(*json.loads((folder / "next.json").read_bytes()))
 
-    def write_block(self, folder: Path, place: Place, retry: bool = True) -> None:
-        rows, following = self.fetch(place, retry)
+    def write_block(self, folder: Path, start: BlockStart, retry: bool = True) -> None:
+        records, following = self.fetch(start, retry)
         encoder = Encoder(self.source, self.config)
-        pieces = without(encoder.pieces(rows, self.tokenizer), self.excluded)
+        pieces = without(encoder.pieces(records, self.tokenizer), self.excluded)
         cache.write_corpus(folder, pieces, self.tokenizer.size, encoder.counts, None)
         (folder / "next.json").write_text(json.dumps(following), encoding="utf-8")
 
-    def fetch(self, place: Place, retry: bool = True) -> tuple[list[Row], Place]:
-        rows: list[Row] = []
-        failures, since = 0, time.monotonic()  # both count from the last row that arrived
+    def fetch(self, start: BlockStart, retry: bool = True) -> tuple[list[Record], BlockStart]:
+        records: list[Record] = []
+        failures, since = 0, time.monotonic()  # both count from the last record that arrived
         while True:
-            had = len(rows)
+            had = len(records)
             try:
-                return rows, self.read_into(rows, place)
+                return records, self.read_into(records, start)
             except UserError:
                 raise
             except Exception as error:  # a broken connection surfaces as whatever the parser made of it
                 if not retry:
                     raise
-                failures, since = (1, time.monotonic()) if len(rows) > had or not failures else (failures + 1, since)
-                self.wait_or_give_up(error, failures, since, f"shard {place.shard}, after row {place.row + len(rows)}")
+                failures, since = (1, time.monotonic()) if len(records) > had or not failures else (failures + 1, since)
+                self.wait_or_give_up(
+                    error, failures, since, f"shard {start.shard}, after row {start.record + len(records)}"
+                )
 
     def wait_or_give_up(self, error: Exception, failures: int, since: float, where: str) -> None:
         path, keeps_failing = sources.paths(self.source)[0], failures > QUICK_RETRIES
         if keeps_failing and self.dataset is not None and isinstance(error, ValueError):
             raise UserError(f"{self.source.name}, {where}: cannot be parsed ({first_line(error)}). Fix {path}")
-        is_absent = self.dataset is None and sources.place(path) == "hub"  # the hub's client has retried already
+        is_absent = self.dataset is None and sources.kind_of(path) == "hub"  # the hub's client has retried already
         if not self.in_training and (keeps_failing or is_absent):
             raise UnreachableError(path, error)
         is_late = keeps_failing and time.monotonic() - since > 60 * self.config.data.retry_minutes
@@ -128,23 +131,23 @@ class Stream:
         if is_late or self.stop_retrying.wait(min(0.1 * 2**failures, 60)):
             raise StreamError(f"{path} is out of reach ({first_line(error)})")
 
-    def read_into(self, rows: list[Row], place: Place) -> Place:
-        epoch, shard, start = place
+    def read_into(self, records: list[Record], start: BlockStart) -> BlockStart:
+        epoch, shard, first = start
         if self.dataset is None:
             self.dataset = Shards(self.source)
         shards, size = len(self.dataset), self.config.data.block_rows
-        index, reached = shuffled(shard, shards, self.config.seed, epoch), start + len(rows)
+        index, reached = shuffled(shard, shards, self.config.seed, epoch), first + len(records)
         if not self.cursor or self.cursor[0] != (epoch, shard, reached):
-            self.cursor = place, self.dataset.rows(index, reached)
+            self.cursor = start, self.dataset.records(index, reached)
         remaining = self.cursor[1]
-        self.cursor = None  # it would name the wrong row if this block were cut short
-        fresh = itertools.islice(remaining, size - len(rows))
-        for row in sources.numbered(fresh, f"{self.source.name}, shard {index}", reached):
-            rows.append(row)  # one by one, so that a failure keeps those that arrived
-        if len(rows) == size:
-            self.cursor = Place(epoch, shard, start + size), remaining
+        self.cursor = None  # it would name the wrong record if this block were cut short
+        fresh = itertools.islice(remaining, size - len(records))
+        for record in sources.numbered(fresh, f"{self.source.name}, shard {index}", reached):
+            records.append(record)  # one by one, so that a failure keeps those that arrived
+        if len(records) == size:
+            self.cursor = BlockStart(epoch, shard, first + size), remaining
             return self.cursor[0]
-        return Place(epoch, shard + 1) if shard + 1 < shards else Place(epoch + 1)
+        return BlockStart(epoch, shard + 1) if shard + 1 < shards else BlockStart(epoch + 1)
 
 
 def without(pieces: Iterator[Piece], keys: set[int]) -> Iterator[Piece]:

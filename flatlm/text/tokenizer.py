@@ -12,8 +12,8 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from console import UserError, first_line, write_text
-from hub import doubt, find_file, read_json
+from flatlm.common.console import UserError, first_line, write_text
+from flatlm.common.hub import doubt, find_file, read_json
 
 END = "<|endoftext|>"
 

@@ -12,9 +12,10 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from config import Config
-from console import table, write_text
-from sources import training_sources, validation_sources
-from tracking import read_metrics
+from flatlm.common.console import table, write_text
+from flatlm.text.sources import training_sources, validation_sources
+from flatlm.training.tracking import read_metrics
+from objectives import objective_class
 
 
 class Outcome(NamedTuple):
@@ -43,9 +44,7 @@ class Variant:
         """What its score is measured on and with. Two variants can be compared only if these agree."""
         config, data = self.config, self.config.data
         held_out: list[Any] = [validation_sources(data) or training_sources(data), data.val_fraction]
-        loss = config.loss
-        scale = config.rollout.rewards if "online" in config.objective else (loss.dpo_beta, loss.kl_weight, loss.clip)
-        return [held_out, data.layout == "documents", config.objective, scale]
+        return [held_out, data.layout == "documents", objective_class(config).yardstick(config)]
 
     def mean(self, key: str) -> float:
         values = [outcome.summary[key] for outcome in self.outcomes.values() if key in outcome.summary]

@@ -3,10 +3,12 @@
 Each check returns what it measured, or raises CheckError with what it saw. CHECKS adds the likely cause.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
 import tempfile
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,20 +18,23 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
-import hf
-import ops
-from batches import Splitter
 from config import Config, Reward
 from config_io import updated
-from console import RunError, UserError, say, silence
-from data import Data
-from documents import NEW_SEQUENCE, TRAINED
+from data import Data, Splitter
 from export import export
-from model import LayerCache, Transformer
-from optim import parameter_groups
-from plan import adopt_shape, resolve
+from flatlm.common.console import DivergedError, RunError, UserError, say, silence
+from flatlm.layers import fast
+from flatlm.layers.extras import is_loss
+from flatlm.layers.head import IGNORE
+from flatlm.layers.kv_cache import LayerCache
+from flatlm.models import hf
+from flatlm.text.examples import NEW_SEQUENCE, TRAINED
+from flatlm.training.resolving import adopt_shape, resolve, trusted
+from flatlm.training.tracking import read_metrics
+from model import Transformer
+from objectives import objective_class
+from optim import parameter_groups, rules_of
 from pretrained import open_model
-from tracking import read_metrics
 
 Train = Callable[..., dict[str, Any]]
 LENGTH = 24
@@ -58,8 +63,9 @@ def shrink(config: Config) -> Config:
     """Every switch as it is, and every size small. Built-in data and bytes stand in, so that nothing is fetched."""
     config = updated(config)
     if config.model.init_from:
-        adopt_shape(config, open_model(config.model.init_from).config)
-    model, is_text = config.model, config.objective == "pretrain"
+        adopt_shape(config, open_model(config.model.init_from, trust_code=trusted(config)).config)
+    model = config.model
+    is_text = objective_class(config).reads == "text"
     kv_heads = 4 if model.kv_heads == model.n_heads else 2
     small = {"init_from": None, "n_layers": min(model.n_layers, 2), "d_model": 64, "n_heads": 4, "n_kv_heads": kv_heads}
     small |= {"head_dim": 16 if model.d_head * model.n_heads == model.d_model else 8, "d_mlp": 128}
@@ -95,18 +101,22 @@ class Subject:
     config: Config  # shrunken
     train: Train
     folder: Path
+    tracebacks: set[str] = dataclasses.field(default_factory=set)  # that have been shown
 
-    def fresh_model(self) -> Transformer:
+    def fresh_model(self, changes: dict[str, Any] = NO_NOISE) -> Transformer:
         torch.manual_seed(0)
-        return Transformer(resolve(updated(self.config, NO_NOISE))[0].model).eval()
+        return Transformer(resolve(updated(self.config, changes))[0].model).eval()
+
+    def shaken_model(self, changes: dict[str, Any]) -> Transformer:
+        """With noise on every weight: one that starts at zero would hide the layers behind it."""
+        model = self.fresh_model(changes)
+        for p in model.parameters():
+            p.data += 0.8 / math.sqrt(model.config.d_model) * torch.randn_like(p)
+        return model
 
     @functools.cached_property
     def model(self) -> Transformer:
-        """With noise on every weight: one that starts at zero would hide the layers behind it."""
-        model = self.fresh_model()
-        for p in model.parameters():
-            p.data += 0.1 * torch.randn_like(p)
-        return model
+        return self.shaken_model(NO_NOISE)
 
     @property
     def ids(self) -> Tensor:
@@ -122,6 +132,13 @@ def same(found: Tensor, expected: Tensor, what: str, tolerance: float = 1e-4) ->
     if not difference <= tolerance:
         raise CheckError(f"{what} by {difference:.1e} of their scale")
     return f"within {difference:.0e}"
+
+
+@torch.no_grad()
+def repeatable(subject: Subject) -> str:
+    model = subject.shaken_model({"model.dropout": 0.1, "model.attention_dropout": 0.1})
+    same(model(subject.ids), model(subject.ids), "two calls differ", 0)
+    return "bit for bit"
 
 
 def causal(subject: Subject) -> str:
@@ -153,8 +170,10 @@ def first_loss(subject: Subject) -> str:
 def gradients(subject: Subject) -> str:
     model, ids = subject.model, subject.ids
     model.zero_grad()
-    model(ids[:, :-1], ids[:, 1:]).sum().backward()
-    named = dict(model.named_parameters())
+    logp, extras = model(ids[:, :-1], ids[:, 1:], extras_over=torch.ones_like(ids[:, 1:], dtype=torch.bool))
+    own_losses = [value.sum() for block in extras for name, value in block.items() if is_loss(name)]
+    sum(own_losses, -logp.sum()).backward()
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if idle := [name for name, p in named.items() if p.grad is None or not p.grad.any() or not p.grad.isfinite().all()]:
         raise CheckError(f"no usable gradient reaches {', '.join(idle)}")
     owned = [id(p) for group in parameter_groups(named.items(), subject.config.optim) for p in group["params"]]
@@ -171,20 +190,22 @@ def cached(subject: Subject) -> str:
 
 
 def twins(subject: Subject) -> str:
-    model, ids = subject.model, subject.ids
-    targets = ids.roll(-1, dims=1).masked_fill(ids < 50, ops.IGNORE)
+    """Wide enough for the matrix products to take their fast paths too."""
+    model = subject.shaken_model(NO_NOISE | {"model.d_model": 256, "model.d_mlp": 256, "model.head_dim": None})
+    ids = subject.ids
+    targets = ids.roll(-1, dims=1).masked_fill(ids < 50, IGNORE)
     weights, results = torch.linspace(-1, 2, ids.numel()).view_as(ids), []
     for is_plain in (False, True):
-        with ops.plain(is_plain):
+        with fast.plain(is_plain):
             model.zero_grad()
             total = model(ids, targets, weights, smoothing=0.1)
             logp = model(ids, targets, lengths=(5, LENGTH - 5) * 3)
             (total + logp.sin().sum()).backward()
-            results.append(
-                [total, logp, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])]
-            )
-    names = ("losses differ", "log-probs differ", "gradients differ")
-    return [same(fast, plain, what) for fast, plain, what in zip(*results, names, strict=True)][-1]
+            gradient = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+            with torch.no_grad():  # as in generation
+                results.append([model(ids[:1]), total, logp, gradient])
+    names = ("logits differ", "losses differ", "log-probs differ", "gradients differ")
+    return [same(quick, plain, what) for quick, plain, what in zip(*results, names, strict=True)][-1]
 
 
 def logged(folder: Path) -> Tensor:
@@ -209,6 +230,21 @@ def resumes(subject: Subject) -> str:
     return "bit for bit"
 
 
+@torch.no_grad()
+def reloads(subject: Subject) -> str:
+    """The trained model is caught as it runs, and compared with the one that its run folder gives."""
+    trained = []
+
+    def catch(module: torch.nn.Module, inputs: Any) -> None:
+        if isinstance(module, Transformer) and any(p.requires_grad for p in module.parameters()):
+            trained.append(module)
+
+    with torch.enable_grad(), torch.nn.modules.module.register_module_forward_pre_hook(catch):
+        run = subject.run("to-reload", {"optim.lr": 0.03, "optim.ema_decay": 0})
+    reloaded = open_model(str(run), trust_code=True).load()
+    return same(reloaded(subject.ids), trained[-1].eval()(subject.ids), "the reloaded logits differ", 1e-5)
+
+
 def exports(subject: Subject) -> str:
     try:
         family = hf.export_family(subject.config.model)
@@ -217,23 +253,31 @@ def exports(subject: Subject) -> str:
         return f"not possible: {error}"
     try:  # at a high rate, so that the weights move far enough for every layer to count
         run = subject.run("to-export", {"optim.lr": 0.03, "optim.ema_decay": 0})
-        return f"within {export(str(run), subject.folder / 'exported'):.0e}, as {hf.CLASSES[family]}"
+        return f"within {export(str(run), subject.folder / 'exported', trust_code=True):.0e}, as {hf.CLASSES[family]}"
     except RunError as error:
-        raise CheckError(str(error).partition(", so nothing")[0]) from None
+        raise CheckError(error) from None
 
 
 def overfits(subject: Subject) -> str:
     """One batch of 4 through the real loop, for up to 300 steps at 3e-3."""
+    if "named" in rules_of(subject.config.optim):  # its rates may be on another scale, as Adafactor's and SGD's are
+        for rate in (3e-2, 3e-1):
+            with contextlib.suppress(CheckError, DivergedError):
+                return overfits_at(rate, subject)
+    return overfits_at(3e-3, subject)
+
+
+def overfits_at(rate: float, subject: Subject) -> str:
     changes = {
         **quiet(subject.folder),
         **NO_NOISE,
         "train": {"overfit": True, "batch_size": 4, "max_steps": 300, "compile": False},
-        "optim": {"lr": 3e-3, "matrix_lr": None, "ema_decay": 0},
+        "optim": {"lr": rate, "matrix_lr": None, "ema_decay": 0},
         "schedule": {"name": "constant", "warmup_steps": 0},
         "loss.label_smoothing": 0,
         "rollout": {"temperature": 2, "top_k": 0, "top_p": 1, "skip_cut_off": False},  # so that completions differ
     }
-    summary = subject.train(updated(subject.config, changes), "overfit")
+    summary = subject.train(updated(subject.config, changes), f"overfit-{rate}")
     first, last = (summary[name] if summary[name] is not None else math.nan for name in ("first_loss", "final_loss"))
     result = f"first loss {first:.4f}, last loss {last:.4f}, after {summary['steps']} steps"
     if summary["status"] != "overfitted":
@@ -253,7 +297,7 @@ def shifts(subject: Subject) -> str:
         for i in range(1, len(flags))
         if flags[i] & (TRAINED | NEW_SEQUENCE) == TRAINED
     ]
-    scored = batch.targets != ops.IGNORE
+    scored = batch.targets != IGNORE
     if list(zip(batch.ids[scored].tolist(), batch.targets[scored].tolist(), strict=True)) != pairs:
         raise CheckError("a batch's targets are not the tokens that follow its inputs")
     small = dataclasses.replace(subject, config=shrink(subject.config))
@@ -264,7 +308,8 @@ def shifts(subject: Subject) -> str:
 
 # name: (what must hold, the check, the likely cause if it does not)
 CHECKS: dict[str, tuple[str, Callable[[Subject], str], str]] = {
-    "shift": ("targets are the next tokens", shifts, "the shift in batches.py is missing, or is repeated in the loss"),
+    "shift": ("targets are the next tokens", shifts, "the shift in data.py is missing, or is repeated in the loss"),
+    "repeat": ("evaluation repeats", repeatable, "dropout or noise that ignores self.training, or state that moves"),
     "causal": ("no position sees the future", causal, "attention lost its causal mask, or a layer mixes across time"),
     "leaks": (
         "rows, padding and documents do not leak",
@@ -274,12 +319,23 @@ CHECKS: dict[str, tuple[str, Callable[[Subject], str], str]] = {
     "first-loss": ("the first loss is near ln(vocabulary)", first_loss, "initial weights too large, or no final norm"),
     "gradients": ("every parameter has a gradient and one optimizer", gradients, "it is unused, detached or ungrouped"),
     "cache": ("cached generation matches", cached, "positions restart, or a layer needs earlier tokens that it lacks"),
-    "twins": ("fast paths match their plain twins", twins, "a fast path in ops.py was edited without its twin"),
+    "twins": ("fast paths match their plain twins", twins, "a plain form in model.py was edited, but not its twin"),
     "micro-batch": ("the micro-batch size does not matter", micro_batches, "a mean where the loop expects a sum"),
-    "resume": ("resume is exact", resumes, "state that is no parameter and is not saved, or an unseeded random draw"),
+    "resume": ("resume is exact", resumes, "state that is no parameter or buffer, or an unseeded random draw"),
+    "reload": ("a saved model reloads", reloads, "state that is neither a parameter nor a persistent buffer"),
     "export": ("export matches Transformers", exports, "model.py now computes something that hf.py does not describe"),
     "overfit": ("one batch overfits", overfits, "the optimizer does not move the weights, or the loss ignores them"),
 }
+
+
+COMPARE_CALLS = {"shift", "causal", "leaks", "cache", "twins", "reload", "export"}  # so they fail if "repeat" does
+
+
+def repeats(subject: Subject) -> bool:
+    try:
+        return bool(repeatable(subject))
+    except CheckError:
+        return False
 
 
 def run_check(name: str, subject: Subject) -> bool:
@@ -289,9 +345,18 @@ def run_check(name: str, subject: Subject) -> bool:
             result = check(subject)
     except UserError:
         raise
+    except CheckError as error:
+        with silence():
+            if name in COMPARE_CALLS and not repeats(dataclasses.replace(subject, config=shrink(subject.config))):
+                cause = f"the model does not repeat itself, because of {CHECKS['repeat'][2]}"
+        say(f"FAIL  {claim}: {error}. Likely cause: {cause}")
+        return False
     except Exception as error:  # an edit that crashes one check should not hide the others
-        seen = error if isinstance(error, CheckError) else f"{type(error).__name__}: {error}"
-        say(f"FAIL  {claim}: {seen}. Likely cause: {cause}")
+        raised = f"{type(error).__name__}: {error}"
+        say(f"ERROR {claim}: {raised}")
+        if raised not in subject.tracebacks:
+            subject.tracebacks.add(raised)
+            say(traceback.format_exc())
         return False
     say(f"ok    {claim}: {result}")
     return True

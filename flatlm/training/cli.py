@@ -9,13 +9,14 @@ import argparse
 import gc
 import importlib
 import os
-import sys
 from pathlib import Path
 
-import sources
 from config import Config
 from config_io import config_parser, file_layers, find_config, load_config
-from console import UnreachableError, UserError, command
+from flatlm.common.console import UnreachableError, UserError, command
+from flatlm.text import sources
+
+NO_FLAGS = argparse.Namespace(run_name=None, resume=False, branch=None, dry_run=False, overfit_tiny=False)
 
 
 def parse() -> tuple[argparse.Namespace, Config]:
@@ -34,12 +35,13 @@ def parse() -> tuple[argparse.Namespace, Config]:
         parser.error(f"unrecognized: {' '.join(strays)}. A config follows --config, and a run's name --run-name")
     with command():
         config = load_config(args.config, args.set, args.demo)
+        config.trust_code = args.trust_code
         if args.overfit_tiny and (args.resume or args.branch or args.dry_run):
             raise UserError("--overfit_tiny leaves no run behind: use it without --resume, --from and --dry-run")
         if args.resume and not args.run_name and args.config:
             args.run_name = own_run(Path(args.config).resolve().parent, config)
         for path in data_paths(config):
-            sources.place(path)
+            sources.kind_of(path)
     return args, config
 
 
@@ -66,11 +68,6 @@ def data_paths(config: Config) -> list[str]:
     return [path for source in every for path in sources.paths(source)]
 
 
-def invocation(name: str) -> str:
-    """How the user runs another of our commands."""
-    return f"flatlm {name}" if "flatlm" in sys.modules else f"python {name}.py"
-
-
 def demo_instead(args: argparse.Namespace, error: UnreachableError) -> Config:
     """The config's demo, if someone trying it out cannot reach its own data. A real job gets the error."""
     is_job = "SLURM_JOB_ID" in os.environ or int(os.environ.get("WORLD_SIZE", "1")) > 1 or args.resume or args.branch
@@ -79,4 +76,5 @@ def demo_instead(args: argparse.Namespace, error: UnreachableError) -> Config:
         raise error
     rule = "=" * 100
     demo.notice = f"{rule}\nTHIS IS A SHORT DEMO, NOT THE REAL RUN: {error}\n{rule}"
+    demo.trust_code = args.trust_code
     return demo

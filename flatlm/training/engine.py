@@ -1,4 +1,4 @@
-"""Accelerate's set-up, and all that differs between one process, DDP, FSDP2 and DeepSpeed.
+"""Training on one process or under DDP. fsdp2.py and zero.py override what differs under FSDP2 and DeepSpeed.
 
 Whatever the engine, `read` and `write` move one whole tensor at a time. Checkpoints, loading and the weight average
 are built on those two, which is why a checkpoint belongs to no engine.
@@ -13,17 +13,16 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import broadcast, broadcast_object_list, gather_object
 from torch import Tensor, nn
 
-import choices
-import hardware
-import launch
 from config import Config, TrainConfig
-from console import UserError, warn
-from optim import OPTIMIZERS, Optimizer, local, my_rows, whole
+from flatlm.common import choices, hardware
+from flatlm.common.console import UserError, warn
+from flatlm.training import launch
+from optim import Optimizer, local, my_rows, whole
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -53,28 +52,42 @@ class Engine:
     can_compile = True
     expected: DistributedType | None = None
 
-    def __init__(self, config: Config) -> None:
-        self.config, train, device = config, config.train, hardware.choose_device(config.train.device)
-        self.precision = choose_precision(train.precision, device)
+    @classmethod
+    def accelerator_options(cls, config: Config) -> dict[str, Any]:
+        """The arguments of this run's Accelerator."""
+        device = hardware.choose_device(config.train.device)
+        precision = choose_precision(config.train.precision, device)
         if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO").upper() != "NO":
             raise UserError("remove dynamo from the launcher's settings, and set train.compile=true")
-        launch.name_ignored_settings(self.expected.value if self.expected else "")
+        launch.name_ignored_settings(cls.expected.value if cls.expected else "")
         AcceleratorState._reset_state(reset_partial_state=True)  # a singleton, and one process may train many runs
-        group = InitProcessGroupKwargs(timeout=timedelta(minutes=train.timeout_minutes))
-        if device.type == "cpu" and self.expected == DistributedType.DEEPSPEED:
+        group = InitProcessGroupKwargs(timeout=timedelta(minutes=config.train.timeout_minutes))
+        if device.type == "cpu" and cls.expected == DistributedType.DEEPSPEED:
             group.backend = "gloo"
-        self.accelerator = Accelerator(
-            cpu=device.type == "cpu" and self.expected is None,
-            mixed_precision="no" if self.precision == "fp32" else self.precision,
-            kwargs_handlers=[group],
-        )
-        self.device, self.is_main = self.accelerator.device, self.accelerator.is_main_process
-        self.rank, self.world = self.accelerator.process_index, self.accelerator.num_processes
+        return {
+            "cpu": device.type == "cpu" and cls.expected is None,
+            "mixed_precision": "no" if precision == "fp32" else precision,
+            "kwargs_handlers": [group],
+        }
+
+    def __init__(self, config: Config, accelerator: Accelerator | None = None) -> None:
+        self.config = config
+        self.accelerator = accelerator or Accelerator(**self.accelerator_options(config))
+        self.precision = "fp32" if self.accelerator.mixed_precision == "no" else self.accelerator.mixed_precision
+        self.matrix_dtype = DTYPES["bf16" if self.precision == "bf16" else "fp32"]  # of Muon's iteration
+        self.device = self.accelerator.device
+        self.is_main = self.accelerator.is_main_process
+        self.rank = self.accelerator.process_index
+        self.world = self.accelerator.num_processes
+        # A batch is divided into `shares`, and this process trains on number `share`. Here each has one of its own.
+        self.share, self.shares = self.rank, self.world
         self.name = "DDP" if self.world > 1 else "single process"
+        train = config.train
         self.refuse_wrong_launch()
         if self.precision == "fp16" and self.device.type == "cpu" and self.expected != DistributedType.DEEPSPEED:
             # Accelerate would silently train in fp32.
-            self.accelerator.native_amp, self.accelerator.scaler = True, torch.amp.GradScaler("cpu")
+            self.accelerator.native_amp = True
+            self.accelerator.scaler = torch.amp.GradScaler("cpu")
         torch.set_num_threads(choose_threads(train))
         if train.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -121,34 +134,40 @@ class Engine:
             model.forward = torch.autocast(self.device.type, DTYPES[self.precision])(model.forward)
         return model
 
+    def place_whole(self, model: nn.Module) -> nn.Module:
+        """Called with the finished model, whose blocks are placed already. A second call changes nothing."""
+        return model.to(self.device)
+
     def prepare_frozen(self, model: nn.Module) -> nn.Module:
         return self.accelerator.prepare_model(model.requires_grad_(False).eval(), evaluation_mode=True)
 
-    def prepare(self, model: nn.Module) -> nn.Module:
-        """Make the optimizer, and return what to call in place of the model."""
-        self.own(model.to(self.device))
+    def prepare(self, model: nn.Module, optimizer: Optimizer | None = None) -> nn.Module:
+        """Returns what to call in place of the model."""
+        self.own(model, optimizer)
+        self.accelerator.ddp_handler = DistributedDataParallelKwargs(
+            broadcast_buffers=False,  # in a forward pass, which processes do not all make when they sample
+            find_unused_parameters=bool(self.config.model.named_layers),  # such as an expert that got no token
+        )
         forward, self.stepper = self.accelerator.prepare(model, self.optimizer)
         self.forward: Any = forward
         return forward
 
-    def own(self, model: nn.Module) -> None:
-        self.model = model
-        self.optimizer = Optimizer(model, self.config.optim, DTYPES["bf16" if self.precision == "bf16" else "fp32"])
+    def own(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
+        self.model = self.place_whole(model)
+        self.optimizer = optimizer or Optimizer(model, self.config.optim, self.matrix_dtype)
+        self.has_buffers = any(True for _ in model.buffers())
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.groups = {p: group for group in self.optimizer.param_groups for p in group["params"]}
 
     def seed(self, *entropy: int) -> None:
-        """Dropout depends on the step and the rank alone, so there is no random state to save or to disturb."""
-        seed = hash((*entropy, self.rank)) % 2**63
+        """Dropout depends on the step and the share alone, so there is no random state to save or to disturb."""
+        seed = hash((*entropy, self.share)) % 2**63
         torch.default_generator.manual_seed(seed)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if last else self.accelerator.no_sync(self.forward)
-
-    def backward(self, loss: Tensor) -> None:
-        self.accelerator.backward(loss)
 
     def gradient_norms(self) -> dict[str, float]:
         """Between the last backward and the step; 0 for a parameter that has none."""
@@ -157,7 +176,8 @@ class Engine:
 
     def clip_and_step(self) -> float:
         """Returns the gradient's norm. If that is not finite, no process takes the step."""
-        limit, scaler = self.config.optim.grad_clip or math.inf, self.accelerator.scaler
+        limit = self.config.optim.grad_clip or math.inf
+        scaler = self.accelerator.scaler
         self.accelerator.unscale_gradients()  # its clip_grad_norm_ would do that twice under FSDP2
         norm = float(whole(nn.utils.clip_grad_norm_(self.trained.values(), limit)))
         if math.isfinite(norm):
@@ -165,7 +185,13 @@ class Engine:
         elif scaler:
             scaler.update(scaler.get_scale() / 2)
         self.model.zero_grad()
+        self.align_buffers()
         return norm
+
+    def align_buffers(self) -> None:
+        """A layer may change its buffers in `forward`. All go on from the main process's, as they would on resume."""
+        if self.world > 1 and self.has_buffers:
+            broadcast(list(self.model.buffers()))
 
     def loss_scale(self) -> float | None:
         return self.accelerator.scaler.get_scale() if self.accelerator.scaler else None
@@ -173,11 +199,15 @@ class Engine:
     def state_dict(self) -> dict[str, Any]:
         """A parameter that sometimes has no gradient has had fewer updates than the others."""
         state: dict[str, Any] = {"updates": {name: self.optimizer.state[p]["step"] for name, p in self.trained.items()}}
+        if self.optimizer.named:
+            state["optimizer"] = self.optimizer.named.state_dict()
         return state | ({"scaler": self.accelerator.scaler.state_dict()} if self.accelerator.scaler else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self.trained.keys() & state.get("updates", {}).keys():
             self.optimizer.state[self.trained[name]]["step"] = state["updates"][name]
+        if self.optimizer.named:
+            self.optimizer.named.load_state_dict(state["optimizer"])
         if self.accelerator.scaler and "scaler" in state:
             self.accelerator.scaler.load_state_dict(state["scaler"])
 
@@ -220,9 +250,7 @@ class Engine:
         """Over all processes, in one collective."""
         dtype = torch.float32 if self.device.type == "mps" else torch.float64
         stacked = torch.stack([torch.as_tensor(value, dtype=dtype, device=self.device) for value in values])
-        if self.world > 1:
-            torch.distributed.all_reduce(stacked)
-        return stacked.tolist()
+        return self.accelerator.reduce(stacked, "sum").tolist()
 
     def anyone(self, flag: bool) -> bool:
         """Whether a generation must go on: with sharded weights, until every process has finished."""
@@ -233,175 +261,6 @@ class Engine:
 
     def broadcast(self, value: Any) -> Any:
         return broadcast_object_list([value])[0]
-
-
-class FSDP2(Engine):
-    shards_weights, shards_state, expected = True, True, DistributedType.FSDP
-
-    def __init__(self, config: Config) -> None:
-        if os.environ.get("FSDP_VERSION") != "2":
-            raise UserError("FSDP 1 flattens parameters and is not supported. Set fsdp_version: 2 in the launch file")
-        super().__init__(config)
-        self.name, self.plugin = "FSDP2", self.accelerator.state.fsdp_plugin
-        if self.plugin.activation_checkpointing or os.environ.get("FSDP_OFFLOAD_PARAMS") == "true":
-            raise UserError(
-                "remove fsdp_activation_checkpointing and fsdp_offload_params from the launch file. "
-                "Set model.activation_checkpointing=true, or offload with accelerate_configs/zero3_offload.yaml"
-            )
-
-    def place(self, block: nn.Module) -> nn.Module:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        if not hasattr(self, "mesh"):
-            self.mesh = init_device_mesh(self.device.type, (self.world,))
-        policy = MixedPrecisionPolicy(DTYPES[self.precision], torch.float32, cast_forward_inputs=False)
-        fully_shard(block, mesh=self.mesh, mp_policy=policy, reshard_after_forward=self.plugin.reshard_after_forward)
-        return block
-
-    def prepare_frozen(self, model: nn.Module) -> nn.Module:
-        return self.place(self.with_autocast(model.requires_grad_(False).eval()))
-
-    def frozen_bytes(self) -> int:
-        return 4  # shards stay in fp32, and are cast as they are gathered
-
-    def prepare(self, model: nn.Module) -> nn.Module:
-        self.own(self.place(self.with_autocast(model)))
-        self.forward, self.stepper = model, self.accelerator.prepare_optimizer(self.optimizer, device_placement=False)
-        return model
-
-    def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()  # putting off the reduction would keep whole gradients on every process
-
-    def release(self, reference: nn.Module | None = None) -> None:
-        for module in [*self.model.modules(), *(reference.modules() if reference else [])]:
-            getattr(module, "reshard", lambda: None)()
-
-
-class DeepSpeed(Engine):
-    shards_state, expected = True, DistributedType.DEEPSPEED
-
-    def __init__(self, config: Config) -> None:
-        if len(set(OPTIMIZERS[config.optim.name])) > 1:
-            raise UserError(
-                f"optim.name={config.optim.name} works on whole matrices, and DeepSpeed hands optimizers flattened "
-                "shards. Use DDP or FSDP2, or optim.name=adamw"
-            )
-        if config.objective.startswith("online"):
-            raise UserError(
-                f"{config.objective} generates between steps, which is not supported under DeepSpeed. Use FSDP2"
-            )
-        super().__init__(config)
-        self.settings = self.accelerator.state.deepspeed_plugin.deepspeed_config
-        self.stage = self.settings["zero_optimization"]["stage"]
-        if self.stage not in (1, 2, 3):
-            raise UserError(
-                "DeepSpeed without ZeRO is DDP. Set zero_stage to 1, 2 or 3, or use accelerate_configs/ddp.yaml"
-            )
-        self.name, self.shards_weights = f"DeepSpeed ZeRO-{self.stage}", self.stage == 3
-        self.can_compile = self.stage < 3  # its hooks swap the weights under a compiled block
-        unused = [key for key in ("optimizer", "scheduler") if self.settings.pop(key, None)]
-        ours = {
-            "train_micro_batch_size_per_gpu": 1,  # it only counts with these; the loop does the batching
-            "gradient_accumulation_steps": 1,
-            "train_batch_size": self.world,
-            "gradient_clipping": config.optim.grad_clip,  # it clips by itself, at 1.0 unless told
-            "zero_force_ds_cpu_optimizer": False,
-        }
-        unused += [key for key, value in ours.items() if self.settings.get(key, value) not in (value, "auto")]
-        if unused and "ACCELERATE_DEEPSPEED_CONFIG_FILE" in os.environ:
-            warn(f"these keys of deepspeed_config_file are ignored: {', '.join(unused)}. The training config decides")
-        self.settings |= ours
-
-    def place(self, block: nn.Module) -> nn.Module:
-        if self.stage == 3 and not hasattr(self, "model"):  # the reference, built later, is not DeepSpeed's
-            import deepspeed
-
-            offload = {"offload_param": self.settings["zero_optimization"].get("offload_param", {})}
-            settings = {"train_batch_size": self.world, "zero_optimization": {"stage": 3, **offload}}
-            deepspeed.zero.Init(module=block, config_dict_or_path=settings, dtype=DTYPES[self.precision])
-        return block
-
-    def prepare_frozen(self, model: nn.Module) -> nn.Module:
-        return self.with_autocast(model.requires_grad_(False).eval().to(self.device, DTYPES[self.precision]))
-
-    def prepare(self, model: nn.Module) -> nn.Module:
-        self.own(self.with_autocast(model))
-        self.forward, _ = self.accelerator.prepare(model, self.optimizer)
-        self.zero = self.forward.optimizer
-        return self.forward
-
-    def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
-        self.forward.set_gradient_accumulation_boundary(last)
-        return contextlib.nullcontext()
-
-    def backward(self, loss: Tensor) -> None:
-        self.forward.backward(loss)  # Accelerate's would also take the step
-
-    def gradient_norms(self) -> dict[str, float]:
-        from deepspeed.utils import safe_get_full_grad
-
-        return {n: float(safe_get_full_grad(p).norm()) / (self.loss_scale() or 1.0) for n, p in self.trained.items()}
-
-    def clip_and_step(self) -> float:
-        self.forward.step()
-        return math.nan if self.zero.overflow else float(self.forward.get_global_grad_norm())
-
-    def loss_scale(self) -> float | None:
-        return self.zero.loss_scale if self.precision == "fp16" else None
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"zero_scaler": {k: v for k, v in vars(self.zero.loss_scaler).items() if isinstance(v, int | float)}}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.precision == "fp16" and state.get("zero_scaler", {}).get("dynamic"):
-            vars(self.zero.loss_scaler).update(state["zero_scaler"])
-
-    def start_state(self, updates: int = 0) -> None:
-        if self.stage == 3:  # it lends the optimizer its flat shards only during a step
-            self.zero._set_fp32_optimizer_param_groups()
-            super().start_state(updates)
-            self.zero._clear_fp32_optimizer_param_groups()
-        else:
-            super().start_state(updates)
-            self.zero._lazy_init_hp_params_optimizer_state()
-
-    def read(self, p: Tensor, state: str | None = None) -> Tensor:
-        from deepspeed import utils
-
-        if p not in self.groups:
-            return p.detach()
-        return utils.safe_get_full_optimizer_state(p, state) if state else utils.safe_get_full_fp32_param(p)
-
-    @torch.no_grad()
-    def write(self, p: Any, value: Tensor, state: str | None = None) -> None:
-        from deepspeed import utils
-
-        value = value.to(self.device)
-        if hasattr(p, "ds_tensor"):
-            size = p.ds_tensor.numel()
-            value = nn.functional.pad(value.flatten(), (0, size * self.world - value.numel())).view(-1, size)[self.rank]
-            set_weights, set_state = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
-        else:
-            set_weights, set_state = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
-        if state:
-            set_state(p, value, state)
-            return
-        getattr(p, "ds_tensor", p).copy_(value)  # the copy that computes
-        if p in self.groups:
-            set_weights(p, value)  # the fp32 copy that the optimizer updates
-
-    def release(self, reference: nn.Module | None = None) -> None:
-        if self.stage == 3:
-            self.zero.empty_partition_cache()
-
-
-def start_engine(config: Config) -> Engine:
-    """The one that the launcher asked for."""
-    for variable, engine in (("ACCELERATE_USE_FSDP", FSDP2), ("ACCELERATE_USE_DEEPSPEED", DeepSpeed)):
-        if os.environ.get(variable, "").lower() == "true":
-            return engine(config)
-    return Engine(config)
 
 
 @atexit.register

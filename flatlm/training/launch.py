@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import yaml
 
-from console import warn
+from flatlm.common.console import warn
 
 SECTIONS = ("fsdp_config", "deepspeed_config", "parallelism_config", "megatron_lm_config", "fp8_config")
 HONOURED = {

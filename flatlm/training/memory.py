@@ -1,13 +1,13 @@
 """An estimate of a process's memory, and the micro-batch and rollout sizes that fit it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import choices
-import hardware
-import ops
 from config import Config
-from engine import Engine
+from flatlm.common import choices, hardware
+from flatlm.layers.head import logits_at_once
+from flatlm.training.engine import Engine
+from objectives import objective_class
 from optim import RULES, Group
 
 USABLE = 0.7  # of the device's memory: the rest is for fragmentation, and for what this estimate misses
@@ -33,19 +33,17 @@ def fit_memory(
     """`frozen` of the parameters are the blocks' frozen matrices."""
     model, length, vocab = config.model, config.data.row_length, config.model.vocab_size or 0
     kind = "cpu" if engine.device.type == "cpu" else "gpu"
-    # Each trained parameter also has a gradient, its optimizer's tensors, and perhaps an average.
-    state = sum(4 * n * (1 + len(RULES[group["rule"]][1]) + bool(config.optim.ema_decay)) for group, n in groups)
-    fixed = (4 * (parameters - frozen) + engine.frozen_bytes() * frozen) / (
-        engine.world if engine.shards_weights else 1
-    )
-    fixed += state / (engine.world if engine.shards_state else 1) + LIBRARIES[kind]
-    fixed += 12 * vocab * model.d_model + LOGIT[kind] * ops.logits_at_once(engine.device)  # the head's working copies
+    weights = 4 * (parameters - frozen) + engine.frozen_bytes() * frozen
+    state = sum(4 * count * tensors_kept(group, config) for group, count in groups)
+    fixed = weights / (engine.world if engine.shards_weights else 1) + LIBRARIES[kind]
+    fixed += state / (engine.world if engine.shards_state else 1)
+    fixed += 12 * vocab * model.d_model + LOGIT[kind] * logits_at_once(engine.device)  # the head's working copies
     room = max(USABLE * hardware.total_memory(engine.device) - fixed, 0)
 
     size = 4 if engine.precision == "fp32" else 3  # of an activation: norms and the residual stream stay in fp32
     block = size * (14 * model.d_model + 3 * model.d_hidden)  # what one keeps of a token for backward
-    device = hardware.features(engine.device)
-    if model.attention != "standard" or choices.writes_out_attention(device, model.attention_dropout):
+    is_plain = model.attention != "standard" or not config.train.fast_paths
+    if is_plain or choices.writes_out_attention(hardware.features(engine.device), model.attention_dropout):
         block += size * 4 * model.n_heads * length
     per_token = block * (model.n_layers + 1)
     if model.activation_checkpointing:
@@ -53,14 +51,8 @@ def fit_memory(
     if not config.train.fast_paths:  # whole logits, their softmax, and the gradients of both
         per_token += 16 * vocab
 
-    row = longest = tokens_per_row
-    if config.objective.startswith("online"):
-        answers = 2 if config.objective == "online_dpo" else config.rollout.group_size
-        row, longest = answers * (tokens_per_row + config.rollout.max_tokens), answers * length
-    elif config.objective != "pretrain" or config.data.layout == "documents":
-        longest = max(length, 2 * tokens_per_row)
-        row = length if config.objective == "pretrain" else row  # documents are padded; chats are not
-    share = math.ceil(config.train.batch_size / engine.world)
+    row, longest = row_lengths(config, tokens_per_row)
+    share = math.ceil(config.train.batch_size / engine.shares)
     most = max(1, int(min(ENOUGH[kind] / row, room / per_token / min(longest, 3 * row))))
     micro = math.ceil(share / math.ceil(share / most))  # even micro-batches, not full ones and a remainder
     if config.train.micro_batch_size != "auto":
@@ -71,3 +63,23 @@ def fit_memory(
     if config.rollout.chunk_size != "auto":
         chunk = config.rollout.chunk_size
     return Memory(int(fixed + micro * row * per_token), micro, chunk)
+
+
+def tensors_kept(group: Group, config: Config) -> int:
+    """For each trained parameter: a gradient, its optimizer's tensors, and perhaps an average."""
+    _, optimizers = RULES.get(group["rule"], RULES["adamw"])  # a named optimizer is taken to keep as many as AdamW
+    return 1 + len(optimizers) + bool(config.optim.ema_decay)
+
+
+def row_lengths(config: Config, tokens_per_row: float) -> tuple[float, float]:
+    """The tokens that the model reads for a usual row, and for a long one."""
+    objective: Any = objective_class(config)
+    length = config.data.row_length
+    if objective.samples:
+        answers = objective.answers_trained(config)
+        return answers * (tokens_per_row + config.rollout.max_tokens), answers * length
+    if config.form != "text":
+        return tokens_per_row, max(length, 2 * tokens_per_row)
+    if config.data.layout == "documents":  # which are padded
+        return length, max(length, 2 * tokens_per_row)
+    return tokens_per_row, tokens_per_row

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from config import Config
-from console import UserError, warn
-from layouts import Example
+from flatlm.common.console import UserError, warn
+from flatlm.models.sampling import Sampler
+from flatlm.text.examples import Example
 from rewards import RewardFunction
-from sampling import Sampler
 
 
 @dataclasses.dataclass
@@ -25,15 +25,16 @@ class Group:
 
 
 class Rollouts:
-    def __init__(self, config: Config, sampler: Sampler, chunk_size: int) -> None:
-        self.config, self.chunk_size, settings = config.rollout, chunk_size, config.rollout
+    def __init__(self, config: Config, sampler: Sampler, chunk_size: int, steps: int | None = None) -> None:
+        self.config = settings = config.rollout
+        self.chunk_size = chunk_size
         self.sampler = dataclasses.replace(
             sampler, temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p
         )
         self.functions = [RewardFunction(reward) for reward in settings.rewards]
         if len({function.name for function in self.functions}) < len(self.functions):
             raise UserError("two of rollout.rewards have the same name. Give each a `name`")
-        self.trainer_state = SimpleNamespace(global_step=0, max_steps=config.train.max_steps)  # as rewards see it
+        self.trainer_state = SimpleNamespace(global_step=0, max_steps=steps)  # as rewards see it
         self.logged: dict[str, tuple[float, int]] = {}  # by rewards in the last call: a sum and a count
         self.extra_columns: set[str] = set()
 

@@ -1,9 +1,10 @@
-"""The run folder's records: metrics.csv, train.log, samples.txt, plots, the progress bar, wandb and TensorBoard."""
+"""The run folder's records: metrics.csv, samples.txt, the progress bar, wandb and TensorBoard."""
 
 import csv
 import fnmatch
 import io
 import json
+import math
 import re
 import time
 import uuid
@@ -11,12 +12,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
-import console
 from config import Config
 from config_io import flatten
-from console import UserError, say, write_text
+from flatlm.common import console
+from flatlm.common.console import UserError, append_text, say, write_text
 
 COLUMNS = ["step", "loss", "val_loss", "lr", "grad_norm", "epoch", "tokens", "tokens_per_sec", "train_sec"]
 SHOWN = ("loss", "reward", "accuracy", "lr", "grad_norm", "tokens_per_sec")
@@ -30,11 +31,6 @@ def read_metrics(folder: Path) -> list[dict[str, float]]:
         {name: json.loads(cell) if cell.isdigit() else float(cell) for name, cell in row.items() if cell}
         for row in csv.DictReader(lines)
     ]
-
-
-def append(path: Path, text: str) -> None:
-    with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        file.write(text)
 
 
 def check_trackers(config: Config) -> None:
@@ -58,6 +54,7 @@ def wandb_mode() -> str:
 
 
 def start_trackers(folder: Path, config: Config, step: int) -> list[Any]:
+    """Accelerate's own, made here because `log_with` wants the run's folder before the processes have agreed on it."""
     from accelerate.tracking import TensorBoardTracker, WandBTracker
 
     trackers: list[Any] = []
@@ -79,9 +76,15 @@ class Tracker:
     """Only the main process has one that writes."""
 
     def __init__(self, folder: Path, config: Config, step: int, steps: int, writes: bool) -> None:
-        self.folder, self.config, self.steps, self.writes = folder, config, steps, writes
+        self.folder = folder
+        self.config = config
+        self.steps = steps
+        self.writes = writes
         self.bar = tqdm(total=steps, initial=step, unit="step", disable=None if writes and console.is_heard() else True)
-        self.first_step, self.started, self.last_line = step, time.monotonic(), -1e9
+        self.first_step = step
+        self.started = time.monotonic()
+        self.last_line = -math.inf  # when progress was last printed
+        self.last_sample = ""
         self.trackers: list[Any] = []
         if writes:  # what was recorded after the checkpoint is about to happen again
             self.rewrite([row for row in read_metrics(folder) if row["step"] <= step])
@@ -110,7 +113,7 @@ class Tracker:
         if row.keys() - set(self.columns):
             self.rewrite([*read_metrics(self.folder), row])
         else:
-            append(self.folder / "metrics.csv", self.as_csv([row]))
+            append_text(self.folder / "metrics.csv", self.as_csv([row]))
         for tracker in self.trackers:
             tracker.log(row, step=row["step"])
         self.show(metrics)
@@ -136,35 +139,11 @@ class Tracker:
         self.bar.update()
 
     def sample(self, step: int, text: str) -> None:
+        self.last_sample = text
         if self.writes:
-            append(self.folder / "samples.txt", f"=== step {step} ===\n{text}\n\n")
+            append_text(self.folder / "samples.txt", f"=== step {step} ===\n{text}\n\n")
 
     def close(self) -> None:
         self.bar.close()
         for tracker in self.trackers:
             tracker.finish()
-
-
-def plot(folder: Path) -> None:
-    """loss.png, and scalars.png if the model has parameters of one element."""
-    from matplotlib.figure import Figure
-
-    rows = read_metrics(folder)
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    scalars: dict[str, list[str]] = {}
-    for name in (name for name in columns if name.startswith("scalar/")):
-        scalars.setdefault(name.split(".")[-1], []).append(name)
-    curves = {"loss": ["loss", "val_loss"]}
-    if "val_reward" in columns:
-        curves = {"loss": ["loss"], "reward": ["reward", "val_reward"]}
-    for file, panels in (("loss.png", curves), ("scalars.png", scalars)):
-        if not panels:
-            continue
-        figure = Figure(figsize=(2 + 4 * len(panels), 4), layout="tight")
-        for axes, (title, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-            for name in names:
-                steps, values = [row["step"] for row in rows if name in row], [row[name] for row in rows if name in row]
-                axes.plot(steps, values, marker="o" if len(steps) < 30 else "", label=name.removeprefix("scalar/"))
-            axes.set(xlabel="step", ylabel=title)
-            axes.legend()
-        figure.savefig(folder / file, dpi=110)

@@ -1,14 +1,19 @@
-"""Where a run's folder is, and what may differ between a checkpoint and the config that continues it."""
+"""Going on from a checkpoint: what may differ from it, what is said, and taking up its state."""
 
 import fnmatch
-import itertools
-from pathlib import Path
 from typing import Any
 
-from checkpoint import Checkpoint
 from config import Config
 from config_io import flatten
-from console import UserError, say, warn
+from data import Data
+from flatlm.common import provenance
+from flatlm.common.console import UserError, say, warn
+from flatlm.models.checkpoint import Checkpoint
+from flatlm.training.plan import Plan
+from flatlm.training.progress import Progress
+from flatlm.training.run_folder import RunFolder
+from flatlm.training.saving import Saver
+from objectives import Objective
 
 # Keys that may change on --resume. Sources are compared by their content, so that files may move.
 RECORDS = ["log.*", "eval.*", "checkpoint.*", "train.stop_after_step"]
@@ -17,7 +22,15 @@ FREE = [*RECORDS, *DATA, "train.*", "model.activation_checkpointing", "model.par
 FREE += ["rollout.chunk_size", "data.cache_dir", "data.retry_minutes"]
 FIXED = ["train.batch_size", "train.overfit"]
 # Keys that --from cannot change: the saved tensors would not fit.
-STRUCTURE = ["objective", "model.*", "lora.*", "optim.name", "data.tokenizer", "data.bpe_vocab_size"]
+STRUCTURE = [
+    "objective",
+    "model.*",
+    "lora.*",
+    "optim.name",
+    "optim.matrices_only",
+    "data.tokenizer",
+    "data.bpe_vocab_size",
+]
 NOT_STRUCTURE = ["model.*dropout", "model.activation_checkpointing", "model.parameters", "model.rope_*"]
 
 
@@ -25,33 +38,10 @@ def matches(key: str, patterns: list[str]) -> bool:
     return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
 
 
-def choose_folder(config: Config, name: str | None, resume: bool) -> Path:
-    """A run is never overwritten. The default name is numbered if taken, and --resume takes the last of those."""
-    root = Path(config.log.out_dir).expanduser()
-    if name:
-        if not (root / name).exists() and Path(name, "metrics.csv").exists():
-            raise UserError(f"--run-name takes a name within log.out_dir ({root}), not a path. Try {Path(name).name}")
-        if (root / name).exists() and not resume:
-            raise UserError(f"{root / name} exists. Add --resume to continue it, or choose another --run-name")
-        return root / name
-    numbers = {0: root / config.name}
-    for path in root.iterdir() if root.is_dir() else []:
-        number = path.name.removeprefix(f"{config.name}-")
-        if number != path.name and number.isdigit():
-            numbers[int(number)] = path
-    last = numbers[max(numbers)]
-    if resume or not last.exists():
-        return last
-    return next(
-        path for n in itertools.count(max(*numbers, 1) + 1) if not (path := root / f"{config.name}-{n}").exists()
-    )
-
-
 def refuse_changes(saved: Checkpoint, config: Config, is_branch: bool, resolved: bool) -> None:
     before, now = flatten(saved.config), flatten(config)
     is_open = [key for key in now if now[key] is None or (config.model.init_from and matches(key, ["model.*"]))]
-    if config.objective not in ("pretrain", "sft"):
-        is_open += ["model.dropout", "model.attention_dropout"]
+    is_open += ["model.dropout", "model.attention_dropout"]  # an objective may turn them off
     changed = [key for key in now if before[key] != now[key] and (resolved or key not in is_open)]
     if is_branch:
         refused = [key for key in changed if matches(key, STRUCTURE) and not matches(key, NOT_STRUCTURE)]
@@ -96,8 +86,44 @@ def report_changes(saved: Checkpoint, circumstances: dict[str, Any]) -> None:
     }
     if steps := changed.pop("steps", None):
         warn(f"the run's length has changed ({steps} steps), which moves its schedule")
-    if changed.pop("code", None):
-        warn("the code has changed since this checkpoint was saved")
+    changed.pop("files", None)
+    files = provenance.changed_files(before["files"], circumstances["files"]) if "files" in before else []
+    if changed.pop("code", None) or files:
+        warn("the code has changed since this checkpoint was saved" + (f": {', '.join(files)}" if files else ""))
     if changed:
         listed = ", ".join(f"{name} {change}" for name, change in changed.items())
         warn(f"the batches are the same, but results may differ in rounding and dropout: {listed}")
+
+
+def check_config(home: RunFolder, config: Config) -> None:
+    """What was written out is compared first, before any data is tokenized for it."""
+    if home.saved:
+        refuse_changes(home.saved, config, home.is_branch, resolved=False)
+
+
+def check_plan(home: RunFolder, config: Config, plan: Plan) -> None:
+    if not (saved := home.saved):
+        return
+    refuse_changes(saved, config, home.is_branch, resolved=True)
+    if not home.is_branch:
+        refuse_other_data(saved, config, plan.statistics)
+        report_changes(saved, plan.circumstances)
+    elif saved.step >= plan.steps:
+        raise UserError(f"{saved.folder} is at step {saved.step}, the end of the budget. Raise train.max_steps")
+
+
+def take_up(home: RunFolder, saver: Saver, data: Data, objective: Objective) -> Progress:
+    """Put the model, optimizer, data and objective where the checkpoint left them, or at the start."""
+    if not home.saved:
+        data.start()
+        return Progress()
+    state = saver.restore(home.saved)
+    objective.load_state_dict(state["objective"])
+    before, now = home.saved.config.data, data.config.data
+    if (before.start_epoch, before.start_sample) == (now.start_epoch, now.start_sample):
+        data.load_state_dict(state["data"])
+    else:
+        say(f"the data starts again, at epoch {now.start_epoch} and sample {now.start_sample}")
+        data.start()
+    progress = Progress(**state["progress"])
+    return progress.without_scores() if home.is_branch else progress

@@ -1,0 +1,32 @@
+"""A layer with a buffer, a loss and a statistic: an MLP that each token may skip, steered towards a target share.
+
+python train.py --set model.mlp=experiments/gated_mlp.py:GatedMLP 'model.args={target: 0.25}'
+"""
+
+import torch
+from torch import Tensor, nn
+
+from config import ModelConfig
+from model import MLP, Linear
+
+
+class GatedMLP(nn.Module):
+    roles = {"gate.weight": "vector"}  # one row, so not for Muon, and not decayed
+    offset: Tensor
+
+    def __init__(self, config: ModelConfig, target: float = 0.5, weight: float = 0.01) -> None:
+        super().__init__()
+        self.target = target
+        self.weight = weight
+        self.mlp = MLP(config)
+        self.gate = Linear(config.d_model, 1, bias=False, std=config.init_std)
+        self.register_buffer("offset", torch.zeros(()))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        opening = torch.sigmoid(self.gate(x)[..., 0] + self.offset)  # (batch, time)
+        extras = {"indecision_loss": self.weight * opening * (1 - opening), "opening": opening.detach()}
+        return opening[..., None] * self.mlp(x), extras
+
+    def after_step(self, means: dict[str, Tensor]) -> None:
+        """`means` are this block's extras over the whole global batch, so every process makes the same change."""
+        self.offset += 0.5 * (self.target - means["opening"])

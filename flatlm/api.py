@@ -1,0 +1,173 @@
+"""`flatlm.train` and `flatlm.load`. These, and LanguageModel, are the stable Python interface.
+
+Our top-level modules have everyday names, such as config and model. They are imported inside each call, while
+`own_modules` holds any of the user's with the same names aside.
+"""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from flatlm.common.console import RunError, UserError
+from flatlm.common.paths import ROOT
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from config import Config, ModelConfig
+    from flatlm.text.tokenizer import Tokenizer
+    from model import Transformer
+
+__all__ = ["LanguageModel", "RunError", "UserError", "load", "train"]
+_ours_aside: dict[str, ModuleType] = {}  # between calls
+
+
+def is_ours(origin: str | None) -> bool:
+    return origin is not None and Path(origin).resolve().parent == ROOT
+
+
+def clashes(name: str) -> bool:
+    """Whether `import name` gives the user something other than our module."""
+    if name in sys.modules:
+        return not is_ours(getattr(sys.modules[name], "__file__", None))
+    spec = PathFinder.find_spec(name)
+    return spec is not None and not is_ours(spec.origin)
+
+
+@contextlib.contextmanager
+def own_modules() -> Iterator[None]:
+    names = [path.stem for path in ROOT.glob("*.py") if clashes(path.stem)]
+    theirs = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+    sys.modules.update({name: _ours_aside.pop(name) for name in names if name in _ours_aside})
+    sys.path.insert(0, str(ROOT))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(ROOT))
+        _ours_aside.update({name: sys.modules.pop(name) for name in names if name in sys.modules})
+        sys.modules.update(theirs)
+
+
+def train(
+    config: "dict[str, Any] | str | os.PathLike[str] | Config | None" = None,
+    run_name: str | None = None,
+    *,
+    resume: bool = False,
+    branch: "str | os.PathLike[str] | None" = None,
+    dry_run: bool = False,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Train, and return what summary.json holds. `config` is a YAML file, a dict in the form of one, or a Config."""
+    with own_modules():
+        import config_io
+        import train as training
+
+        if isinstance(config, dict):
+            config = config_io.build(config_io.tree_layers(config, "config", Path())[0])
+        elif isinstance(config, str | os.PathLike | None):
+            config = config_io.load_config(Path(config) if config else None)
+        config = config_io.updated(config)
+        config.trust_code |= trust_code
+        return training.train(config, run_name, resume, os.fspath(branch) if branch else None, dry_run)
+
+
+def load(
+    model: "str | os.PathLike[str]", *, device: str = "auto", weights: str | None = None, trust_code: bool = False
+) -> "LanguageModel":
+    """Open a run, a checkpoint, a Transformers folder or a hub id. `weights` chooses "raw" or "average"."""
+    with own_modules():
+        from flatlm.common.hardware import choose_device
+        from pretrained import open_model
+
+        opened = open_model(os.fspath(model), weights, trust_code)
+        return LanguageModel(opened.load(choose_device(device)), opened.tokenizer, opened.config)
+
+
+@dataclasses.dataclass(repr=False)
+class LanguageModel:
+    model: "Transformer"
+    tokenizer: "Tokenizer"
+    config: "ModelConfig"
+
+    def generate(
+        self,
+        prompt: str = "",
+        max_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> str:
+        """The continuation, without the prompt. A temperature of 0 is greedy."""
+        return self._complete(prompt, max_tokens, temperature, top_k, top_p, seed)
+
+    def chat(
+        self,
+        messages: str | list[dict[str, Any]],
+        max_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> str:
+        """The reply to one message, or to a list such as [{"role": "user", "content": "Hi"}]."""
+        with own_modules():
+            from config import DataConfig
+            from flatlm.text.chat import set_template
+
+            set_template(self.tokenizer, DataConfig())
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self._complete(messages, max_tokens, temperature, top_k, top_p, seed)
+
+    def logits(self, text: str) -> "Tensor":
+        """(tokens, vocabulary): after each token of the text, the scores of the next."""
+        import torch
+
+        ids = self._encode(text)
+        if len(ids) > self.config.context:
+            raise UserError(f"the text has {len(ids)} tokens, and the model sees {self.config.context}. Shorten it")
+        with torch.no_grad():
+            return self.model(torch.tensor([ids], device=self.model.embedding.weight.device))[0]
+
+    def hidden_states(self, text: str) -> "Tensor":
+        """(layers + 1, tokens, width): the residual stream before each block, and after the last."""
+        import torch
+
+        states: list[Tensor] = []
+        with contextlib.ExitStack() as hooks:
+            for module in (*self.model.blocks, self.model.norm):
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0])))
+            self.logits(text)
+        return torch.stack(states)
+
+    def _encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
+        with own_modules():
+            from flatlm.text.chat import encode_prompt
+
+            return encode_prompt(self.tokenizer, prompt)
+
+    def _complete(
+        self,
+        prompt: str | list[dict[str, Any]],
+        max_tokens: int,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        seed: int,
+    ) -> str:
+        if not (temperature >= 0 and min(top_k, max_tokens, seed) >= 0 and 0 < top_p <= 1):
+            raise UserError("temperature, top_k, max_tokens and seed must be at least 0, and top_p in (0, 1]")
+        ids = self._encode(prompt)
+        with own_modules():
+            from flatlm.models.sampling import Sampler
+
+            device = self.model.embedding.weight.device
+            sampler = Sampler(self.model, self.config, self.tokenizer, device, temperature, top_k, top_p)
+            [(completion, _)] = sampler.complete([ids], max_tokens, [(seed, 0)])
+        return sampler.text(completion, after=ids)

@@ -1,0 +1,77 @@
+"""Finds the code that a config names as `file.py:Name` or `module:Name`: a layer, optimizer, objective or reward."""
+
+import functools
+import importlib
+import inspect
+import sys
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from flatlm.common.console import UserError, suggest
+from flatlm.common.paths import ROOT
+
+
+def file_of(name: str) -> Path | None:
+    """The file that `name` points to, in the working folder or else in this checkout. Nothing is imported."""
+    where = name.rpartition(":")[0]
+    relative = Path(where).expanduser() if where.endswith(".py") else Path(f"{where.replace('.', '/')}.py")
+    return next((path.resolve() for path in (relative, ROOT / relative) if where and path.is_file()), None)
+
+
+def is_trusted(name: str) -> bool:
+    """Whether a checkpoint may have this run unasked: it is shipped, or lies in this checkout's experiments/."""
+    path = file_of(name)
+    return ":" not in name or (path is not None and path.is_relative_to(ROOT / "experiments"))
+
+
+@functools.cache
+def run_file(path: Path, source: bytes) -> types.ModuleType:
+    """Once for each content: all blocks get the same class, and a notebook's next run gets the edited one."""
+    module = types.ModuleType(f"flatlm_named_{run_file.cache_info().misses}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses and torch.compile look there
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the files beside it
+    exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
+def find(name: str, key: str, shipped: Mapping[str, Any] = {}, base: type | None = None) -> Any:
+    """`key` is the setting that holds `name`. What is found must be a subclass of `base`, if that is given."""
+    where, _, attribute = name.rpartition(":")
+    if not where:
+        found = shipped
+    elif where.endswith(".py") and (path := file_of(name)):
+        found = vars(run_file(path, path.read_bytes()))
+    elif where.endswith(".py"):
+        raise UserError(f"{key} is {name}, but there is no file {where}, here or in {ROOT}")
+    else:
+        module = import_module(where, name, key)
+        found = {attribute: getattr(module, attribute)} if hasattr(module, attribute) else vars(module)
+    if attribute not in found:
+        raise UserError(f"{key} is {name}, but there is no such name. {suggest(attribute, found)}")
+    if base and not (inspect.isclass(found[attribute]) and issubclass(found[attribute], base)):
+        raise UserError(f"{key} is {name}, which must be a subclass of {base.__name__}")
+    return found[attribute]
+
+
+def import_module(module: str, name: str, key: str) -> types.ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(f"{key} is {name}, but there is no module {error.name}. Install it, or name a file") from None
+
+
+def takes(function: Callable[..., Any], argument: str) -> bool:
+    """By name, or through **kwargs."""
+    parameters = inspect.signature(function).parameters
+    return argument in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def check_arguments(args: Mapping[str, Any], key: str, *takers: Callable[..., Any]) -> None:
+    for argument in args:
+        if not any(takes(taker, argument) for taker in takers):
+            known = "; ".join(f"{t.__name__} takes {', '.join(inspect.signature(t).parameters)}" for t in takers)
+            raise UserError(f"nothing takes {argument}, of {key}. {known}")

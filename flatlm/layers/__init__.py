@@ -1,0 +1,1 @@
+"""What model.py's layers rest on: fast paths, positions, extras and LoRA."""

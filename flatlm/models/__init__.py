@@ -1,0 +1,1 @@
+"""Models at rest and at work: building one, checkpoints, Transformers both ways, sampling."""

@@ -1,0 +1,70 @@
+"""Builds a config's model, and says what it holds and what it costs."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from config import Config, ModelConfig
+from flatlm.common import named
+from flatlm.common.console import UserError
+from flatlm.layers import lora
+from flatlm.models.checkpoint import Checkpoint
+from model import Transformer, layer_class
+
+
+def make_model(config: Config, place: Callable[[nn.Module], nn.Module] = lambda block: block) -> Transformer:
+    """With adapters if the config has them. `place` gets each block as it is built."""
+    if not config.lora.rank:
+        return Transformer(config.model, place)
+    model = Transformer(config.model, lambda block: place(lora.add_adapters(block, config.lora)))
+    for name, p in model.named_parameters():
+        if not lora.is_adapter(name):
+            p.requires_grad_(False)
+    return model
+
+
+def outline(config: ModelConfig) -> Transformer:
+    """The model's shapes, without its memory."""
+    with torch.device("meta"):
+        return Transformer(config)
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The state_dict, with a tensor that has two names under its first."""
+    stored: dict[str, Tensor] = dict(model.named_parameters())
+    for name, buffer in model.named_buffers():
+        owner, _, leaf = name.rpartition(".")
+        if leaf not in model.get_submodule(owner)._non_persistent_buffers_set:  # state_dict() is costly if sharded
+            stored[name] = buffer
+    return stored
+
+
+def check_layer_arguments(config: ModelConfig) -> None:
+    named.check_arguments(config.args, "model.args", *(layer_class(config, slot) for slot in ("attention", "mlp")))
+
+
+def refuse_untrusted(saved: Checkpoint, trust_code: bool | list[str]) -> None:
+    """`trust_code` allows any layer, or those that it lists."""
+    for name in saved.config.model.layer_names:
+        if not (named.is_trusted(name) or trust_code is True or name in (trust_code or [])):
+            raise UserError(
+                f"{saved.folder} names the layer {name}, and opening it would run that code. If you trust it, add "
+                "--trust-code (in Python, trust_code=True). Files in this checkout's experiments/ are always trusted"
+            )
+
+
+def layer_flops(layer: nn.Module) -> float:
+    """For one token's forward and backward pass: as the layer states it, or else 6 for each weight in a matrix."""
+    if stated := getattr(layer, "flops_per_token", None):
+        return stated()
+    if isinstance(layer, nn.Embedding):  # a look-up
+        return 0
+    own = sum(p.numel() for p in layer.parameters(recurse=False) if p.ndim >= 2)
+    return 6 * own + sum(map(layer_flops, layer.children()))
+
+
+def flops_per_token(model: ModelConfig) -> float:
+    """Of a training step: the blocks, the head, and causal attention over a full window."""
+    attention = model.n_layers * model.n_heads * model.d_head * model.context
+    return layer_flops(outline(model).blocks) + 6 * ((model.vocab_size or 0) * model.d_model + attention)

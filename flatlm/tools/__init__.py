@@ -1,0 +1,1 @@
+"""What the commands other than train.py are made of: checks, comparisons and reports."""

@@ -1,0 +1,1 @@
+"""What surrounds train.py's loop: engines, the plan, the run folder, tracking and guards."""

@@ -1,0 +1,111 @@
+"""Settles what a config leaves open: the model's shape, the length of a row, and the tokenizer."""
+
+import dataclasses
+
+from config import TRAINING_KEYS, Config, ModelConfig, check_combinations
+from config_io import updated
+from flatlm.common.console import UserError, warn
+from flatlm.models.building import check_layer_arguments, outline, refuse_untrusted
+from flatlm.models.checkpoint import Checkpoint
+from flatlm.text import chat
+from flatlm.text.corpora import make_tokenizer
+from flatlm.text.tokenizer import Tokenizer, load_tokenizer
+from objectives import objective_class
+from pretrained import Pretrained, base_of, open_model
+
+DERIVED = {"n_kv_heads": "kv_heads", "head_dim": "d_head", "d_mlp": "d_hidden"}
+
+
+def adopt_shape(config: Config, shape: ModelConfig) -> None:
+    """The checkpoint decides. A key that was given and says otherwise is an error."""
+    for key in (field.name for field in dataclasses.fields(shape) if field.name not in TRAINING_KEYS | {"parameters"}):
+        ours, theirs = getattr(config.model, key), getattr(shape, DERIVED.get(key, key))
+        was_given = f"model.{key}" in config.given or ours != getattr(ModelConfig(), key)
+        if key == "max_positions" and ours and shape.positions != "learned":
+            continue  # no weights depend on it
+        if was_given and ours is not None and ours != theirs:
+            raise UserError(f"model.{key} is {ours}, but {config.model.init_from} has {theirs}. Remove that key")
+        setattr(config.model, key, getattr(shape, key))
+
+
+def trusted(config: Config) -> bool | list[str]:
+    """A checkpoint may name the layers that the user's own config does."""
+    return config.trust_code or config.model.layer_names
+
+
+def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, Tokenizer, Pretrained | None]:
+    """A copy of the config with nothing left open, its tokenizer, and the model that it starts from.
+
+    A run that continues from `saved` takes what it can from there, so model.init_from need no longer exist.
+    """
+    config = updated(config)
+    origin = None
+    if saved:
+        refuse_untrusted(saved, trusted(config))
+    if saved and saved.config.lora.rank:
+        origin = base_of(saved, trusted(config))
+    elif config.model.init_from and not saved:
+        origin = open_model(config.model.init_from, trust_code=trusted(config))
+    if config.model.init_from:
+        adopt_shape(config, saved.config.model if saved else origin.config)  # type: ignore[union-attr]
+    settle_lengths(config, saved)
+    suit_objective(config)
+    tokenizer = choose_tokenizer(config, saved, origin)
+    settle_size(config.model, tokenizer)
+    return config, tokenizer, origin
+
+
+def settle_lengths(config: Config, saved: Checkpoint | None) -> None:
+    model, data = config.model, config.data
+    data.seq_len = data.seq_len or min(model.max_positions or 128, 1024)
+    if model.positions == "learned" and data.seq_len > (model.max_positions or data.seq_len):
+        raise UserError(f"data.seq_len is {data.seq_len}, but the model has {model.max_positions} positions. Lower it")
+    if saved and "model.max_positions" not in config.given:
+        model.max_positions = saved.config.model.max_positions
+    model.max_positions = max(model.max_positions or 0, data.seq_len)
+    if data.stride and data.stride > data.seq_len:
+        raise UserError(f"data.stride ({data.stride}) would skip text. Keep it within data.seq_len ({data.seq_len})")
+
+
+def suit_objective(config: Config) -> None:
+    kind, model, length = objective_class(config), config.model, config.data.row_length
+    check_combinations(config)  # again, now that it is known what a named objective reads
+    if kind.samples and config.rollout.max_tokens >= length:
+        raise UserError(
+            f"rollout.max_tokens ({config.rollout.max_tokens}) leaves no room for a prompt in data.seq_len "
+            f"({length}). Try --set rollout.max_tokens={length // 2}, or a longer data.seq_len"
+        )
+    if not kind.allows_dropout and (model.dropout or model.attention_dropout):
+        warn(f"dropout is off in {config.objective}, or the policy would differ from its own reference")
+        model.dropout = model.attention_dropout = 0.0
+
+
+def choose_tokenizer(config: Config, saved: Checkpoint | None, origin: Pretrained | None) -> Tokenizer:
+    model, data = config.model, config.data
+    tokenizer = load_tokenizer(saved.folder) if saved else origin.tokenizer if origin else make_tokenizer(config)
+    if origin and not saved and data.tokenizer not in (None, tokenizer.kind, model.init_from):
+        if data.tokenizer in ("char", "byte", "bpe") or make_tokenizer(config).identity != tokenizer.identity:
+            raise UserError(f"data.tokenizer is {data.tokenizer}, but {model.init_from} has its own. Remove that key")
+    data.tokenizer = data.tokenizer or (None if model.init_from else "byte")
+    if config.form != "text":
+        chat.set_template(tokenizer, data)
+    if data.document_attention and tokenizer.eos is None:
+        raise UserError("data.document_attention needs an end token, and this tokenizer has none. Turn it off")
+    return tokenizer
+
+
+def settle_size(model: ModelConfig, tokenizer: Tokenizer) -> None:
+    model.vocab_size = model.vocab_size or tokenizer.size
+    is_padded = model.vocab_size > tokenizer.size and (model.init_from or model.vocab_size % 64 == 0)
+    if model.vocab_size != tokenizer.size and not is_padded:
+        raise UserError(
+            f"model.vocab_size is {model.vocab_size:,}, but the tokenizer has {tokenizer.size:,} tokens. "
+            "Set model.vocab_size=null, or pad it to a multiple of 64"
+        )
+    check_layer_arguments(model)
+    count = sum(p.numel() for p in outline(model).parameters())
+    if model.parameters not in (None, count):
+        raise UserError(
+            f"model.parameters says {model.parameters:,}, but this shape and tokenizer give {count:,}. "
+            "If you meant to change them, set model.parameters=null"
+        )

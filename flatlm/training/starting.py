@@ -1,0 +1,50 @@
+"""A run's models at its start: built under the engine, and filled with the weights of model.init_from."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from config import Config
+from flatlm.layers import lora
+from flatlm.models.building import make_model, stored_tensors
+from flatlm.training.engine import Engine
+from model import Transformer
+from objectives import no_reference
+from pretrained import Pretrained
+
+
+def build_model(config: Config, engine: Engine | None = None) -> Transformer:
+    """With adapters if the config has them, and each block handed to the engine as it is built."""
+    if not engine:
+        return make_model(config)
+    model = make_model(config, engine.place)
+    engine.place_whole(model)
+    return model
+
+
+def load_origin(model: nn.Module, origin: Pretrained | None, engine: Engine) -> None:
+    for name, tensor in stored_tensors(model).items():
+        if origin and not lora.is_adapter(name):
+            engine.write(tensor, origin.weight(lora.plain_name(name), getattr(tensor, "ds_shape", tensor.shape)))
+
+
+def build_reference(
+    is_needed: bool,
+    model: Transformer,
+    forward: Callable[..., Any],
+    config: Config,
+    origin: Pretrained | None,
+    engine: Engine,
+) -> tuple[Transformer | None, Callable[..., Any]]:
+    """A frozen copy of the starting model if one must be kept, and what an objective calls as its reference."""
+    if config.lora.rank:
+        return None, lora.without_adapters(model, forward)
+    if not is_needed:
+        return None, no_reference
+    torch.manual_seed(config.seed)
+    frozen = build_model(config, engine)
+    reference = engine.prepare_frozen(frozen)
+    load_origin(frozen, origin, engine)
+    return frozen, reference

@@ -1,0 +1,76 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from helpers import ROOT, column, python, small
+
+import flatlm
+import train
+from export import export
+
+TINY = {"model": {"n_layers": 2, "d_model": 32}, "train": {"max_steps": 5, "precision": "fp32"}, "eval.max_batches": 1}
+TINY |= {"log": {"plot": False, "interval": 1, "sample_tokens": 2}}
+
+
+def test_a_dict_a_path_and_a_config_train_alike_and_a_mistake_is_an_exception():
+    flatlm.train(TINY, run_name="a")
+    flatlm.train(Path("runs/a/config.yaml"), "b")
+    flatlm.train({"extends": "runs/a/config.yaml", "train.stop_after_step": 2}, "c")
+    assert flatlm.train("runs/c/config.yaml", "c", resume=True)["steps"] == 5 and flatlm.train(small())["steps"] == 6
+    assert column("runs/a", "loss") == column("runs/b", "loss") == column("runs/c", "loss")
+    with pytest.raises(flatlm.UserError, match="Did you mean train.max_steps"):
+        flatlm.train({"train": {"maxsteps": 5}})
+
+
+def test_a_loaded_model_agrees_with_transformers():
+    lm = flatlm.load(flatlm.train(TINY)["folder"], device="cpu")
+    export("runs/run", Path("out"))
+    theirs, ids = transformers.AutoModelForCausalLM.from_pretrained("out"), torch.tensor([list(b"def f")])
+    expected = theirs(ids, output_hidden_states=True)
+    torch.testing.assert_close(lm.logits("def f"), expected.logits[0])
+    states = lm.hidden_states("def f")
+    torch.testing.assert_close(torch.cat([states[:-1], lm.model.norm(states[-1:])]), torch.cat(expected.hidden_states))
+    greedy = theirs.generate(ids, max_new_tokens=9, do_sample=False)[0, 5:]
+    assert lm.generate("def f", max_tokens=9, temperature=0) == lm.tokenizer.decode(greedy)
+    assert lm.chat("Hi", max_tokens=9) == lm.generate("User:\nHi\nAssistant:\n", max_tokens=9)
+
+
+def test_a_run_leaves_torchs_settings_as_it_found_them():
+    def settings():
+        return torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+
+    before = settings()
+    flatlm.train(TINY | {"train.threads": 3, "train.deterministic": True})
+    assert settings() == before != (3, True)
+
+
+def test_an_imported_main_trains():
+    train.main(small())
+    assert column("runs/tiny", "step")[-1] == 6
+
+
+@pytest.mark.slow
+def test_it_works_beside_a_users_own_modules_of_the_same_names():
+    for name in ("config", "model", "data", "train"):
+        Path(f"{name}.py").write_text("MINE = True")
+    program = f"""import config, flatlm
+settings = {TINY} | {{"model.mlp": "experiments/gated_mlp.py:GatedMLP"}}
+for name in "ab":
+    flatlm.load(flatlm.train(settings, name)["folder"]).chat("Hi", max_tokens=2)
+    import config, data, model, train
+    print(config.MINE and data.MINE and model.MINE and train.MINE)"""
+    assert python("-c", program).count("\nTrue\n") == 2
+
+
+@pytest.mark.slow
+def test_the_notebook_runs(monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    notebook = nbclient.execute(nbformat.read(ROOT / "docs" / "tour.ipynb", 4), cwd=Path.cwd())
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3

@@ -102,6 +102,7 @@ class Source:
     dtype: Literal["uint16", "uint32"] | None = key(None, "Ids in a .bin file; null is the smaller that fits")
     weight: float = key(1.0, "Its share of the training tokens, relative to the other sources", above=0)
     streaming: bool = key(False, "Read it while training instead of downloading and tokenizing it first")
+    encoding: str | None = key(None, "Its files' encoding; null is data.encoding")
 
 
 @dataclass
@@ -126,6 +127,8 @@ class DataConfig:
     block_rows: int = key(2048, "Rows of a stream that are tokenized and shuffled together", least=1)
     retry_minutes: float = key(30.0, "How long a stream that breaks in mid-run is retried", least=0)
     cache_dir: str | None = key(None, "Where tokens are cached; null is $FLATLM_CACHE, or else ~/.cache/flatlm")
+    encoding: str | None = key(None, "Of text files, such as cp1251; null finds UTF-8, 16 or 32, or Windows-1252")
+    control_tokens: Literal["tokens", "text"] = key("tokens", "What a marker such as <|endoftext|> in plain text is")
 
     @property
     def row_length(self) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.common import QUIET, Result, alternate, existing_file, parser, ratio, show, train_py
 
 SHARED = ["data.val_fraction=0.05", "train.batch_size=2", "eval.interval=0", "eval.max_batches=12"]
-# The steps that two CPU cores take in ten minutes and in under five. docs/benchmarks.md has the search for the rest.
+# The steps that two CPU cores take in ten minutes and in under five. docs/benchmarks.md says how the rest was tuned.
 TUNED = {
     "25m": ["train.max_steps=240", "optim.lr=4e-3", "schedule.warmup_ratio=0.9"],
     "25m-modern": ["train.max_steps=96", "optim.lr=2e-3", "schedule.warmup_ratio=0.1"],

@@ -1,6 +1,6 @@
 """The 25M model's step of 8 x 1,024 tokens: beside the peer, the best matmul rate, dropout, and a second process.
 
-python -m benchmarks.step [peer] [dropout] [processes]
+python -m benchmarks.step [peer] [dropout] [processes] [onednn]
 """
 
 from collections.abc import Callable
@@ -94,9 +94,19 @@ def second_process() -> None:
     ratio(results, "two", "one", "tokens_per_sec")
 
 
+def with_onednn() -> None:
+    """Only AMD processors with AVX-512 take that path."""
+    run_next = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    without = ("-c", f"from flatlm.layers import cpu; cpu.ONEDNN = False; {run_next}")
+    settings = ("train.device=cpu", "train.precision=fp32")
+    sides = {"oneDNN": lambda _: ours(*settings), "MKL": lambda _: ours(*settings, launcher=without)}
+    show(results := alternate(sides, ARGS.repeats), "tokens_per_sec")
+    ratio(results, "oneDNN", "MKL", "tokens_per_sec")
+
+
 if __name__ == "__main__":
     flags = parser(__doc__)
-    add_parts(flags, ["peer", "dropout", "processes"])
+    add_parts(flags, ["peer", "dropout", "processes", "onednn"])
     flags.add_argument("--steps", type=int, default=3 if DEVICE.type == "cpu" else 50, help="the first is not timed")
     flags.add_argument("--peak-tflops", type=float, help="the GPU's rated peak, for model FLOPs utilisation")
     ARGS = flags.parse_args()
@@ -107,3 +117,5 @@ if __name__ == "__main__":
             with_dropout(name)
     if "processes" in ARGS.parts:
         second_process()
+    if "onednn" in ARGS.parts and cpu.ONEDNN:
+        with_onednn()

@@ -1,6 +1,6 @@
 """Data and start-up: tokenizing speed, memory on a large corpus, start and resume against size, and waiting for data.
 
-python -m benchmarks.loading novels.jsonl [tokenizing] [memory] [start] [waiting]
+python -m benchmarks.loading novels.jsonl [tokenizing] [memory] [start] [files] [waiting]
 """
 
 import contextlib
@@ -115,6 +115,20 @@ def start(folder: Path) -> None:
     show(alternate(sides, ARGS.repeats), "seconds")
 
 
+def files(folder: Path) -> None:
+    """Opening a folder of 100,000 small files, whose tokens are cached."""
+    texts = folder / "texts"
+    texts.mkdir()
+    for number, text in zip(range(100_000), itertools.cycle(TEXTS)):
+        (texts / f"{number}.txt").write_text(f"{number} {text[:200]}", encoding="utf-8")
+
+    def launch() -> None:
+        config, tokenizer, _ = resolve(load_config(None, [f"data.path={texts}", "data.tokenizer=char"]))
+        Data(config, tokenizer)
+
+    show({"cold": [timed(launch)], "warm": [timed(launch) for _ in range(ARGS.repeats)]}, "seconds")
+
+
 def waiting(folder: Path) -> None:
     """With the default model, whose step is the shortest."""
     with silence(), contextlib.ExitStack() as cleanup:
@@ -134,7 +148,7 @@ def waiting(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (tokenizing, memory, start, waiting)}
+    parts = {part.__name__: part for part in (tokenizing, memory, start, files, waiting)}
     flags = parser(__doc__)
     flags.add_argument("file", type=existing_file, help="JSON Lines with a text field")
     add_parts(flags, list(parts))

@@ -90,6 +90,17 @@ def test_held_out_documents_and_their_duplicates_are_never_trained_on():
     assert 5 <= len(held_out) <= 20 and not held_out & set(map(tuple, rows_of(data, data.rows_per_epoch)))
 
 
+def test_chats_that_open_alike_are_split_but_their_duplicates_are_not():
+    turns = [["Hi", "Hello.", f"Say {i}.", f"{i}"] for i in range(100, 200)]
+    roles = ["user", "assistant"] * 2
+    chats = [{"messages": [{"role": r, "content": c} for r, c in zip(roles, t, strict=True)]} for t in turns]
+    data, _ = open_data(f"data.path={jsonl('a.jsonl', chats * 2)}", "objective=sft", "data.seq_len=128")
+    [rows] = data.validation.values()
+    held_out = {tuple(rows[i].ids) for i in range(len(rows))}
+    assert (len(rows), data.rows_per_epoch) == (10, 190)
+    assert not held_out & set(map(tuple, rows_of(data, 190)))
+
+
 def test_one_text_has_no_end_token_and_its_last_tenth_is_held_out():
     Path("a.txt").write_text(text := " ".join(sentences(30)), encoding="utf-8")
     data, tokenizer = open_data("data.path=a.txt", "data.tokenizer=char", "data.val_fraction=0.1")

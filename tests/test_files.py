@@ -1,9 +1,12 @@
 """However a file was saved, it gives the tokens of the clean one, or an error that says why."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +19,8 @@ from hypothesis import strategies as st
 
 from config import Source
 from flatlm.common.console import UnreachableError, UserError
-from flatlm.text import readers
+from flatlm.common.textfiles import open_text
+from flatlm.text import readers, records
 
 TEXTS = [*sentences(30), 'a "quoted", two-line;\ntext – €5', "NA", "null", " spaces around "]
 ROWS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
@@ -49,6 +53,15 @@ def tokens(path, *overrides, **options):
     return rows_of(data, 80), [held_out[i].ids.tolist() for i in range(len(held_out))]
 
 
+def notes(path, *overrides):
+    [feed] = open_data(f"data.path={path}", *overrides)[0].feeds.values()
+    return " ".join(feed.rows.corpus.facts["notes"])
+
+
+def fields(path, wanted=("text",)):
+    return [record.fields for record in readers.read_file(Path(path), Source(text_field="text"), wanted)]
+
+
 SAVED = {
     "bom.jsonl": LINES.encode("utf-8-sig"),
     "crlf blank [1].JSONL": LINES.replace("\n", "\r\n\r\n").encode(),
@@ -64,6 +77,13 @@ SAVED = {
     "empties.jsonl": (LINES + '{"text": null}\n{"text": ""}\n').encode(),
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "a.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "a.jsonl.xz": lzma.compress(LINES.encode()),
+    "a.csv.bz2": bz2.compress(as_csv().encode()),
+    "a.jsonl.1": LINES.encode(),
+    "a.csv.gz.2": gzip.compress(as_csv().encode()),
+    "a.gz": gzip.compress(LINES.encode()),
+    "a.jsonl-00000-of-00001": LINES.encode(),
+    "utf32.jsonl": LINES.encode("utf-32"),
     "a.csv": as_csv().encode(),
     "a.tsv": as_csv("\t").encode(),
     "excel.CSV": ("Export of 3 May;\n\n" + as_csv(";", ("ID", "Text"))).replace("\n", "\r\n").encode("cp1252"),
@@ -74,13 +94,13 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_same_tokens_as_the_clean_file(name, capsys):
+def test_same_tokens_as_the_clean_file(name):
     Path(name).write_bytes(SAVED[name])
     assert tokens(name) == tokens(jsonl("clean.jsonl", ROWS))
-    assert ("Windows-1252" in capsys.readouterr().err) == (name in ("windows.jsonl", "excel.CSV"))
+    assert ("Windows-1252" in notes(name)) == (name in ("windows.jsonl", "excel.CSV"))
 
 
-def test_folders_globs_and_saved_datasets(capsys):
+def test_folders_globs_and_saved_datasets():
     import datasets
 
     Path("texts [a]/deep").mkdir(parents=True)
@@ -91,7 +111,7 @@ def test_folders_globs_and_saved_datasets(capsys):
     datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk("saved")
     clean = tokens(jsonl("clean.jsonl", ROWS))
     assert tokens("texts [a]") == tokens("texts*/**/*.md") == tokens("saved") == clean
-    assert "passed over 2 hidden or non-text files" in capsys.readouterr().out
+    assert "passed over 2 hidden or non-text files" in notes("texts [a]")
 
 
 def test_a_url_survives_a_bad_server_and_is_then_cached(tmp_path):
@@ -135,6 +155,10 @@ def test_token_files_give_their_ids():
         ("a.txt", b"", "nothing to train on"),
         ("a.txt", bytes(range(256)) * 4, "not a text file"),
         ("a.txt.gz", gzip.compress(b"some text " * 99, mtime=0)[:-9], "cannot read a.txt.gz"),
+        ("a.jsonl.xz", lzma.compress(LINES.encode())[:-30], "cannot read a.jsonl.xz"),
+        ("a.txt.bz2", bz2.compress(LINES.encode())[:-9], "cannot read a.txt.bz2"),
+        ("a.txt", "Сегодня в городе тёплая погода.\n".encode("cp1251") * 9, "a.txt, line 1.*data.encoding"),
+        ("a.txt", "un café au lait\n".encode() * 900 + b"it\x92s", "a.txt, line 901.*not valid utf-8"),
         ("a.parquet", b"PAR1 and no more", "cannot read a.parquet"),
     ],
     ids=lambda value: str(value)[:16],
@@ -145,13 +169,108 @@ def test_bad_files_are_named(name, content, message):
         tokens(name)
 
 
-def test_a_huge_field_is_read_and_a_row_past_the_limit_is_not(monkeypatch):
+def test_a_huge_field_is_read():
     Path("a.csv").write_text("text\n" + (long := "word " * 100_000))
     Path("a.txt").write_text(long)
     assert tokens("a.csv") == tokens("a.txt")
-    monkeypatch.setattr(readers, "MAX_ROW", 1000)
-    with pytest.raises(UserError, match="line 1: a row holds at most 1,000"):
-        tokens(jsonl("a.jsonl", [long]))
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.jsonl", '"a"\n"' + "x" * 1001 + '"'),
+        ("a.json", '["a",\n"' + "x" * 1001 + '"]'),
+        ("a.csv", "text\n" + "x" * 1001),
+        ("a.csv", 'text\n"' + "x\n" * 501 + '"'),
+    ],
+    ids=lambda value: value[:7],
+)
+def test_a_row_past_the_limit_is_refused(name, content, monkeypatch):
+    monkeypatch.setattr(records, "MAX_ROW", 1000)
+    Path(name).write_text(content)
+    with pytest.raises(UserError, match="line 2: a row holds at most 1,000"):
+        fields(name)
+
+
+@given(st.text(st.characters(codec="utf-8", min_codepoint=14, exclude_characters="\ufeff")), st.integers(4085, 4096))
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path_factory, text, padding):
+    path = tmp_path_factory.mktemp("utf8") / "a.txt"
+    for whole in (text, "a" * padding + text):
+        path.write_bytes(whole.encode())
+        with open_text(path) as file:
+            assert file.read() == whole
+
+
+def test_an_encoding_is_found_late_in_a_file_or_can_be_named():
+    for text, encoding, named in [
+        ("plain\n" * 9000 + "déjà vu", "cp1252", "null"),
+        ("тёплый день", "cp1251", "cp1251"),
+    ]:
+        Path("clean.txt").write_bytes(text.encode())
+        Path("a.txt").write_bytes(text.encode(encoding))
+        assert tokens("a.txt", f"data.encoding={named}") == tokens("clean.txt")
+    with pytest.raises(UserError, match="no encoding cp99"):
+        tokens("a.txt", "data.encoding=cp99")
+
+
+@pytest.mark.parametrize("texts", [['"Stop," he said', "b"], ['" opens', "b", 'closes "', "d"], ['"never closed', "b"]])
+def test_a_tsv_without_quoting_keeps_its_quotation_marks(texts):
+    Path("a.tsv").write_text("text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))
+    assert [row["text"] for row in fields("a.tsv")] == texts
+
+
+def test_a_bare_list_of_messages_is_a_chat():
+    chats = [[{"role": "user", "content": word}, {"role": "assistant", "content": "Yes."}] for word in "ab"]
+    Path("a.json").write_text(json.dumps(chats))
+    jsonl("a.jsonl", chats)
+    assert fields("a.json", ["messages"]) == fields("a.jsonl", ["messages"]) == [{"messages": c} for c in chats]
+
+
+def test_rows_under_the_name_of_a_text_are_noted():
+    Path("a.txt").write_text(LINES, encoding="utf-8")
+    Path("b.txt").write_text(as_csv(), encoding="utf-8")
+    assert "starts like JSON" in notes("a.txt") and "starts like a table" in notes("b.txt")
+
+
+@pytest.mark.parametrize("layout", ["{}.jsonl", "data/{}-00000-of-00001.jsonl", "{}/part.jsonl"])
+def test_a_folder_honours_split(layout):
+    for split, rows in [("train", ROWS), ("dev", ROWS[:9])]:
+        path = Path("set", layout.format(split))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        jsonl(path, rows)
+    Path("set/README.md").write_text("About this data.")
+
+    def of_split(split):
+        return tokens("null", f"data.sources=[{{path: set, split: {split}}}]")
+
+    assert of_split("train") == tokens(jsonl("clean.jsonl", ROWS))
+    assert of_split("validation") == tokens(jsonl("few.jsonl", ROWS[:9]))
+    assert "all its splits" in notes("set")
+    with pytest.raises(UserError, match="no split test.*train, validation"):
+        of_split("test")
+
+
+@pytest.mark.parametrize("name", ["train.bin", "a.txt.xz", "a.jsonl", "a.gz"])
+def test_a_readme_beside_data_is_not_trained_on(name):
+    saved = {"train.bin": np.arange(200, dtype=np.uint16).tobytes(), "a.txt.xz": lzma.compress(TEXTS[0].encode())}
+    Path("set").mkdir()
+    Path("set", name).write_bytes((saved | SAVED | {"a.jsonl": LINES.encode()})[name])
+    Path("set/README.md").write_text("About this data.")
+    assert tokens("set") == tokens(f"set/{name}") and "README.md" in notes("set")
+
+
+def test_a_readme_is_data_only_among_other_texts():
+    Path("set").mkdir()
+    Path("set/README.md").write_text(TEXTS[0])
+    with zipfile.ZipFile("set/shard.zip", "w") as archive:
+        archive.writestr("a.jsonl", LINES)
+    with pytest.raises(UserError, match="no data files.*shard.zip"):
+        tokens("set")
+    Path("set/guide.md").write_text(TEXTS[1])
+    assert tokens("set") == tokens(jsonl("clean.jsonl", TEXTS[:2]))
+    Path("set/cut.txt.gz").write_bytes(gzip.compress(LINES.encode())[:40])
+    with pytest.raises(UserError, match="cannot read .*cut.txt.gz"):
+        tokens("set")
 
 
 @given(st.lists(st.text(min_size=1)), st.integers(1, 40), st.sampled_from([None, 2]))

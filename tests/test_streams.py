@@ -1,6 +1,7 @@
 """Parquet shards of a real size, on loopback."""
 
 import json
+import lzma
 import os
 import signal
 import subprocess
@@ -147,9 +148,23 @@ def test_the_next_block_is_ready_before_it_is_asked_for():
 
 
 def test_a_bad_row_in_the_next_block_is_an_error_only_when_it_is_reached():
-    jsonl("a.jsonl", [{"messages": [{"role": role, "content": "a"}]} for role in ["assistant"] * 4 + ["narrator"]])
+    roles = ["assistant"] * 4 + ["narrator"] * 3
+    jsonl("a.jsonl", [{"messages": [{"role": role, "content": "a"}]} for role in roles])
     settings = ["objective=sft", "data.block_rows=4", "data.val_fraction=0"]
     data, _ = open_data("data.sources=[{path: a.jsonl, streaming: true}]", *settings)
     assert len(rows_of(data, 4)) == 4
     with pytest.raises(UserError, match="row 5.*not a message"):
         rows_of(data, 1)
+
+
+@pytest.mark.parametrize("name, remote", [("a.json", False), ("a.json", True), ("a.tsv", True), ("a.jsonl.xz", False)])
+def test_a_stream_reads_wrapped_json_tsv_and_xz(name, remote, tmp_path):
+    def streamed(path):
+        return rows_of(open_data(f"data.sources=[{{path: '{path}', streaming: true}}]", "data.block_rows=8")[0], 60)
+
+    texts = sentences(30)
+    Path("a.json").write_text(json.dumps({"version": 1, "data": [{"text": text} for text in texts]}, indent=2))
+    Path("a.tsv").write_text("id\ttext\n" + "".join(f"0\t{text}\n" for text in texts), encoding="utf-8")
+    Path("a.jsonl.xz").write_bytes(lzma.compress(Path(jsonl("clean.jsonl", texts)).read_bytes()))
+    with file_server(tmp_path) as server:
+        assert streamed(f"{server.url}/{name}" if remote else name) == streamed("clean.jsonl")

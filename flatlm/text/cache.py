@@ -19,19 +19,19 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from flatlm.common.console import is_heard
+from flatlm.common.console import is_heard, warn
+from flatlm.text import seals
 from flatlm.text.documents import Piece
+from flatlm.text.seals import SealedFile, mapped
 
-VERSION = 2  # part of every entry's name. Raise it when a change to the code changes the tokens
+VERSION = 3  # part of every entry's name. Raise it when a change to the code changes the tokens
 FAMILY = 2**23  # keys within one such range belong to rows with the same prompt; see documents.py
+SMALL_FAMILY = 8  # documents. So few stay together, however far that is from the held-out fraction
+INDEX_COLUMNS = 6
 
 
 def as_number(key: bytes) -> int:
     return int.from_bytes(key, "big") >> 1
-
-
-def mapped(path: Path, dtype: Any) -> np.ndarray:
-    return np.memmap(path, dtype, "r").view(np.ndarray) if path.stat().st_size else np.empty(0, dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +48,10 @@ class Corpus:
     keys: np.ndarray
     note_offsets: np.ndarray
     note_lengths: np.ndarray
-    facts: dict[str, Any]  # the digest of the content, and counts of what was dropped
+    facts: dict[str, Any]  # the digest of the content, counts of what was dropped, and notes on what was doubtful
     start: int
     stop: int
+    sealed: dict[str, SealedFile] = dataclasses.field(default_factory=dict)  # empty outside the cache
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -67,26 +68,57 @@ class Corpus:
     def span(self, document: int) -> tuple[int, int]:
         return max(self.begin(document), self.start), min(int(self.ends[document]), self.stop)
 
+    def check(self, file: str, start: int, stop: int) -> None:
+        if self.sealed:
+            self.sealed[file].check(int(start), int(stop))
+
+    def check_index(self, document: int) -> None:
+        count = len(self.keys)
+        for column in range(0, INDEX_COLUMNS * count, count):
+            self.check("index", column + max(document - 1, 0), column + min(document + 1, count))
+
     def read(self, start: int, stop: int, values: np.ndarray | None = None) -> np.ndarray:
-        values, parts, document = self.tokens if values is None else values, [], self.document_at(start)
+        values = self.tokens if values is None else values
+        document = self.document_at(start)
+        parts = []
         while start < stop:
-            at, count = self.offsets[document] + start - self.begin(document), min(self.ends[document], stop) - start
+            self.check_index(document)
+            at = self.offsets[document] + start - self.begin(document)
+            count = min(self.ends[document], stop) - start
+            self.check("flags" if values is self.flags else "tokens", at, at + count)
             parts.append(values[at : at + count])
-            start, document = start + count, document + 1
+            start += count
+            document += 1
         return np.concatenate(parts)
 
     def note(self, document: int) -> dict[str, Any]:
-        at, length = self.note_offsets[document], self.note_lengths[document]
-        return json.loads(self.notes[at : at + length].tobytes() or "{}")
+        self.check_index(document)
+        start = self.note_offsets[document]
+        stop = start + self.note_lengths[document]
+        self.check("notes", start, stop)
+        return json.loads(self.notes[start:stop].tobytes() or "{}")
+
+    def alike(self, document: int, width: int) -> range:
+        """The documents whose keys lie in the same range of `width` as this one's."""
+        lowest = self.keys[document] // width * width
+        return range(self.keys.searchsorted(lowest), self.keys.searchsorted(lowest + (width - 1), side="right"))
+
+    def nearest_edge(self, documents: range, fraction: float) -> tuple[int, bool]:
+        """Which end of `documents` holds out closest to `fraction` (0 if neither can), and whether that is near."""
+        edges = [edge for edge in (documents.start, documents.stop) if 0 < edge < len(self.keys)]
+        shares = {edge: 1 - self.sizes[edge - 1] / self.sizes[-1] for edge in edges}
+        edge = min(shares, key=lambda edge: abs(shares[edge] - fraction), default=0)
+        return edge, bool(edge and fraction / 2 <= shares[edge] <= fraction * 2)
 
     def hold_out(self, fraction: float, whole_documents: bool = False) -> tuple["Corpus", "Corpus"]:
         """Hold out the last `fraction` of the text: whole documents, with all their duplicates, where that is near."""
-        total = int(self.sizes[-1])
-        family = self.keys[self.sizes.searchsorted(int(total * (1 - fraction)))] // FAMILY * FAMILY
-        edges = [int(self.keys.searchsorted(family)), int(self.keys.searchsorted(family + (FAMILY - 1), side="right"))]
-        shares = {edge: 1 - self.sizes[edge - 1] / total for edge in edges if 0 < edge < len(self.keys)}
-        edge = min(shares, key=lambda edge: abs(shares[edge] - fraction), default=0)
-        if whole_documents or len(self.flags) or (edge and fraction / 2 <= shares[edge] <= fraction * 2):
+        document = int(self.sizes.searchsorted(int(self.sizes[-1] * (1 - fraction))))
+        self.check_index(document)
+        family = self.alike(document, FAMILY)
+        edge, is_near = self.nearest_edge(family, fraction)
+        if not edge or (not is_near and len(family) > SMALL_FAMILY):  # such as chats that all open with "Hi"
+            edge, is_near = self.nearest_edge(self.alike(document, 1), fraction)
+        if whole_documents or len(self.flags) or is_near:
             at = self.begin(edge) or self.stop
         else:
             at = int(self.stop * (1 - fraction))
@@ -102,8 +134,9 @@ def write_corpus(
     counts: Counter[str],
     label: str | None,
     shuffle: bool = True,
+    doubts: Callable[[], list[str]] = list,
 ) -> None:
-    """`counts` is read once the pieces are spent. A `label` shows progress."""
+    """`counts` and `doubts` are read once the pieces are spent. A `label` shows progress."""
     dtype = np.dtype(np.uint16 if vocab_size <= 2**16 else np.uint32)
     entries, length, size, checksum = array.array("q"), 0, 0, hashlib.blake2b(digest_size=7)
     content = 0  # a sum over documents, so that it does not depend on their order
@@ -134,7 +167,12 @@ def write_corpus(
         keys[order].tofile(index)
         (note_lengths.cumsum() - note_lengths)[order].tofile(index)
         note_lengths[order].tofile(index)
-    facts = {"dtype": dtype.name, "digest": f"{content:x}", "counts": {name: n for name, n in counts.items() if n}}
+    facts = {
+        "dtype": dtype.name,
+        "digest": f"{content:x}",
+        "counts": {name: n for name, n in counts.items() if n},
+        "notes": doubts(),
+    }
     (folder / "facts.json").write_text(json.dumps(facts), encoding="utf-8")
 
 
@@ -142,25 +180,34 @@ def open_corpus(folder: Path, eos: int | None = None) -> Corpus:
     """Given `eos`, a text that is a single document loses its end token, which would separate nothing."""
     facts = json.loads((folder / "facts.json").read_bytes())
     tokens, flags = mapped(folder / "tokens", facts["dtype"]), mapped(folder / "flags", np.uint8)
-    offsets, ends, *rest = mapped(folder / "index", np.int64).reshape(6, -1)
+    offsets, ends, *rest = mapped(folder / "index", np.int64).reshape(INDEX_COLUMNS, -1)
     stop = len(tokens) - int(len(ends) == 1 and not len(flags) and tokens[-1] == eos)
-    return Corpus(tokens, flags, mapped(folder / "notes", np.uint8), offsets, ends, *rest, facts, 0, stop)  # type: ignore[call-arg]
+    dtypes = {"tokens": tokens.dtype, "flags": np.uint8, "notes": np.uint8, "index": np.int64}
+    is_sealed = seals.sums_path(folder / "tokens").exists()
+    sealed = {name: SealedFile(folder / name, dtype) for name, dtype in dtypes.items() if is_sealed}
+    return Corpus(tokens, flags, mapped(folder / "notes", np.uint8), offsets, ends, *rest, facts, 0, stop, sealed)  # type: ignore[call-arg]
 
 
 def entry(folder: Path, build: Callable[[Path], object]) -> Path:
-    """The cache entry `folder`, built first if it is missing. Of runs that want it at once, one builds and all wait."""
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
-            aside = folder.with_name(f"{folder.name}.partial")
-            try:
-                if not folder.exists():
-                    shutil.rmtree(aside, ignore_errors=True)
-                    aside.mkdir()
-                    build(aside)
-                    commit(aside, folder)
-            finally:
-                shutil.rmtree(aside, ignore_errors=True)
+    """The cache entry `folder`, built first if it is missing or damaged. Of runs that want it at once, one builds."""
+    if seals.is_whole(folder):
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if seals.is_whole(folder):
+            return folder
+        if folder.exists():
+            warn(f"the cache entry {folder} is damaged, so it is built again")
+            shutil.rmtree(folder)
+        aside = folder.with_name(f"{folder.name}.partial")
+        shutil.rmtree(aside, ignore_errors=True)
+        try:
+            aside.mkdir()
+            build(aside)
+            seals.seal(aside)
+            commit(aside, folder)
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
     return folder
 
 

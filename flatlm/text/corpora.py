@@ -8,30 +8,42 @@ from pathlib import Path
 
 from config import Config, Source
 from flatlm.common.console import UserError
+from flatlm.common.textfiles import Note
 from flatlm.text import cache, sources
 from flatlm.text.documents import Encoder, Piece, token_file_pieces
-from flatlm.text.readers import suffix
-from flatlm.text.shards import Shards
+from flatlm.text.readers import COMPRESSED, suffix
+from flatlm.text.records import shortened
+from flatlm.text.shards import open_shards
 from flatlm.text.tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_tokenizer
 
 BPE_CHARACTERS = 100_000_000  # read from each source to learn the merges
 
 
+def token_files(source: Source, root: Path, note: Note = sources.ignore) -> list[Path]:
+    """The source's files if they hold token ids, and otherwise none."""
+    names = [*sources.paths(source), *sources.file_stats(source)]
+    if not any(extension in name.lower() for name in names for extension in sources.TOKEN_FILES):
+        return []
+    files = sources.all_files(source, root, text_counts=True, quiet=False, note=note)
+    if not all(suffix(path) in sources.TOKEN_FILES for path in files):
+        return []
+    if packed := [path for path in files if path.suffix.lower() in COMPRESSED]:
+        raise UserError(f"{packed[0]} holds token ids, which are read in place. Decompress it")
+    return files
+
+
 def source_texts(source: Source, config: Config) -> Iterator[tuple[str, bool]]:
     """The source's text in stretches, and whether each ends a document."""
     encoder = Encoder(source, config)
-    records = sources.read_records(source, encoder.wanted, sources.cache_folder(config.data))
+    root = sources.cache_folder(config.data)
+    records = sources.read_records(source, encoder.wanted, root, sources.ignore)  # the corpus keeps the notes
     if source.streaming:
-        records = itertools.islice(sources.numbered(Shards(source), str(source.name)), 20_000)
-    if any(suffix(Path(path)) in sources.TOKEN_FILES for path in sources.paths(source)):
+        shards = open_shards(source, encoder.wanted, root)
+        streamed = (fields for index in range(len(shards)) for fields in shards.records(index, 0))
+        records = itertools.islice(sources.numbered(streamed, str(source.name)), 20_000)
+    elif encoder.form == "text" and token_files(source, root):
         raise UserError(f"{source.path} holds ids, not text. Set data.tokenizer to the one that made it")
-    if encoder.form == "text":
-        yield from ((text, ends) for text, ends, _ in encoder.texts(records))
-        return
-    yield "System:\nUser:\nAssistant:\nTool:\n", True  # what the default chat template writes
-    for exchange, _ in encoder.exchanges(records):
-        for part in (exchange.prompt, *exchange.answers):
-            yield part if isinstance(part, str) else "\n".join(message["content"] for message in part), True
+    yield from encoder.vocabulary_texts(records)
 
 
 def learn_characters(every: list[Source], config: Config) -> Tokenizer:
@@ -87,13 +99,17 @@ def load_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: b
     is_text = encoder.form == "text"
 
     def build(folder: Path) -> None:
-        files = sources.all_files(source, root, is_text)
+        notes: list[str] = []
         pieces: Iterator[Piece]
-        if is_text and files and all(suffix(path) in sources.TOKEN_FILES for path in files):
+        if is_text and (files := token_files(source, root, notes.append)):
             pieces = (piece for path in files for piece in token_file_pieces(path, source, tokenizer))
         else:
-            pieces = encoder.pieces(sources.read_records(source, encoder.wanted, root), tokenizer)
-        cache.write_corpus(folder, pieces, tokenizer.size, encoder.counts, source.name, shuffle)
+            pieces = encoder.pieces(sources.read_records(source, encoder.wanted, root, notes.append), tokenizer)
+
+        def doubts() -> list[str]:
+            return shortened(notes) + encoder.notes
+
+        cache.write_corpus(folder, pieces, tokenizer.size, encoder.counts, source.name, shuffle, doubts)
 
     key = sources.digest(cache.VERSION, sources.fingerprint(source, is_text), encoder.settings(tokenizer), shuffle)
     corpus = cache.open_corpus(cache.entry(root / "corpora" / key, build), tokenizer.eos)

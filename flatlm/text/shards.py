@@ -1,23 +1,65 @@
 """The records of a streamed source's files, from any record on.
 
 `datasets` finds the files and parses most kinds. Parquet is read here, because its scanner fetches a whole file ahead,
-in threads that are still calling into Python when the process exits.
+in threads that are still calling into Python when the process exits. What `datasets` would misread or refuse is left
+to our own readers, which take a file from disk.
 """
 
 import itertools
-from collections.abc import Iterator
+import urllib.parse
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 from config import Source
+from flatlm.common.console import UnreachableError
 from flatlm.text import sources
+from flatlm.text.readers import read_file, suffix, wrapped_items
 
 BATCH_RECORDS = 256
 BUFFER_BYTES = 2**22  # of each column: without a buffer, Arrow holds a whole row group, which can be the whole file
 READ_AHEAD_BYTES = 2**18  # enough to bring small columns along in one request; more would be fetched twice
 
 
+def open_shards(source: Source, wanted: Collection[str], cache: Path) -> "Shards | FileShards":
+    notes: list[str] = []
+    local = sources.local_files(source, quiet=False, note=notes.append)
+    urls = [name for name in sources.paths(source) if sources.is_url(name)]
+    local_kinds = {suffix(path) for path in local}
+    kinds = local_kinds | {suffix(Path(urllib.parse.urlparse(url).path)) for url in urls}
+    has_options = kinds & {".jsonl", ".json", ".csv"} and (source.encoding or source.header)
+    if has_options or ".tsv" in kinds or local_kinds & {".json", ""}:
+        return FileShards([*urls, *local], source, wanted, cache, notes)
+    return Shards(source, wanted, notes)
+
+
+class FileShards:
+    def __init__(
+        self, files: list[str | Path], source: Source, wanted: Collection[str], cache: Path, notes: list[str]
+    ) -> None:
+        self.files = files
+        self.source = source
+        self.wanted = wanted
+        self.cache = cache
+        self.notes = notes
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def records(self, index: int, start: int) -> Iterator[dict[str, Any]]:
+        file = self.files[index]
+        try:
+            path = sources.download(file, self.cache, tries=1) if isinstance(file, str) else file
+        except UnreachableError as error:
+            raise ConnectionError(f"cannot fetch {file}") from error  # which the stream retries
+        records = read_file(path, self.source, self.wanted, self.notes.append)
+        return (record.fields for record in itertools.islice(records, start, None))
+
+
 class Shards:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, wanted: Collection[str] = (), notes: list[str] | None = None) -> None:
+        self.wanted = wanted
+        self.notes = notes or []
         self.builder, split = sources.dataset_builder(source)
         self.dataset = self.builder.as_streaming_dataset(split)
         config = self.builder.config
@@ -28,14 +70,12 @@ class Shards:
     def __len__(self) -> int:
         return self.dataset.num_shards
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        for index in range(len(self)):
-            yield from self.records(index, 0)
-
     def records(self, index: int, start: int) -> Iterator[dict[str, Any]]:
         if self.parquet_files:
             return self.parquet_records(self.parquet_files[index], start)
-        return itertools.islice(self.dataset.shard(len(self), index), start, None)
+        values = self.dataset.shard(len(self), index)
+        records = (fields for value in values for fields in wrapped_items(value, self.wanted) or [value])
+        return itertools.islice(records, start, None)
 
     def parquet_records(self, path: str, start: int) -> Iterator[dict[str, Any]]:
         from datasets.table import table_cast

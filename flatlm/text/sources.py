@@ -1,5 +1,6 @@
 """A source to records, wherever it lives: files, folders, globs, URLs, saved or hub datasets, and built-in data."""
 
+import contextlib
 import dataclasses
 import glob
 import hashlib
@@ -17,12 +18,19 @@ from pathlib import Path
 from typing import Any
 
 from config import DataConfig, Source
-from flatlm.common.console import UnreachableError, UserError, say, suggest, warn
-from flatlm.common.textfiles import open_bytes, sniff
+from flatlm.common.console import UnreachableError, UserError, suggest, warn
+from flatlm.common.textfiles import Note
+from flatlm.text import seals
 from flatlm.text.builtin_data import BUILTIN
-from flatlm.text.readers import READERS, Record, read_file, read_text, suffix
+from flatlm.text.folders import TOKEN_FILES, data_files, is_data, is_hidden, list_files
+from flatlm.text.readers import READERS, read_file, suffix
+from flatlm.text.records import Record
 
-TOKEN_FILES = (".bin", ".npy")
+BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
+
+
+def ignore(note: str) -> None:
+    pass
 
 
 def paths(source: Source) -> list[str]:
@@ -38,8 +46,13 @@ def complete(sources: list[Source], data: DataConfig) -> list[Source]:
         while name in completed:
             name += f"_{number}"
         columns = data.columns if source.columns is None else source.columns
+        encoding = source.encoding or data.encoding
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise UserError(f"there is no encoding {encoding}. Use a name such as cp1251, latin-1 or gbk") from None
         completed[name] = dataclasses.replace(
-            source, name=name, text_field=source.text_field or data.text_field, columns=columns
+            source, name=name, text_field=source.text_field or data.text_field, columns=columns, encoding=encoding
         )
     return list(completed.values())
 
@@ -70,7 +83,7 @@ def kind_of(path: str) -> str:
         return "builtin"
     if is_url(path):
         return "url"
-    if local.exists() or glob.glob(str(local), recursive=True):
+    if local.exists() or any(glob.iglob(str(local), recursive=True)):
         return "local"
     is_file_name = suffix(local) in (*READERS, *TOKEN_FILES)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not is_file_name and not local.parent.is_dir():
@@ -79,73 +92,47 @@ def kind_of(path: str) -> str:
     raise UserError(f"there is no file or folder {path}. {suggest(path, beside) or 'Check the path.'}")
 
 
-def walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    seen.add(folder.resolve())
-    for path in sorted(folder.iterdir()):
-        if not path.is_dir() or path.name.startswith("."):
-            yield path
-        elif path.resolve() not in seen:
-            yield from walk(path, seen)
+def local_paths(source: Source) -> list[Path]:
+    return [Path(name).expanduser() for name in paths(source) if kind_of(name) == "local"]
 
 
-def is_data(path: Path, text_counts: bool) -> bool:
-    reader = READERS.get(suffix(path), read_text)
-    if path.name.startswith(".") or not path.is_file():
-        return False
-    if reader is not read_text:
-        return True
-    with open_bytes(path) as file:
-        return text_counts and suffix(path) not in TOKEN_FILES and sniff(file.read(4096)) is not None
+def local_files(source: Source, text_counts: bool = True, quiet: bool = True, note: Note = warn) -> list[Path]:
+    note = ignore if quiet else note
+    return [file for path in local_paths(source) for file in data_files(path, source, text_counts, note)]
 
 
-def saved_dataset_files(folder: Path, split: str) -> list[Path] | None:
-    """The Arrow files of a folder written by `datasets`' save_to_disk."""
-    if (folder / "dataset_dict.json").exists():
-        if not (folder / split).is_dir():
-            splits = ", ".join(path.name for path in folder.iterdir() if path.is_dir())
-            raise UserError(f"{folder} has no split {split}. Set the source's `split` to one of: {splits}")
-        folder = folder / split
-    return sorted(folder.glob("*.arrow")) if (folder / "dataset_info.json").exists() else None
-
-
-def local_files(source: Source, text_counts: bool = True, quiet: bool = True) -> list[Path]:
-    files: list[Path] = []
-    for name in (name for name in paths(source) if kind_of(name) == "local"):
-        path = Path(name).expanduser()
-        if path.is_file():
-            files.append(path)
-        elif saved := saved_dataset_files(path, source.split or "train"):
-            files += saved
-        else:
-            matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-            found = list(dict.fromkeys(f for m in matches for f in (walk(m, set()) if m.is_dir() else [m])))
-            kept = [f for f in found if is_data(f, text_counts)] or [f for f in found if suffix(f) in TOKEN_FILES]
-            if not kept:
-                raise UserError(f"{name} holds no data files that this objective can read. Check the path")
-            if (passed := sorted(set(found) - set(kept))) and not quiet:
-                examples = ", ".join(f.name for f in passed[:5])
-                say(f"{name}: passed over {len(passed)} hidden or non-text files, such as {examples}")
-            files += kept
-    return files
+def file_stats(source: Source) -> dict[str, os.stat_result]:
+    """Of each local file that may be data. None is opened, so a launch is quick however many there are."""
+    stats = {}
+    for path in local_paths(source):
+        for file in list_files(path, source.split):
+            if not is_hidden(file) or file == str(path):
+                with contextlib.suppress(FileNotFoundError):  # a broken link
+                    stats[file] = os.stat(file)
+    return stats
 
 
 def check_held_out(data: DataConfig) -> None:
-    training, validation = (
-        {path.resolve() for source in sources for path in local_files(source)}
-        for sources in (training_sources(data), validation_sources(data))
-    )
-    if training and training == validation:
+    def identities(sources: list[Source]) -> dict[object, str]:
+        stats = (item for source in sources for item in file_stats(source).items())
+        return {(stat.st_dev, stat.st_ino or file): file for file, stat in stats}
+
+    validation = identities(validation_sources(data))
+    training = identities(training_sources(data)) if validation else {}
+    shared = (Path(file) for identity, file in training.items() if identity in validation)
+    if training and training.keys() == validation.keys():
         warn("the validation data is the training data, so val_loss says nothing of how the model generalises")
-    elif both := training & validation:
-        raise UserError(f"{min(both)} is both training and validation data. Move it, or narrow the training path")
+    elif both := next((file for file in shared if is_data(file, True) or suffix(file) in TOKEN_FILES), None):
+        raise UserError(f"{both} is both training and validation data. Move it, or narrow the training path")
 
 
 def fingerprint(source: Source, text_counts: bool) -> list[Any]:
     """What changes when the source's records may have, found without reading them."""
     settings = dataclasses.asdict(dataclasses.replace(source, name=None, weight=1.0))
-    files = [(str(path.resolve()), path.stat()) for path in local_files(source, text_counts)]
     python = sys.version if "builtin:python" in paths(source) else None
-    return [settings, python, [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files]]
+    roots = [str(path.resolve()) for path in local_paths(source)]
+    files = [(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in file_stats(source).items()]
+    return [settings, python, text_counts, roots, files]
 
 
 def digest(*values: Any) -> str:
@@ -155,6 +142,9 @@ def digest(*values: Any) -> str:
 def download(url: str, cache: Path, tries: int = 4) -> Path:
     path = cache / "downloads" / digest(url) / (Path(urllib.parse.urlparse(url).path).name or "index.txt")
     aside = path.with_name(f".{os.getpid()}")
+    if path.with_name(seals.SEAL).exists() and not seals.is_whole(path.parent, thorough=True):
+        warn(f"the cached copy of {url} is damaged, so it is downloaded again")
+        path.unlink(missing_ok=True)
     for attempt in range(tries):
         if path.exists():
             break
@@ -168,6 +158,7 @@ def download(url: str, cache: Path, tries: int = 4) -> Path:
                 if response.headers.get_content_type() == "text/html" and suffix(path) not in (".html", ".htm"):
                     raise UserError(f"{url} is a web page, not the file itself. Use the file's raw link")
             aside.replace(path)
+            seals.seal(path.parent)
         except (OSError, http.client.HTTPException) as error:
             cut_off = isinstance(error, ConnectionError | http.client.HTTPException)
             if attempt == tries - 1 or not (cut_off or getattr(error, "code", 0) in (429, 500, 502, 503, 504)):
@@ -197,11 +188,12 @@ def dataset_builder(source: Source) -> tuple[Any, str]:
         return datasets.load_dataset_builder(first, source.subset, revision=source.revision), source.split or "train"
     files = [name for name in paths(source) if is_url(name)] + [glob.escape(str(f)) for f in local_files(source)]
     kind = suffix(Path(urllib.parse.urlparse(files[0]).path)) if files else ""
-    builders = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
-    if kind not in builders:
-        raise UserError(f"{first} cannot be streamed, only {', '.join(builders)} files: set `streaming: false`")
+    if kind not in BUILDERS:
+        raise UserError(
+            f"{first} cannot be streamed, only {', '.join(BUILDERS)} and .tsv files: set `streaming: false`"
+        )
     as_text = {"keep_default_na": False} if kind == ".csv" else {}
-    return datasets.load_dataset_builder(builders[kind], data_files=files, **as_text), "train"
+    return datasets.load_dataset_builder(BUILDERS[kind], data_files=files, **as_text), "train"
 
 
 def load_dataset(source: Source) -> Any:
@@ -218,13 +210,14 @@ def numbered(records: Iterable[dict[str, Any]], where: str, start: int = 0) -> I
     return (Record(fields, f"{where}, row {number}") for number, fields in enumerate(records, start + 1))
 
 
-def all_files(source: Source, cache: Path, text_counts: bool, quiet: bool = True) -> list[Path]:
-    return local_files(source, text_counts, quiet) + [download(url, cache) for url in paths(source) if is_url(url)]
+def all_files(source: Source, cache: Path, text_counts: bool, quiet: bool = True, note: Note = warn) -> list[Path]:
+    downloads = [download(url, cache) for url in paths(source) if is_url(url)]
+    return local_files(source, text_counts, quiet, note) + downloads
 
 
-def read_records(source: Source, wanted: Collection[str], cache: Path) -> Iterator[Record]:
-    for path in all_files(source, cache, str(source.text_field).lower() in wanted, quiet=False):
-        yield from read_file(path, source, wanted)
+def read_records(source: Source, wanted: Collection[str], cache: Path, note: Note = warn) -> Iterator[Record]:
+    for path in all_files(source, cache, str(source.text_field).lower() in wanted, quiet=False, note=note):
+        yield from read_file(path, source, wanted, note)
     for name in paths(source):
         if kind_of(name) == "builtin":
             yield from numbered(BUILTIN[name.removeprefix("builtin:")](source.split or "train"), name)

@@ -22,8 +22,8 @@ from flatlm.common.console import RunError, UnreachableError, UserError, first_l
 from flatlm.text import cache, sources
 from flatlm.text.documents import Encoder, Piece
 from flatlm.text.layouts import shuffled
-from flatlm.text.readers import Record
-from flatlm.text.shards import Shards
+from flatlm.text.records import Record, shortened
+from flatlm.text.shards import FileShards, Shards, open_shards
 from flatlm.text.tokenizer import Tokenizer
 
 QUICK_RETRIES = 4
@@ -46,7 +46,7 @@ class Stream:
         self.keep_blocks = False
         self.excluded: set[int] = set()  # keys of the documents that are held out
         self.stop_retrying = threading.Event()
-        self.dataset: Shards | None = None
+        self.dataset: Shards | FileShards | None = None
         self.cursor: tuple[BlockStart, Iterator[dict[str, Any]]] | None = None
         self.worker = futures.ThreadPoolExecutor(1)
         self.ahead: dict[BlockStart, futures.Future[tuple[cache.Corpus, BlockStart]]] = {}  # one block at most
@@ -99,7 +99,9 @@ class Stream:
         records, following = self.fetch(start, retry)
         encoder = Encoder(self.source, self.config)
         pieces = without(encoder.pieces(records, self.tokenizer), self.excluded)
-        cache.write_corpus(folder, pieces, self.tokenizer.size, encoder.counts, None)
+        notes = shortened(self.dataset.notes) if self.dataset else []
+        size = self.tokenizer.size
+        cache.write_corpus(folder, pieces, size, encoder.counts, None, doubts=lambda: notes + encoder.notes)
         (folder / "next.json").write_text(json.dumps(following), encoding="utf-8")
 
     def fetch(self, start: BlockStart, retry: bool = True) -> tuple[list[Record], BlockStart]:
@@ -134,7 +136,8 @@ class Stream:
     def read_into(self, records: list[Record], start: BlockStart) -> BlockStart:
         epoch, shard, first = start
         if self.dataset is None:
-            self.dataset = Shards(self.source)
+            wanted = Encoder(self.source, self.config).wanted
+            self.dataset = open_shards(self.source, wanted, sources.cache_folder(self.config.data))
         shards, size = len(self.dataset), self.config.data.block_rows
         index, reached = shuffled(shard, shards, self.config.seed, epoch), first + len(records)
         if not self.cursor or self.cursor[0] != (epoch, shard, reached):

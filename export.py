@@ -17,7 +17,10 @@ from config_io import add_trust_flag, to_yaml
 from flatlm.common.console import RunError, UserError, command, say, write_text
 from flatlm.models import hf
 from flatlm.models.checkpoint import save_tensors
-from flatlm.text import chat
+from flatlm.text.dialect import ARGUMENTS, NAME, REPLY, adapt, calling
+from flatlm.text.messages import split_tools, with_tools
+from flatlm.text.template import portable, try_render
+from flatlm.text.tokenizer import Tokenizer
 from flatlm.training.engine import DTYPES
 from model import Transformer
 from pretrained import Pretrained, open_model
@@ -52,6 +55,7 @@ def write_folder(folder: Path, pretrained: Pretrained, model: Transformer, dtype
     save_tensors(weights, folder / "model.safetensors", metadata={"format": "pt"})
     if tokenizer.eos is not None:
         tokenizer.special.setdefault("pad_token", tokenizer.special["eos_token"])
+    tokenizer.chat_template = tokenizer.chat_template and portable(tokenizer.chat_template)
     tokenizer.save(folder)
     ids: dict[str, Any] = {
         f"{role}_id": tokenizer.backend.token_to_id(tokenizer.special[role]) if role in tokenizer.special else None
@@ -63,6 +67,19 @@ def write_folder(folder: Path, pretrained: Pretrained, model: Transformer, dtype
         generation["suppress_tokens"] = list(range(tokenizer.size, model.config.vocab_size or 0))
     write_text(folder / "config.json", json.dumps(settings, indent=2))
     write_text(folder / "generation_config.json", json.dumps(generation, indent=2))
+
+
+def renders_alike(ours: Tokenizer, theirs: Any, text: str) -> bool:
+    """On a plain chat and on one with tools and reasoning, as far as the template takes them."""
+    question = {"role": "user", "content": text}
+    tool = {"name": NAME, "description": text, "parameters": {"type": "object", "properties": {}}}
+    steps = [question, calling(ARGUMENTS), {"role": "tool", "content": text}, REPLY | {"reasoning_content": text}]
+    for chat in ([question, REPLY], adapt(ours, with_tools(steps, [tool]))):
+        messages, tools = split_tools(chat)
+        expected = try_render(ours, chat)
+        if expected and theirs.apply_chat_template(messages, tools=tools, tokenize=False) != expected:
+            return False
+    return True
 
 
 @torch.no_grad()
@@ -77,10 +94,7 @@ def verify(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str)
     ids = ours.bos + ours.encode(text)
     if theirs(text).input_ids[: len(ids)] != ids or theirs.decode(ids) != ours.decode(ids, special=True):
         raise RunError("Transformers tokenizes differently with the exported files, so nothing was written")
-    question = [{"role": "user", "content": text}]
-    if ours.chat_template and theirs.apply_chat_template(
-        question, tokenize=False, add_generation_prompt=True
-    ) != chat.render(ours, question, prompt=True):
+    if ours.chat_template and not renders_alike(ours, theirs, text):
         raise RunError("Transformers renders the exported chat template differently, so nothing was written")
     batch = torch.tensor([(ids * 2)[: model.config.context]])
     expected, found = model(batch), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(batch).logits

@@ -7,6 +7,7 @@ python generate.py HuggingFaceTB/SmolLM2-135M-Instruct --chat
 import argparse
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from config_io import add_trust_flag
@@ -16,17 +17,29 @@ if TYPE_CHECKING:  # torch is imported after the flags are read, so that --help 
     from flatlm.models.sampling import Sampler
 
 
-def write_out(sampler: "Sampler", prompt: list[int], max_tokens: int, seed: Any) -> str:
-    """Print the continuation as it comes, holding back a character until all its bytes are there."""
-    ids, shown = prompt[-4:], ""  # how a token is spelled can depend on those before it
-    skipped = len(sampler.text(ids).rstrip("\ufffd"))
-    for step in sampler.stream([prompt], max_tokens, [seed]):
-        ids.append(step[0][0])
-        text = sampler.text(ids)[skipped:].rstrip("\ufffd")
-        print(text[len(shown) :], end="", flush=True)
-        shown = text
+def write_out(sampler: "Sampler", prompt: list[int], max_tokens: int, seed: Any, is_reply: bool = False) -> str:
+    """Print the continuation as it comes. A reply keeps the special tokens that mark its reasoning and calls."""
+    ids = (step[0][0] for step in sampler.stream([prompt], max_tokens, [seed]))
+    shown = ""
+    for text in sampler.spell(ids, after=[] if is_reply else prompt, special=is_reply):
+        print(text, end="", flush=True)
+        shown += text
     print()
     return shown
+
+
+def read_tools(path: str) -> list[dict[str, Any]]:
+    from flatlm.common.textfiles import open_text
+    from flatlm.text.messages import as_list
+
+    if not Path(path).is_file():
+        raise UserError(f"--tools: there is no file {path}")
+    with open_text(Path(path)) as file:
+        text = file.read()
+    try:
+        return as_list(text, "tools")
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
 
 
 def typed_lines() -> Iterator[str]:
@@ -40,18 +53,27 @@ def typed_lines() -> Iterator[str]:
 def converse(sampler: "Sampler", args: argparse.Namespace) -> None:
     from config import DataConfig
     from flatlm.text import chat
+    from flatlm.text.messages import with_tools
+    from flatlm.text.replies import read_reply
 
     if not sampler.tokenizer.chats:
         warn(f"{args.model} was never taught to chat, so expect it to ramble. configs/sft.yaml teaches that")
     chat.set_template(sampler.tokenizer, DataConfig())
     messages = [{"role": "system", "content": args.system}] if args.system else []
+    tools = read_tools(args.tools) if getattr(args, "tools", None) else None
+    said: set[str] = set()
     if not args.prompt and sys.stdin.isatty():
-        say("Type a message. Ctrl-D ends the chat.")
+        say("Type a message, or /tool and a call's result. Ctrl-D ends the chat.")
     for line in filter(str.strip, args.prompt or typed_lines()):
-        messages.append({"role": "user", "content": line})
-        prompt = chat.encode_prompt(sampler.tokenizer, messages)
-        reply = write_out(sampler, prompt, args.max_tokens, (args.seed, len(messages)))
-        messages.append({"role": "assistant", "content": reply})
+        role = "tool" if line.startswith("/tool ") else "user"
+        messages.append({"role": role, "content": line.removeprefix("/tool ")})
+        turn = chat.write_prompt(sampler.tokenizer, with_tools(messages, tools))
+        for what in sorted({*turn.missing} - said):
+            warn(f"the chat template does not write {what}, so the model does not see it")
+            said.add(what)
+        prompt = sampler.tokenizer.encode(turn.prompt)
+        reply = write_out(sampler, prompt, args.max_tokens, (args.seed, len(messages)), is_reply=True)
+        messages.append(read_reply(sampler.tokenizer, reply))
 
 
 def main() -> None:
@@ -65,14 +87,15 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--chat", action="store_true", help="answer each --prompt, or else each line typed")
     parser.add_argument("--system", metavar="TEXT", help="the chat's system message")
+    parser.add_argument("--tools", metavar="FILE", help="a JSON list of tools; answer a call with /tool RESULT")
     parser.add_argument("--no-cache", action="store_true", help="recompute keys and values at every step")
     parser.add_argument("--device", default="auto")
     add_trust_flag(parser)
     args = parser.parse_args()
     if not (args.temperature >= 0 and min(args.top_k, args.max_tokens, args.seed) >= 0 and 0 < args.top_p <= 1):
         raise UserError("--temperature, --top-k, --max-tokens and --seed must be at least 0, and --top-p in (0, 1]")
-    if args.system and not args.chat:
-        raise UserError("--system needs --chat")
+    if (args.system or args.tools) and not args.chat:
+        raise UserError(f"{'--system' if args.system else '--tools'} needs --chat")
 
     from flatlm.common.hardware import choose_device
     from flatlm.models.sampling import Sampler

@@ -1,3 +1,3 @@
 from _moved import moved
 
-moved(__name__, "flatlm.text.chat")
+moved(__name__, "flatlm.text.chat", "flatlm.text.template")

@@ -1,8 +1,7 @@
 """Generation: batched, with a key/value cache, from prompts of unequal length, for as long as asked."""
 
 import dataclasses
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,8 +91,10 @@ class Sampler:
                 completions[row][1].append(logp)
         return completions
 
-    def text(self, completion: list[int], after: Sequence[int] = ()) -> str:
-        """`after` is the prompt: how a token is spelled can depend on those before it."""
-        context = [i for i in after if i not in self.tokenizer.stop_ids]
-        whole = self.tokenizer.decode(context + [i for i in completion if i not in self.tokenizer.stop_ids])
-        return whole[len(os.path.commonprefix([whole, self.tokenizer.decode(context)])) :]
+    def spell(self, completion: Iterable[int], after: Sequence[int] = (), special: bool = False) -> Iterator[str]:
+        """The text as it comes, without stop tokens. `after` is the prompt: a start is spelled without its space."""
+        inside = any(i not in self.tokenizer.special_ids for i in after)
+        return self.tokenizer.spell((i for i in completion if i not in self.tokenizer.stop_ids), inside, special)
+
+    def text(self, completion: list[int], after: Sequence[int] = (), special: bool = False) -> str:
+        return "".join(self.spell(completion, after, special))

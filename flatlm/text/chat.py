@@ -9,24 +9,20 @@ There are two stages, so that many chats can be tokenized at once between them: 
 
 import contextlib
 import itertools
+import os
 import re
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from config import DataConfig
-from flatlm.common.console import UserError, first_line
-from flatlm.common.textfiles import open_text
+from flatlm.common.console import UserError
+from flatlm.text.dialect import QUESTION, REPLY, adapt
 from flatlm.text.examples import Sequence
+from flatlm.text.messages import REASONING, Message, Messages, as_messages, is_masked, split_reasoning
+from flatlm.text.omissions import cannot_hold, is_written, missing_from_answer, missing_from_prompt
 from flatlm.text.parts import Parts
+from flatlm.text.template import choose_template, render, try_render
 from flatlm.text.tokenizer import Tokenizer
 
-Messages = list[dict[str, Any]]
-DEFAULT_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' }}\n{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
-)
-ARGUMENTS = "{# template_args #}"
 FEW_TURNS = 8  # up to here, rendering every turn's whole prompt is as quick as avoiding it
 
 
@@ -35,41 +31,26 @@ class Turn(NamedTuple):
     answer: str
     is_chat: bool = True
     passed: str = ""  # the start of the previous turn's `prompt`, if this one shares it and leaves it out
+    missing: tuple[str, ...] = ()  # what the template did not write
 
 
 def set_template(tokenizer: Tokenizer, data: DataConfig) -> None:
-    """Choose the template, and write its arguments into it, so that rollouts, chat and exports all have them."""
+    """Choose the template, check that it works, and learn which token ends a turn."""
     if tokenizer.eos is None:
         raise UserError(
             "this model's character vocabulary has no end token, so it cannot learn to stop. "
             "Pretrain on several documents, or with data.tokenizer=byte"
         )
-    if tokenizer.template_doubt and not data.chat_template:
-        raise UserError(tokenizer.template_doubt)
-    template = tokenizer.chat_template or ("{{ bos_token }}" if tokenizer.bos else "") + DEFAULT_TEMPLATE
-    if data.chat_template:
-        with open_text(Path(data.chat_template)) as file:
-            template = file.read()
-    if data.template_args:
-        if not all(name.isidentifier() for name in data.template_args):
-            raise UserError(f"data.template_args: {list(data.template_args)} must be plain variable names")
-        assignments = "".join(f"{{% set {name} = {value!r} %}}" for name, value in data.template_args.items())
-        template = assignments + ARGUMENTS + template.rpartition(ARGUMENTS)[2]
-    tokenizer.chat_template = template
-    reply = render(tokenizer, [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<reply>"}])
-    ending = reply.rpartition("<reply>")[2].lstrip()  # what closes a turn must stop generation
-    tokenizer.stop_ids |= {i for i in tokenizer.special_ids if ending.startswith(tokenizer.decode([i], special=True))}
-
-
-def render(tokenizer: Tokenizer, messages: Messages, prompt: bool = False) -> str:
-    from jinja2 import TemplateError
-    from transformers.utils.chat_template_utils import render_jinja_template  # runs the template in a sandbox
-
+    tokenizer.chat_template = choose_template(tokenizer, data)
+    name = data.chat_template or "the model's chat template"
     try:
-        variables: dict[str, Any] = {"chat_template": tokenizer.chat_template, **tokenizer.special}
-        return render_jinja_template([messages], add_generation_prompt=prompt, **variables)[0][0]
-    except TemplateError as error:
-        raise UserError(f"the chat template refuses this conversation ({first_line(error)})") from None
+        reply = render(tokenizer, [QUESTION, REPLY])
+    except UserError as error:
+        raise UserError(f"{name} fails on a chat of one question and one answer: {error}") from None
+    if not reply.strip():
+        raise UserError(f"{name} writes nothing. Set data.chat_template to a Jinja template, or to `default`")
+    ending = reply.rpartition(REPLY["content"])[2].lstrip()  # what closes a turn must stop generation
+    tokenizer.stop_ids |= {i for i in tokenizer.special_ids if ending.startswith(tokenizer.decode([i], special=True))}
 
 
 def is_prefix(start: list[int], ids: list[int]) -> bool:
@@ -79,7 +60,9 @@ def is_prefix(start: list[int], ids: list[int]) -> bool:
 def write_prompt(tokenizer: Tokenizer, prompt: str | Messages) -> Turn:
     if isinstance(prompt, str):
         return Turn(prompt, "", is_chat=False)
-    return Turn(render(tokenizer, prompt, prompt=True), "")
+    messages = adapt(tokenizer, as_messages(prompt, "user"))
+    text = render(tokenizer, messages, prompt=True)
+    return Turn(text, "", missing=tuple(missing_from_prompt(messages, text)))
 
 
 def prompt_ids(parts: Parts, turn: Turn) -> list[int]:
@@ -96,8 +79,9 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str | Messages) -> list[int]:
 
 def continuation(tokenizer: Tokenizer | Parts, before: str, text: str) -> list[int]:
     """The ids of `text` where it follows `before`, without a token that straddles the two."""
-    head, whole = tokenizer.encode(before), tokenizer.encode(before + text)
-    return whole[len(head) :] if is_prefix(head, whole) else tokenizer.encode(text)
+    head = tokenizer.encode(before)
+    whole = tokenizer.encode(before + text)
+    return whole[len(head) :] if is_prefix(head, whole) else tokenizer.encode_inside(text)
 
 
 def terminated(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
@@ -107,14 +91,39 @@ def terminated(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     return ids[: stops[-1] + 1] if ends_there else [*ids, tokenizer.eos]  # type: ignore[list-item]
 
 
-def write_turn(tokenizer: Tokenizer, history: Messages, message: dict[str, Any]) -> Turn:
+def write_turn(tokenizer: Tokenizer, history: Messages, message: Message) -> Turn:
     history = history or [{"role": "system", "content": ""}]  # templates need a first message
     before = render(tokenizer, history, prompt=True)
     after = render(tokenizer, [*history, message])
-    start = len(before) if after.startswith(before) else after.rfind(message["content"].strip())
-    if start < 0:
-        raise UserError("the chat template does not write out the assistant's turn. Set data.chat_template")
-    return Turn(before, after[start:])
+    if calls := message.get("tool_calls"):
+        if after == try_render(tokenizer, [*history, message | {"tool_calls": calls[:-1]}]):
+            raise cannot_hold("this tool call")
+    if after.startswith(before):
+        turn = Turn(before, after[len(before) :])
+    else:
+        turn = write_diverging_turn(tokenizer, history, message, before, after)
+    return turn._replace(missing=(*turn.missing, *missing_from_answer(message, turn.answer)))
+
+
+def write_diverging_turn(tokenizer: Tokenizer, history: Messages, message: Message, before: str, after: str) -> Turn:
+    """Where the prompt is not the start of the finished chat, as when it opens or skips a block of reasoning."""
+    head, found, _ = render(tokenizer, [*history, REPLY]).rpartition(REPLY["content"])
+    if not found:
+        raise cannot_hold("the assistant's turn")
+    reasoning, content = split_reasoning(message)
+    opens_reasoning = before.rstrip().endswith("<think>")
+    if opens_reasoning or not after.startswith(head):
+        bare = {name: value for name, value in message.items() if name not in REASONING}
+        after = render(tokenizer, [*history, bare | {"content": content}])
+    if not after.startswith(head):  # a call has a heading of its own, so the prompt is what the two share
+        shared = re.sub(r"[<\[][^\s>\]]*$", "", os.path.commonprefix([before, after]))  # but not half a marker
+        if not is_written(history[-1]["content"], shared):
+            raise cannot_hold("this turn after its prompt")
+        return Turn(shared, after[len(shared) :])
+    answer = after[len(head) :].lstrip()
+    if opens_reasoning:
+        return Turn(before, f"{reasoning}\n</think>\n\n{answer}", missing=("the </think> that was added",))
+    return Turn(before, answer)
 
 
 def write_long_chat(tokenizer: Tokenizer, messages: Messages, trained: list[int]) -> list[Turn] | None:
@@ -131,15 +140,19 @@ def write_long_chat(tokenizer: Tokenizer, messages: Messages, trained: list[int]
         if not short.prompt.startswith(opening_text):
             return None
         *passed, kept = parts.split(turns[-1].prompt)
-        turns.append(Turn(kept + short.prompt.removeprefix(opening_text), short.answer, passed="".join(passed)))
-    summed = Turn("".join(turn.passed for turn in turns) + turns[-1].prompt, turns[-1].answer)
+        turns.append(short._replace(prompt=kept + short.prompt.removeprefix(opening_text), passed="".join(passed)))
+    summed = turns[-1]._replace(prompt=last_prompt(turns), passed="")
     return turns if summed == write_turn(tokenizer, messages[: trained[-1]], messages[trained[-1]]) else None
 
 
-def is_trained(message: dict[str, Any], keep_empty: bool) -> bool:
-    return message["role"] == "assistant" and bool(
-        message["content"].strip() or keep_empty or message.get("tool_calls")
-    )
+def last_prompt(turns: list[Turn]) -> str:
+    return "".join(turn.passed for turn in turns) + turns[-1].prompt
+
+
+def is_trained(message: Message, keep_empty: bool) -> bool:
+    if message["role"] != "assistant" or is_masked(message):
+        return False
+    return bool(keep_empty or message.get("tool_calls") or message["content"].strip() or split_reasoning(message)[0])
 
 
 def write_turns(tokenizer: Tokenizer, prompt: str | Messages, answer: str | Messages, keep_empty: bool) -> list[Turn]:
@@ -147,13 +160,17 @@ def write_turns(tokenizer: Tokenizer, prompt: str | Messages, answer: str | Mess
         assert isinstance(answer, str)
         return [Turn(prompt, answer, is_chat=False)] if answer.strip() or keep_empty else []
     assert not isinstance(answer, str)
-    messages = prompt + answer
-    trained = [index for index in range(len(prompt), len(messages)) if is_trained(messages[index], keep_empty)]
+    trained = [index for index, message in enumerate(answer, len(prompt)) if is_trained(message, keep_empty)]
+    if not trained:
+        return []
+    messages = adapt(tokenizer, prompt + answer)
+    turns = None
     if len(trained) > FEW_TURNS:
         with contextlib.suppress(UserError):  # a template may refuse a chat without its middle, and accept the whole
-            if turns := write_long_chat(tokenizer, messages, trained):
-                return turns
-    return [write_turn(tokenizer, messages[:index], messages[index]) for index in trained]
+            turns = write_long_chat(tokenizer, messages, trained)
+    turns = turns or [write_turn(tokenizer, messages[:index], messages[index]) for index in trained]
+    missing = missing_from_prompt(messages[: trained[-1]], last_prompt(turns))
+    return [*turns[:-1], turns[-1]._replace(missing=(*turns[-1].missing, *missing))]
 
 
 def join_turns(parts: Parts, turns: list[Turn]) -> list[Sequence]:

@@ -15,6 +15,16 @@ class Example(NamedTuple):
     note: dict[str, Any] | None = None
 
 
+class Piece(NamedTuple):
+    """A document, or a part of a long one. Its last part carries the key."""
+
+    ids: np.ndarray
+    size: int  # bytes of text
+    key: bytes | None  # a hash of the content. It decides order and split, so names and encodings do not
+    flags: np.ndarray | None = None
+    note: bytes = b""  # JSON: a group's rewards, or a prompt's other columns
+
+
 class Sequence(NamedTuple):
     ids: list[int]
     trained: list[bool]

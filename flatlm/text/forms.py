@@ -1,25 +1,33 @@
-"""Recognises the forms that instruction, chat and preference data come in, as a prompt and its answers."""
+"""Recognises the forms that instruction, chat and preference data come in, as a prompt and its answers.
 
-import json
+A column is taken out of the record when it is used, so those that remain are the unused ones.
+"""
+
 import math
+import re
 from typing import Any, NamedTuple
 
 from config import Source
 from flatlm.common.console import UserError
-from flatlm.text.chat import Messages
+from flatlm.text.messages import Messages, as_messages, as_text, maybe_messages, structured, with_tools
 
-ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
-ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 CONVERSATIONS = ("messages", "conversations", "conversation")
 COMPLETIONS = ("completion", "output", "response", "answer")
-COLUMNS = {*CONVERSATIONS, *COMPLETIONS, "prompt", "instruction", "input", "question", "system", "history"}
-COLUMNS |= {"chosen", "rejected", "responses", "rewards"}
+PROMPTS = ("prompt", "instruction", "question", "input", *CONVERSATIONS)
+SYSTEMS = ("system", "system_prompt", "system_message")
+PASSAGES = ("context", "passage")
+TOOLS = ("tools", "functions")
+LABELS = ("label", "kto_tag")
+OPENAI_PAIR = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
+COLUMNS = {*PROMPTS, *COMPLETIONS, *SYSTEMS, *PASSAGES, *TOOLS, *OPENAI_PAIR}
+COLUMNS |= {"history", "instances", "chosen", "rejected", "responses", "rewards"}
 NEEDS = {
     "chats": "messages, conversations, instruction and output, question and answer, or prompt and completion",
     "pairs": "chosen and rejected",
     "groups": "prompt, responses and rewards",
     "prompts": "prompt, question, instruction or messages",
 }
+ANSWER_HEADING = re.compile(r"\n(### )?(assistant|response):", re.IGNORECASE)  # in a transcript, as hh-rlhf's are
 
 
 class Exchange(NamedTuple):
@@ -39,61 +47,84 @@ def renamed(fields: dict[str, Any], source: Source) -> dict[str, Any]:
     return lower | {ours: lower[theirs.lower()] for ours, theirs in (source.columns or {}).items()}
 
 
-def structured(value: Any) -> Any:
-    """A table can hold a list only as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
-    except (ValueError, RecursionError):
-        return value
+def unnested(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """OpenAI's preference files keep the chat under `input`. Self-Instruct has several `instances` a record."""
+    record = dict(record)
+    if OPENAI_PAIR.keys() <= record.keys():
+        record = {OPENAI_PAIR.get(name, name): value for name, value in record.items()}
+    if "chosen" in record and isinstance(chat := structured(record.get("input")), dict) and "messages" in chat:
+        del record["input"]
+        record |= chat
+    instances = structured(record.get("instances"))
+    if instances and isinstance(instances, list) and all(isinstance(instance, dict) for instance in instances):
+        del record["instances"]
+        return [record | instance for instance in instances]
+    return [record]
 
 
-def maybe_messages(value: Any) -> Any:
-    """Messages that were saved as JSON text. Any other text stays text, JSON or not."""
-    parsed = structured(value)
-    first = parsed[0] if isinstance(parsed, list) and parsed else parsed
-    is_message = isinstance(first, dict) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"})
-    return parsed if is_message else value
+def take(record: dict[str, Any], *names: str) -> Any:
+    """The first of these columns that holds something."""
+    return next((record.pop(name) for name in names if not is_empty(record.get(name))), None)
 
 
-def as_text(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        return "".join(part["text"] for part in value)
-    if isinstance(value, list | dict):
-        raise UserError(f"expected text, not {value!r:.60}")
-    return "" if value is None else str(value)
+def is_empty(value: Any) -> bool:
+    return value is None or value in ("", [])
 
 
-def as_messages(value: Any, role: str) -> Messages:
-    if not isinstance(value, list | dict):
-        return [{"role": role, "content": as_text(value)}]
-    messages = []
-    for message in value if isinstance(value, list) else [value]:
-        fields = {k.lower(): v for k, v in message.items() if v is not None} if isinstance(message, dict) else {}
-        speaker = str(fields.pop("role", None) or fields.pop("from", None)).lower()
-        if speaker not in ROLES or not ({"content", "value", "tool_calls"} & {k.lower() for k in message}):
-            raise UserError(f"{message!r:.80} is not a message. It needs `content` and a role of: {', '.join(ROLES)}")
-        content = as_text(fields.pop("content", None) or fields.pop("value", None))
-        messages.append(fields | {"role": ROLES[speaker], "content": content})
-    return messages
+def take_texts(record: dict[str, Any], *names: str) -> str:
+    """These columns and any passage, as paragraphs."""
+    texts = [as_text(record.pop(name)) for name in names if not is_empty(record.get(name))]
+    for name in PASSAGES if texts else ():
+        passages: Any = record.get(name) if isinstance(record.get(name), list) else [record.get(name)]
+        if passages and all(passage and isinstance(passage, str) for passage in passages):
+            texts += [passage for passage in passages if passage not in texts[0]]  # a prompt may quote it already
+            del record[name]
+    return "\n\n".join(texts)
 
 
-def first_of(record: dict[str, Any], names: tuple[str, ...]) -> Any:
-    return next((record[name] for name in names if record.get(name) is not None), None)
+def is_marked_bad(record: dict[str, Any]) -> bool:
+    """KTO's data holds good and bad answers alike. A label that is a number may be a class, so it stays unused."""
+    names = [name for name in LABELS if str(record.get(name)).strip().lower() in ("true", "false")]
+    return str(take(record, *names)).strip().lower() == "false"
+
+
+def take_history(record: dict[str, Any]) -> Messages:
+    """Earlier turns: pairs of a question and its answer, or messages."""
+    turns = structured(take(record, "history")) or []
+    if all(isinstance(turn, dict) for turn in turns):
+        return as_messages(turns, "user")
+    if not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
+        raise UserError(f"history must be a list of [question, answer] pairs, not {turns!r:.60}")
+    return [m for question, answer in turns for m in as_messages(question, "user") + as_messages(answer, "assistant")]
+
+
+def take_conversation(record: dict[str, Any]) -> Messages:
+    conversation = structured(take(record, *CONVERSATIONS) or [])
+    if isinstance(conversation, str) and conversation.lstrip().startswith("[{"):
+        raise UserError(f"{conversation!r:.60} is not valid JSON. It may have been cut short")
+    return as_messages(conversation, "user")
 
 
 def find_prompt(record: dict[str, Any]) -> str | Messages | None:
     """A `prompt` string is plain text to continue. An instruction or a question is a user's turn."""
-    if record.get("prompt") is not None and not first_of(record, ("instruction",)):
-        if isinstance(record["prompt"], list | dict):
-            return as_messages(record["prompt"], "user")
-        return "\n\n".join(as_text(record[name]) for name in ("prompt", "input") if record.get(name))
-    if asked := [as_text(record.get(name)) for name in ("instruction", "question", "input") if record.get(name)]:
-        earlier = [
-            m for q, a in record.get("history") or [] for m in as_messages(q, "user") + as_messages(a, "assistant")
-        ]
-        return earlier + as_messages("\n\n".join(asked), "user")
-    conversation = first_of(record, CONVERSATIONS)
-    return None if conversation is None else as_messages(structured(conversation), "user")
+    if record.get("prompt") is not None and not record.get("instruction"):
+        if isinstance(messages := maybe_messages(record["prompt"]), list | dict):
+            del record["prompt"]
+            return as_messages(messages, "user")
+        asked = take_texts(record, "prompt", "input")
+        history = take_history(record)
+        return history + as_messages(asked, "user") if history else asked
+    if asked := take_texts(record, "instruction", "question", "input"):
+        return take_history(record) + as_messages(asked, "user")
+    return take_conversation(record) or None
+
+
+def maybe_answer(value: Any) -> Any:
+    """Text that spells messages is unpacked only if the assistant speaks in them."""
+    parsed = maybe_messages(value)
+    if parsed is value or any(message["role"] == "assistant" for message in as_messages(parsed, "assistant")):
+        return parsed
+    return value
 
 
 def without_last_answer(messages: Messages) -> Messages:
@@ -106,15 +137,48 @@ def shared_start(a: Any, b: Any) -> int:
 
 def preference(prompt: str | Messages | None, chosen: Any, rejected: Any) -> tuple[Any, list[Any]]:
     if isinstance(chosen, list | dict) or isinstance(rejected, list | dict):
-        chosen, rejected = as_messages(chosen, "assistant"), as_messages(rejected, "assistant")
+        chosen = as_messages(chosen, "assistant")
+        rejected = as_messages(rejected, "assistant")
         if chosen and chosen[0]["role"] != "assistant":  # whole conversations, which share the prompt
             shared = shared_start(chosen, rejected)
             return chosen[:shared], [chosen[shared:], rejected[shared:]]
     elif prompt is None:
-        chosen, rejected = as_text(chosen), as_text(rejected)
-        shared = max(chosen.rfind(space, 0, shared_start(chosen, rejected)) for space in " \n")
-        return chosen[: max(shared, 0)], [chosen[max(shared, 0) :], rejected[max(shared, 0) :]]
+        chosen = as_text(chosen)
+        rejected = as_text(rejected)
+        shared = max(0, *(chosen.rfind(space, 0, shared_start(chosen, rejected)) for space in " \n"))
+        return chosen[:shared], [chosen[shared:], rejected[shared:]]
     return without_last_answer(prompt) if isinstance(prompt, list) else prompt, [chosen, rejected]
+
+
+def take_pair(record: dict[str, Any]) -> tuple[Any, list[Any]]:
+    return preference(find_prompt(record), maybe_answer(record.pop("chosen")), maybe_answer(record.pop("rejected")))
+
+
+def take_chosen(record: dict[str, Any]) -> tuple[Any, list[Any]]:
+    """In a transcript, the words with which both answers open belong to the answer, not to the prompt."""
+    transcript = record["chosen"]
+    prompt, (chosen, _) = take_pair(record)
+    is_split = isinstance(prompt, str) and prompt + as_text(chosen) == transcript
+    if is_split and (headings := list(ANSWER_HEADING.finditer(prompt))):
+        return transcript[: headings[-1].end()], [transcript[headings[-1].end() :]]
+    return prompt, [chosen]
+
+
+def take_completion(record: dict[str, Any]) -> tuple[Any, list[Any]]:
+    had_history = "history" in record
+    may_be_packed = "completion" in record or isinstance(maybe_messages(record.get("prompt")), list)
+    prompt = find_prompt(record)
+    answer = take(record, *COMPLETIONS)
+    if may_be_packed:
+        answer = maybe_answer(answer)
+    if had_history and "history" not in record and isinstance(prompt, list) and len(prompt) > 1:
+        return [], [take_system(record) + prompt + as_messages(answer, "assistant")]  # its answers are trained too
+    return prompt, [answer]
+
+
+def take_system(record: dict[str, Any]) -> Messages:
+    system = take(record, *SYSTEMS)
+    return as_messages(system, "system") if system else []
 
 
 def group_rewards(responses: Any, rewards: Any) -> list[float]:
@@ -125,38 +189,53 @@ def group_rewards(responses: Any, rewards: Any) -> list[float]:
     return [float(reward) for reward in rewards]
 
 
-def recognise(fields: dict[str, Any], source: Source, form: str) -> Exchange | None:
+def take_exchange(record: dict[str, Any], form: str) -> Exchange | None:
     """The record as `form`, a key of NEEDS. None if it has the columns but they are empty."""
-    record = {name: maybe_messages(value) for name, value in renamed(fields, source).items()}
-    prompt, rewards = find_prompt(record), []
-    has_prompt = bool({"prompt", "instruction", "question", "input", *CONVERSATIONS} & record.keys())
+    names = set(record)
+    filled = {name for name, value in record.items() if not is_empty(value)}
+    has_prompt = bool(names & {*PROMPTS})
+    is_conversation = filled & {*CONVERSATIONS} or (names & {*CONVERSATIONS} and not filled & {*PROMPTS})
+    prompt: Any
     answers: list[Any]
-    if form == "chats" and set(CONVERSATIONS) & record.keys() and (first_of(record, CONVERSATIONS) or not prompt):
-        prompt, answers = [], [as_messages(structured(first_of(record, CONVERSATIONS) or []), "user")]
-        if answers[0] == without_last_answer(answers[0]) and record.get("chosen"):
-            answers[0] += as_messages(record["chosen"], "assistant")
-    elif form == "chats" and has_prompt and set(COMPLETIONS) & record.keys():
-        answers = [first_of(record, COMPLETIONS)]
-    elif form in ("chats", "pairs") and {"chosen", "rejected"} <= record.keys():
-        prompt, answers = preference(prompt, record["chosen"], record["rejected"])
-        answers = answers[:1] if form == "chats" else answers
-    elif form == "groups" and has_prompt and {"responses", "rewards"} <= record.keys():
-        answers = structured(record["responses"]) or []
-        rewards = group_rewards(answers, structured(record["rewards"]) or [])
-    elif form == "groups" and {"chosen", "rejected", "score_chosen", "score_rejected"} <= record.keys():
-        prompt, answers = preference(prompt, record["chosen"], record["rejected"])
-        rewards = group_rewards(answers, [record["score_chosen"], record["score_rejected"]])
+    rewards: list[float] = []
+    if form == "chats" and is_conversation:
+        messages = take_conversation(record)
+        if messages == without_last_answer(messages) and (answer := take(record, "chosen")):
+            messages += as_messages(maybe_answer(answer), "assistant")
+        prompt, answers = [], [messages]
+    elif form == "chats" and has_prompt and names & {*COMPLETIONS}:
+        prompt, answers = take_completion(record)
+    elif form in ("chats", "pairs") and names >= {"chosen", "rejected"}:
+        prompt, answers = take_chosen(record) if form == "chats" else take_pair(record)
+    elif form == "groups" and has_prompt and names >= {"responses", "rewards"}:
+        prompt = find_prompt(record)
+        answers = structured(record.pop("responses")) or []
+        rewards = group_rewards(answers, structured(record.pop("rewards")) or [])
+    elif form == "groups" and names >= {"chosen", "rejected", "score_chosen", "score_rejected"}:
+        prompt, answers = take_pair(record)
+        rewards = group_rewards(answers, [record.pop("score_chosen"), record.pop("score_rejected")])
     elif form == "prompts" and has_prompt:
-        prompt, answers = (without_last_answer(prompt) if isinstance(prompt, list) else prompt) or None, []
+        prompt = find_prompt(record)
+        prompt = (without_last_answer(prompt) if isinstance(prompt, list) else prompt) or None
+        answers = []
     else:
         raise UserError(
-            f"this objective needs {NEEDS[form]}, but the row has only: {', '.join(fields)}. "
+            f"this objective needs {NEEDS[form]}, but the row has only: {', '.join(record)}. "
             "Map other names with data.columns, such as {prompt: query}"
         )
-    if prompt is None:
-        return None
-    has_messages = any(isinstance(part, list | dict) for part in (prompt, *answers))
-    if not has_messages and not record.get("system"):
+    return None if prompt is None else completed(Exchange(prompt, answers, rewards), record)
+
+
+def completed(exchange: Exchange, record: dict[str, Any]) -> Exchange:
+    """With the record's system prompt and tools. Either of them, or any message, makes it all messages."""
+    prompt, answers, rewards = exchange
+    system = take_system(record)
+    listed = [name for name in TOOLS if str(record.get(name)).lstrip().startswith(("[", "{"))]  # others are prose
+    tools = structured(take(record, *listed))
+    if not (system or tools or any(isinstance(part, list | dict) for part in (prompt, *answers))):
         return Exchange(prompt, [as_text(answer) for answer in answers], rewards)
-    system = as_messages(record["system"], "system") if record.get("system") else []
-    return Exchange(system + as_messages(prompt, "user"), [as_messages(a, "assistant") for a in answers], rewards)
+    prompt = system + as_messages(prompt, "user")
+    answers = [as_messages(answer, "assistant") for answer in answers]
+    if prompt:
+        return Exchange(with_tools(prompt, tools), answers, rewards)
+    return Exchange([], [with_tools(answer, tools) for answer in answers], rewards)

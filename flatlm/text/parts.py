@@ -40,8 +40,10 @@ class Parts:
         if self.tokenizer.kind in ("char", "byte"):  # they use one core anyway, and an error should name its row
             return
         parts = list({part for text in texts for part in self.split(text)})
-        encodings = self.tokenizer.backend.encode_batch_fast(parts, add_special_tokens=False)
-        self.ids.update(zip(parts, (encoding.ids for encoding in encodings), strict=True))
+        self.ids.update(zip(parts, self.tokenizer.merge_all(parts), strict=True))
+
+    def encode_inside(self, text: str) -> list[int]:
+        return self.tokenizer.encode_inside(text)
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []

@@ -4,18 +4,36 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from flatlm.common.console import UserError, first_line, write_text
 from flatlm.common.hub import doubt, find_file, read_json
 
 END = "<|endoftext|>"
+# Put inside a marker, this keeps it from being found as a token. It is removed before the text is split further.
+ESCAPE = "\u241b\u2400\u241b"
+
+
+def marker_pattern(markers: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(marker) for marker in sorted({*markers}) if len(marker) > 1) or "(?!)")
+
+
+def escape(text: str, markers: re.Pattern[str]) -> str:
+    return markers.sub(lambda marker: marker[0][0] + ESCAPE + marker[0][1:], text)
+
+
+def utf8(text: str, where: str = "") -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        problem = f"{text[error.start]!a} is half of a character. Fix or remove that row"
+        raise UserError(f"{where}: {problem}" if where else problem) from None
 
 
 class Tokenizer:
@@ -57,6 +75,30 @@ class Tokenizer:
         return sizes
 
     @functools.cached_property
+    def special_texts(self) -> list[str]:
+        return [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
+
+    @functools.cached_property
+    def markers(self) -> re.Pattern[str]:
+        return marker_pattern(self.special_texts)
+
+    @functools.cached_property
+    def adds_space(self) -> bool:
+        """Whether a space is put before a text, and taken off again in decoding, as by SentencePiece."""
+        return self.kind == "pretrained" and self.decode(self.encode("a") * 2).strip() != "aa"
+
+    @functools.cached_property
+    def _unescaping(self) -> tokenizers.Tokenizer:
+        """A twin that looks for special tokens first, and then removes ESCAPE."""
+        settings = json.loads(self.backend.to_str())
+        for token in settings["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        twin = tokenizers.Tokenizer.from_str(json.dumps(settings))
+        steps = [normalizers.Replace(ESCAPE, ""), twin.normalizer]
+        twin.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        return twin
+
+    @functools.cached_property
     def _id_of_character(self) -> np.ndarray:
         table = np.full(0x110000, -1, np.int32)
         for token, i in self.backend.get_vocab(with_added_tokens=False).items():
@@ -67,11 +109,19 @@ class Tokenizer:
         """Ids with nothing added. Characters and bytes need no search for merges, so numpy maps them."""
         if self.kind in ("char", "byte"):
             return [self._look_up(text) for text in texts]
-        return [np.array(e.ids, np.int32) for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [np.array(ids, np.int32) for ids in self.merge_all(texts)]
+
+    def merge_all(self, texts: list[str]) -> list[list[int]]:
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [
+            (self._unescaping.encode(text, add_special_tokens=False) if ESCAPE in text else encoding).ids
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
 
     def _look_up(self, text: str) -> np.ndarray:
         if self.eos is not None and END in text:
             return np.concatenate([np.append(self._look_up(part), self.eos) for part in text.split(END)])[:-1]
+        text = text.replace(ESCAPE, "")
         if self.kind == "byte":
             return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
         ids = self._id_of_character[np.frombuffer(text.encode("utf-32-le"), np.uint32)]
@@ -87,6 +137,36 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         return self.backend.decode([int(i) for i in ids], skip_special_tokens=not special)
+
+    def encode_inside(self, text: str) -> list[int]:
+        """The ids of text that goes on from other text, so without the space that a start would get."""
+        for anchor in "\n0" if self.adds_space else "":
+            head = self.encode(anchor)
+            whole = self.encode(anchor + text)
+            if whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self.encode(text)
+
+    def spell(self, ids: Iterable[int], inside: bool = False, special: bool = False) -> Iterator[str]:
+        """The text as its ids come, holding back a character until all its bytes are there.
+
+        `inside` says that other text came before. `tokenizers.DecodeStream` raises on bytes that are not UTF-8,
+        which any model may sample.
+        """
+        anchor = self.encode("a") if self.adds_space else []
+        skipped = len(self.decode(anchor))
+
+        def text_of(held: list[int]) -> str:
+            return self.decode(anchor + held, special)[skipped:] if inside else self.decode(held, special)
+
+        held: list[int] = []
+        for token in ids:
+            held.append(token)
+            if not (text := text_of(held)).endswith("\ufffd"):
+                yield text
+                inside = inside or special or token not in self.special_ids
+                held = []
+        yield text_of(held)
 
     def start(self) -> list[int]:
         """A stand-in for the empty prompt: what precedes a document."""

@@ -10,11 +10,11 @@ from tqdm import tqdm
 
 from config_io import config_parser, load_config
 from data import Data
-from flatlm.common.console import command, say
+from flatlm.common.console import command, say, warn
 from flatlm.text.examples import TRAINED, Example
 from flatlm.text.sources import cache_folder
 from flatlm.text.tokenizer import Tokenizer
-from flatlm.training.data_statistics import describe
+from flatlm.training.data_statistics import describe, notes
 from flatlm.training.plan import total_steps
 from flatlm.training.resolving import resolve
 
@@ -22,7 +22,8 @@ from flatlm.training.resolving import resolve
 def marked(example: Example, tokenizer: Tokenizer) -> str:
     """The example as text, with the tokens that are trained between « and »."""
     trained = np.arange(len(example.ids)) > 0 if example.flags is None else example.flags & TRAINED > 0
-    texts = [tokenizer.decode(run, special=True) for run in np.split(example.ids, np.flatnonzero(np.diff(trained)) + 1)]
+    runs = np.split(example.ids, np.flatnonzero(np.diff(trained)) + 1)
+    texts = ["".join(tokenizer.spell(run, inside=index > 0, special=True)) for index, run in enumerate(runs)]
     return "".join(f"«{text}»" if index % 2 else text for index, text in enumerate(texts))
 
 
@@ -40,6 +41,8 @@ def main() -> None:
         stream.keep_blocks = stream.in_training = True
     data.start()
     say(describe(data))
+    for note in notes(data):
+        warn(note)
     for rows, index in data.take(min(size, 2)):
         say(f"--- a row of the first batch; «trained tokens» are marked ---\n{marked(rows[index], tokenizer)[:2000]}")
     if data.streams:

@@ -22,12 +22,19 @@ def statistics(data: Data) -> list[dict[str, Any]]:
     return training + [facts(name, rows, "validation") for name, rows in data.validation.items()]
 
 
+def notes(data: Data) -> list[str]:
+    """What was doubtful about each source. A held-out fraction would repeat its source's."""
+    every = [*((name, feed.rows) for name, feed in data.feeds.items()), *data.validation.items()]
+    said = [f"{name}: {note}" for name, rows in every for note in rows.corpus.facts.get("notes", [])]
+    return list(dict.fromkeys(said))
+
+
 def describe(data: Data) -> str:
     rows = [["data", "", "share", "documents", "rows", "tokens", ""]]
     for part in statistics(data):
-        notes = ["in the stream's first block"] if part["streaming"] else []
-        notes += [f"{count:,} {what}" for what, count in part["counts"].items() if what != "chats"]
+        remarks = ["in the stream's first block"] if part["streaming"] else []
+        remarks += [f"{count:,} {what}" for what, count in part["counts"].items() if what != "chats"]
         share = f"{part['share']:.0%}" if part["share"] else ""
         sizes = [f"{part[unit]:,}" for unit in ("documents", "rows", "tokens")]
-        rows.append([f"  {part['use']}", part["name"], share, *sizes, ", ".join(notes)])
+        rows.append([f"  {part['use']}", part["name"], share, *sizes, ", ".join(remarks)])
     return table(rows)

@@ -9,6 +9,8 @@ from config import Config
 from flatlm.common.console import UserError, warn
 from flatlm.models.sampling import Sampler
 from flatlm.text.examples import Example
+from flatlm.text.messages import Messages
+from flatlm.text.replies import read_reply
 from rewards import RewardFunction
 
 
@@ -58,6 +60,15 @@ class Rollouts:
             completions += sampled[: len(prompts[part])]
         return completions
 
+    def completion(self, example: Example, ids: list[int]) -> str | Messages:
+        """As rewards see it. Given tools, the reply is read into its reasoning, content and calls, as in TRL."""
+        row = (example.note or {})["row"]
+        if isinstance(row["prompt"], str):
+            return self.sampler.text(ids, after=example.ids.tolist())
+        if row.get("tools"):
+            return [read_reply(self.sampler.tokenizer, self.sampler.text(ids, special=True))]
+        return [{"role": "assistant", "content": self.sampler.text(ids)}]
+
     def __call__(self, examples: list[Example], seeds: list[tuple[int, ...]], size: int) -> list[Group]:
         """`size` completions for each prompt. A prompt's seed decides them, not its process or its chunk."""
         self.logged = {}
@@ -66,16 +77,13 @@ class Rollouts:
         if not examples:
             return []
         ids, rows = [tokens for tokens, _ in sampled], [(example.note or {})["row"] for example in repeated]
-        prompts, texts = [row["prompt"] for row in rows], map(self.sampler.text, ids)
+        prompts = [row["prompt"] for row in rows]
         columns: dict[str, Any] = {
             name: [row.get(name) for row in rows] for row in rows for name in row if name != "prompt"
         }
         columns |= {"prompts": prompts, "completion_ids": ids, "trainer_state": self.trainer_state}
         columns |= {"log_metric": self.log_metric, "log_extra": self.log_extra}
-        columns["completions"] = [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(prompts, texts, strict=True)
-        ]
+        columns["completions"] = list(map(self.completion, repeated, ids))
         scores = {function.name: function(**columns) for function in self.functions}
         rewards = [sum(f.weight * (scores[f.name][i] or 0.0) for f in self.functions) for i in range(len(ids))]
         return [

@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import contextlib
+import functools
 import gzip
 import io
 import lzma
@@ -62,6 +63,7 @@ def read_sample(path: Path, whole: bool) -> bytes:
     return sample
 
 
+@functools.lru_cache(maxsize=2)  # a file is asked about several times in a row
 def guess_encoding(sample: bytes) -> str | None:
     from charset_normalizer import from_bytes
 

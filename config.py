@@ -1,8 +1,10 @@
 """Every setting, with its type, default, range and meaning. docs/configuration.md is generated from this file."""
 
 import copy
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NewType
+from typing import Any, Literal, NamedTuple, NewType
 
 from flatlm.common.console import UserError
 
@@ -19,9 +21,53 @@ FORMS = {
 }
 
 
-def key(default: Any, meaning: str, **limits: float) -> Any:
+class When(NamedTuple):
+    """When a setting has an effect. At other times, changing it gets a warning."""
+
+    text: str
+    holds: Callable[["Config"], object]
+
+
+def one_of(name: str, *values: str) -> When:
+    """Code that the key names may read any setting."""
+    value = operator.attrgetter(name)
+    return When(f"{name} is {' or '.join(values)}", lambda config: value(config) in values or ":" in f"{value(config)}")
+
+
+def is_set(name: str) -> When:
+    return When(f"{name} is set", operator.attrgetter(name))
+
+
+ROTARY = one_of("model.positions", "rotary")
+FRESH = When("some weights are new", lambda c: not c.model.init_from)
+TEXT = When("the objective reads plain text", lambda c: c.form == "text")
+CHATS = When("the objective does not read plain text", lambda c: c.form != "text")
+STREAMS = When("a source is streamed", lambda c: any(source.streaming for source in c.data.sources or []))
+HELD_OUT = When("there is validation data", lambda c: c.data.val_fraction or c.data.val_path or c.data.val_sources)
+SAMPLES = When("log.sample_interval is not 0", lambda c: c.log.sample_interval != 0)
+WANDB = When("log.trackers has wandb", lambda c: "wandb" in c.log.trackers)
+NAMED_OPTIMIZER = When("optim.name names a class", lambda c: ":" in c.optim.name)
+BY_MATRIX = When("optim.name is muon or nora_nadamw", lambda c: c.optim.name in ("muon", "nora_nadamw"))
+MUON = When("optim.name is muon", lambda c: c.optim.name == "muon")
+NORA = When("optim.name is nora_nadamw", lambda c: c.optim.name == "nora_nadamw")
+NESTEROV = When("Muon or Nora has optim.nesterov", lambda c: BY_MATRIX.holds(c) and c.optim.nesterov)
+DECAYS = one_of("schedule.name", "cosine", "wsd", "sgdr")
+SGDR = one_of("schedule.name", "sgdr")
+WSD = one_of("schedule.name", "wsd")
+BY_RATIO = When(
+    "wsd has neither stable_steps nor decay_steps",
+    lambda c: WSD.holds(c) and c.schedule.stable_steps is None and not c.schedule.decay_steps,
+)
+NEXT_TOKEN = one_of("objective", "pretrain", "sft")
+PAIRS = one_of("objective", "dpo", "online_dpo")
+GROUPS = one_of("objective", "grpo", "online_grpo")
+ONLINE = When("the objective samples its own answers", lambda c: c.form == "prompts")
+
+
+def key(default: Any, meaning: str, when: When | None = None, **limits: float) -> Any:
     """A setting. Its limits are any of `least`, `above`, `most` and `below`."""
-    return field(default_factory=lambda: copy.deepcopy(default), metadata={"meaning": meaning, **limits})
+    metadata = {"meaning": meaning, "when": when, **limits}
+    return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
 
 @dataclass
@@ -36,8 +82,10 @@ class ModelConfig:
     vocab_size: int | None = key(None, "Rows of the embedding; null is the tokenizer's size", least=1)
     max_positions: int | None = key(None, "The context window; null is data.seq_len", least=1)
     positions: Literal["learned", "sinusoidal", "rotary"] = key("rotary", "How the model knows the order of tokens")
-    rope_theta: float = key(10000.0, "Base of the rotary frequencies", above=0)
-    rope_scaling: dict[str, Any] | None = key(None, "Transformers' rotary scaling of type linear, llama3 or yarn")
+    rope_theta: float = key(10000.0, "Base of the rotary frequencies", ROTARY, above=0)
+    rope_scaling: dict[str, Any] | None = key(
+        None, "Transformers' rotary scaling of type linear, llama3 or yarn", ROTARY
+    )
     norm: Literal["layernorm", "rmsnorm"] = key("rmsnorm", "The norm before each sublayer and the head")
     norm_eps: float = key(1e-5, "Added to the variance in every norm", above=0)
     activation: Literal["gelu", "gelu_tanh", "swiglu", "relu2"] = key("relu2", "The MLP's activation")
@@ -47,8 +95,8 @@ class ModelConfig:
     qkv_bias: bool = key(False, "Biases on queries, keys and values even without `bias`, as in Qwen2")
     tie_embeddings: bool = key(False, "The head is the embedding matrix")
     scale_embeddings: bool = key(False, "Multiply embeddings by the square root of d_model")
-    init_std: float = key(0.02, "Standard deviation of the initial weights", above=0)
-    zero_init: bool = key(False, "Residual projections and an untied head start at zero, not as in GPT-2")
+    init_std: float = key(0.02, "Standard deviation of the initial weights", FRESH, above=0)
+    zero_init: bool = key(False, "Residual projections and an untied head start at zero, not as in GPT-2", FRESH)
     dropout: float = key(0.0, "On embeddings and residual branches; always off in DPO and GRPO", least=0, below=1)
     attention_dropout: float = key(0.0, "On attention weights; rules out a CPU's fused kernel", least=0, below=1)
     activation_checkpointing: bool = key(False, "Recompute each block in backward: less memory, more time")
@@ -94,7 +142,7 @@ class Source:
     name: str | None = key(None, "Its name in logs; null is taken from the path")
     subset: str | None = key(None, "The hub dataset's configuration")
     revision: str | None = key(None, "The hub dataset's branch or commit")
-    split: str | None = key(None, "Split of a hub, saved or built-in dataset; null is train")
+    split: str | None = key(None, "Split of a dataset or folder; null is train, or all of a folder's files")
     text_field: str | None = key(None, "The column that holds the text; null is data.text_field")
     columns: dict[str, str] | None = key(None, "Our column names mapped to this source's; null is data.columns")
     header: list[str] | None = key(None, "Column names for a CSV or TSV file that has none")
@@ -112,20 +160,22 @@ class DataConfig:
     val_fraction: float | None = key(0.05, "Share of each source held out; 0 is no validation", least=0, below=1)
     val_path: str | None = key(None, "One validation source; replaces `val_fraction` and `val_sources`")
     val_sources: list[Source] | None = key(None, "Validation sources, each scored on its own and all together")
-    text_field: str = key("text", "The column that holds the text")
-    columns: dict[str, str] = key({}, "Our column names mapped to yours, such as {prompt: query}")
+    text_field: str = key("text", "The column that holds the text", TEXT)
+    columns: dict[str, str] = key({}, "Our column names mapped to yours, such as {prompt: query}", CHATS)
     tokenizer: str | None = key(None, "char, byte, bpe, a hub id or a folder; null is init_from's, or else byte")
-    bpe_vocab_size: int = key(4096, "Size of the vocabulary that `bpe` learns", least=257)
-    chat_template: str | None = key(None, "A Jinja file that replaces the tokenizer's chat template")
-    template_args: dict[str, Any] = key({}, "Variables for the chat template, such as {enable_thinking: false}")
+    bpe_vocab_size: int = key(
+        4096, "Size of the vocabulary that `bpe` learns", one_of("data.tokenizer", "bpe"), least=257
+    )
+    chat_template: str | None = key(None, "A Jinja file, or `default`, to replace the tokenizer's template", CHATS)
+    template_args: dict[str, Any] = key({}, "Variables for the chat template, such as {enable_thinking: false}", CHATS)
     seq_len: int | None = key(None, "Tokens in a row; null is the model's window up to 1024, or else 128", least=1)
     layout: Literal["packed", "documents", "windows"] = key("packed", "How pretraining text becomes rows")
     stride: int | None = key(None, "Tokens between the starts of `windows`; null is half of seq_len", least=1)
     document_attention: bool = key(False, "Keep attention inside each packed document")
     start_epoch: int = key(0, "Begin this many epochs into the data", least=0)
     start_sample: int = key(0, "Begin this many rows further into the data", least=0)
-    block_rows: int = key(2048, "Rows of a stream that are tokenized and shuffled together", least=1)
-    retry_minutes: float = key(30.0, "How long a stream that breaks in mid-run is retried", least=0)
+    block_rows: int = key(2048, "Rows of a stream that are tokenized and shuffled together", STREAMS, least=1)
+    retry_minutes: float = key(30.0, "How long a stream that breaks in mid-run is retried", STREAMS, least=0)
     cache_dir: str | None = key(None, "Where tokens are cached; null is $FLATLM_CACHE, or else ~/.cache/flatlm")
     encoding: str | None = key(None, "Of text files, such as cp1251; null finds UTF-8, 16 or 32, or Windows-1252")
     control_tokens: Literal["tokens", "text"] = key("tokens", "What a marker such as <|endoftext|> in plain text is")
@@ -143,7 +193,7 @@ class TrainConfig:
     epochs: float | None = key(None, "The budget in passes over the data, rounded up to whole steps", above=0)
     max_minutes: float | None = key(None, "End this launch after so long; the schedule does not move", above=0)
     stop_after_step: int | None = key(None, "Save and exit here, as an interruption would", least=1)
-    batch_size: int = key(16, "Rows (pairs, groups, prompts) in one optimizer step, over all processes", least=1)
+    batch_size: int = key(16, "Rows (pairs, groups, prompts) in a step, over all processes", least=1, most=2**24)
     micro_batch_size: int | Literal["auto"] = key("auto", "Rows in one forward pass of one process", least=1)
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = key("auto", "AMD GPUs are `cuda` too")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "auto is bf16 if it can; fp16 on a T4 or V100")
@@ -172,15 +222,19 @@ class OptimConfig:
     grad_clip: float = key(1.0, "Largest gradient norm; 0 does not clip", least=0)
     matrix_lr: float | None = key(None, "Peak rate of Muon or Nora; null is `lr` for Muon, 5e-3 for Nora", least=0)
     matrix_weight_decay: float | None = key(None, "null is `weight_decay` for Muon, 0 for Nora", least=0)
-    momentum: float = key(0.95, "Momentum of Muon and Nora", least=0, below=1)
-    nesterov: bool = key(True, "Muon and Nora step along the gradient mixed with the momentum")
-    lookahead: float | None = key(None, "The momentum's share of that mix; null is `momentum`", least=0, most=1)
-    ns_steps: int = key(5, "Muon's Newton-Schulz iterations", least=1)
-    muon_scale: Literal["match_rms_adamw", "original"] = key("match_rms_adamw", "How Muon's rate follows the shape")
-    nora_eps: float = key(1e-10, "Smallest row norm that Nora divides by", above=0)
+    momentum: float = key(0.95, "Momentum of Muon and Nora", BY_MATRIX, least=0, below=1)
+    nesterov: bool = key(True, "Muon and Nora step along the gradient mixed with the momentum", BY_MATRIX)
+    lookahead: float | None = key(
+        None, "The momentum's share of that mix; null is `momentum`", NESTEROV, least=0, most=1
+    )
+    ns_steps: int = key(5, "Muon's Newton-Schulz iterations", MUON, least=1)
+    muon_scale: Literal["match_rms_adamw", "original"] = key(
+        "match_rms_adamw", "How Muon's rate follows the shape", MUON
+    )
+    nora_eps: float = key(1e-10, "Smallest row norm that Nora divides by", NORA, above=0)
     ema_decay: float = key(0.0, "Decay of a weight average, which validation then scores; 0 is none", least=0, below=1)
-    args: dict[str, Any] = key({}, "Keyword arguments for the class that `name` names")
-    matrices_only: bool = key(False, "That class gets only the blocks' matrices, and AdamW the rest")
+    args: dict[str, Any] = key({}, "Keyword arguments for the class that `name` names", NAMED_OPTIMIZER)
+    matrices_only: bool = key(False, "That class gets only the blocks' matrices, and AdamW the rest", NAMED_OPTIMIZER)
 
 
 @dataclass
@@ -188,22 +242,22 @@ class ScheduleConfig:
     name: Literal["constant", "cosine", "wsd", "sgdr"] = key("cosine", "The multiplier on every rate after warm-up")
     warmup_ratio: float | None = key(0.05, "Warm-up as a share of the run", least=0, most=1)
     warmup_steps: int | None = key(None, "Warm-up in steps; replaces `warmup_ratio`", least=0)
-    floor: float = key(0.0, "The final rate as a share of the peak", least=0, most=1)
-    cycle_length: int = key(1000, "sgdr: steps in the first cycle", least=1)
-    t_mult: float = key(2.0, "sgdr: each cycle is this many times the last", least=1)
-    stable_ratio: float = key(0.8, "wsd: share of the steps after warm-up spent at the peak", least=0, most=1)
-    stable_steps: int | None = key(None, "wsd: steps at the peak; null follows from the other two", least=0)
-    decay_steps: int | None = key(None, "wsd: steps of decay; null is the rest of the run", least=1)
-    decay_shape: Literal["linear", "square"] = key("linear", "wsd: 1 - p, or its square")
+    floor: float = key(0.0, "The final rate as a share of the peak", DECAYS, least=0, most=1)
+    cycle_length: int = key(1000, "Steps in the first cycle", SGDR, least=1)
+    t_mult: float = key(2.0, "Each cycle is this many times the last", SGDR, least=1)
+    stable_ratio: float = key(0.8, "Share of the steps after warm-up spent at the peak", BY_RATIO, least=0, most=1)
+    stable_steps: int | None = key(None, "Steps at the peak; null follows from the other two", WSD, least=0)
+    decay_steps: int | None = key(None, "Steps of decay; null is the rest of the run", WSD, least=1)
+    decay_shape: Literal["linear", "square"] = key("linear", "1 - p, or its square", WSD)
 
 
 @dataclass
 class LossConfig:
-    label_smoothing: float = key(0.0, "pretrain, sft: never applied in validation", least=0, below=1)
-    neftune_alpha: float = key(0.0, "pretrain, sft: scale of the noise added to embeddings in training", least=0)
-    dpo_beta: float = key(0.1, "dpo: how sharply the margin over the reference counts", above=0)
-    kl_weight: float = key(0.01, "grpo: weight of the KL to the reference", least=0)
-    clip: float = key(0.2, "grpo: how far the probability ratio may move from 1", above=0)
+    label_smoothing: float = key(0.0, "Smooths the targets, in training only", NEXT_TOKEN, least=0, below=1)
+    neftune_alpha: float = key(0.0, "Scale of the noise added to embeddings in training", NEXT_TOKEN, least=0)
+    dpo_beta: float = key(0.1, "How sharply the margin over the reference counts", PAIRS, above=0)
+    kl_weight: float = key(0.01, "Weight of the KL to the reference", GROUPS, least=0)
+    clip: float = key(0.2, "How far the probability ratio may move from 1", GROUPS, above=0)
     args: dict[str, Any] = key({}, "Keyword arguments for the class that `objective` names")
 
 
@@ -217,22 +271,27 @@ class Reward:
 
 @dataclass
 class RolloutConfig:
-    rewards: list[Reward] = key([Reward()], "What scores a completion")
-    group_size: int = key(4, "Completions sampled for each prompt", least=2)
-    max_tokens: int = key(64, "Longest completion", least=1)
-    temperature: float = key(0.7, "Of sampling, and of the log-probs in GRPO's ratio", above=0)
-    top_k: int = key(0, "Sample among the k likeliest tokens; 0 is off", least=0)
-    top_p: float = key(0.9, "Sample among the likeliest tokens that hold this much probability", above=0, most=1)
-    interval: int = key(1, "Optimizer steps between fresh rollouts", least=1)
-    chunk_size: int | Literal["auto"] = key("auto", "Completions that one process generates at once", least=1)
-    skip_cut_off: bool = key(False, "Leave completions that reached max_tokens out of the loss")
+    rewards: list[Reward] = key([Reward()], "What scores a completion", ONLINE)
+    group_size: int = key(4, "Completions sampled for each prompt", ONLINE, least=2)
+    max_tokens: int = key(64, "Longest completion", ONLINE, least=1)
+    temperature: float = key(0.7, "Of sampling, and of the log-probs in GRPO's ratio", ONLINE, above=0)
+    top_k: int = key(0, "Sample among the k likeliest tokens; 0 is off", ONLINE, least=0)
+    top_p: float = key(
+        0.9, "Sample among the likeliest tokens that hold this much probability", ONLINE, above=0, most=1
+    )
+    interval: int = key(1, "Optimizer steps between fresh rollouts", ONLINE, least=1)
+    chunk_size: int | Literal["auto"] = key("auto", "Completions that one process generates at once", ONLINE, least=1)
+    skip_cut_off: bool = key(False, "Leave completions that reached max_tokens out of the loss", ONLINE)
+    retries: int = key(0, "How often a reward that raises is called again, after a growing wait", ONLINE, least=0)
 
 
 @dataclass
 class LoraConfig:
     rank: int = key(0, "Rank of the adapters; 0 trains every weight", least=0)
-    alpha: float = key(16.0, "The adapters' output is scaled by alpha / rank", above=0)
-    targets: list[str] | None = key(None, "Linear layers to adapt, such as [query, value]; null is all in the blocks")
+    alpha: float = key(16.0, "The adapters' output is scaled by alpha / rank", is_set("lora.rank"), above=0)
+    targets: list[str] | None = key(
+        None, "Linear layers to adapt, such as [query, value]; null is all in the blocks", is_set("lora.rank")
+    )
 
 
 @dataclass
@@ -241,12 +300,12 @@ class LogConfig:
     interval: int = key(10, "Steps between rows of metrics.csv", least=1)
     metrics: list[str] | None = key(None, "Patterns, such as val_*, for the columns beyond the basic ones; null is all")
     trackers: list[Literal["wandb", "tensorboard"]] = key([], "Where else metrics go")
-    project: str = key("flatlm", "The wandb project")
+    project: str = key("flatlm", "The wandb project", WANDB)
     grad_norms: bool = key(False, "Log each parameter's gradient norm, and name those that have none")
     spike_factor: float = key(10.0, "Warn of a gradient norm this many times its running mean", above=1)
     sample_interval: int | None = key(None, "Steps between samples; null is at each validation, 0 never", least=0)
-    sample_prompt: str | None = key(None, "What samples continue; null is taken from the data")
-    sample_tokens: int = key(100, "Length of a sample", least=1)
+    sample_prompt: str | None = key(None, "What samples continue; null is taken from the data", SAMPLES)
+    sample_tokens: int = key(100, "Length of a sample", SAMPLES, least=1)
     plot: bool = key(True, "Draw loss.png when the run ends")
 
 
@@ -254,9 +313,11 @@ class LogConfig:
 class EvalConfig:
     interval: int = key(250, "Steps between validations; 0 is only at the end", least=0)
     interval_epochs: float | None = key(None, "Epochs between validations; replaces `interval`", above=0)
-    max_batches: int | None = key(None, "Most batches of train.batch_size from each source; null is all", least=1)
+    max_batches: int | None = key(
+        None, "Most batches of train.batch_size from each source; null is all", HELD_OUT, least=1
+    )
     patience: int | None = key(None, "Stop after this many validations without improvement", least=1)
-    min_delta: float = key(0.0, "The least improvement that resets the patience", least=0)
+    min_delta: float = key(0.0, "The least improvement that resets the patience", is_set("eval.patience"), least=0)
 
 
 @dataclass

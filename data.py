@@ -29,7 +29,6 @@ from flatlm.text.corpora import load_corpus
 from flatlm.text.examples import NEW_ANSWER, NEW_SEQUENCE, TRAINED, Example
 from flatlm.text.layouts import Pick, lay_out, shuffled
 from flatlm.text.mixture import Feed, Mixture, StreamFeed
-from flatlm.text.streams import StreamError
 from flatlm.text.tokenizer import Tokenizer
 
 
@@ -220,13 +219,8 @@ class Loader:
         return self
 
     def __next__(self) -> list[Batch]:
-        failure = self.ahead.exception()
-        result = failure if isinstance(failure, StreamError) else self.ahead.result()
-        if self.relayed:
-            result = self.broadcast(result)
-        if isinstance(result, StreamError):
-            raise result
-        rows, self.position = result
+        result = self.ahead.result()
+        rows, self.position = self.broadcast(result) if self.relayed else result
         self.ahead = self.worker.submit(self.read)
         return self.collate(self.splitter.share(rows)) if self.relayed else rows
 

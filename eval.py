@@ -17,7 +17,7 @@ from tqdm import tqdm
 from config import Config, DataConfig
 from config_io import add_trust_flag
 from data import stack
-from flatlm.common.console import UserError, command, say, table, write_text
+from flatlm.common.console import UserError, command, say, table, warn, write_text
 from flatlm.common.hardware import choose_device, keep_freed_memory
 from flatlm.text import sources
 from flatlm.text.corpora import load_corpus
@@ -33,6 +33,8 @@ def score_text(model: Transformer, tokenizer: Tokenizer, data: DataConfig) -> di
     """Every token after the first, once. With a stride, each but the first few has seq_len - stride before it."""
     config, length = Config(data=data), data.row_length
     corpus = load_corpus(sources.training_sources(data)[0], config, tokenizer, shuffle=False)
+    for note in corpus.facts["notes"]:
+        warn(note)
     rows, size = Windows(corpus, length, data.stride or length, score_once=True), max(1, 4096 // length)
     objective = NextToken(config, tokenizer, model, model, model.embedding.weight.device)
     totals: Metrics = {}

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from config import ModelConfig
 from flatlm.common import named
 from flatlm.layers import cpu, fast, fused, head, masks
-from flatlm.layers.extras import Extras, sum_by_block, with_extras
+from flatlm.layers.extras import Extras, joined, sum_by_block, with_extras
 from flatlm.layers.kv_cache import LayerCache
 from flatlm.layers.masks import Mask
 from flatlm.layers.positions import rotation, sinusoids
@@ -220,7 +220,7 @@ class Block(nn.Module):
         asked = {"where": where} if self.mlp_asks_where else {}
         y, mlp_extras = with_extras(self.mlp(self.mlp_norm(x), **asked))
         x = x + self.dropout(y)
-        extras = {**attention_extras, **mlp_extras}
+        extras = joined(attention_extras, mlp_extras)
         return (x, extras) if extras else x
 
 
@@ -318,6 +318,7 @@ class Transformer(nn.Module):
         if targets is None:
             return cpu.linear(x, weight)
         if score:
+            assert not (smoothing or entropy), "a score function has the logits, and computes these itself"
             return head.scores(score, x, weight, targets, weights)
         logp, entropies = log_probs(x, weight, targets, weights, smoothing, entropy, self.compiled)
         return (logp, entropies) if entropy else logp

@@ -260,7 +260,9 @@ class Online(Objective):
         self.rollouts.trainer_state.global_step = step - 1
         logged = {}
         if not self.pool:
-            shares = self.gather(self.roll_out(next(loader), self.config.rollout.group_size, 0, step))
+            batches = next(loader)
+            self.gather(None)  # a process that has failed says so now, before the others generate with it
+            shares = self.gather(self.roll_out(batches, self.config.rollout.group_size, 0, step))
             self.pool = [shares[row % len(shares)][row // len(shares)] for row in range(sum(map(len, shares)))]
             logged = self.rollouts.logged
         groups = self.pool[: self.config.train.batch_size]
@@ -293,7 +295,7 @@ class Online(Objective):
         return [i for i, cut_off in enumerate(group.cut_off) if not (cut_off and self.config.rollout.skip_cut_off)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"pool": [dataclasses.asdict(group) for group in self.pool]}
+        return {"pool": [vars(group) for group in self.pool]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.pool = [Group(**group) for group in state["pool"]]
@@ -354,7 +356,9 @@ def objective_class(config: Config) -> type[Objective]:
     kind = named.find(config.objective, "objective", OBJECTIVES, Objective)
     if kind.reads not in FORMS.values():
         raise UserError(f"{config.objective} reads {kind.reads!r}. Choose from: {', '.join(set(FORMS.values()))}")
-    named.check_arguments(config.loss.args, "loss.args", kind)
+    own = {field.name for field in dataclasses.fields(kind)} - {field.name for field in dataclasses.fields(Online)}
+    for name in config.loss.args.keys() - own:
+        raise UserError(f"nothing takes {name}, of loss.args. {kind.__name__}'s @dataclass fields are: {sorted(own)}")
     config.declared_form = kind.reads
     return kind
 

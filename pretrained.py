@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from config import ModelConfig
-from flatlm.common.console import UserError
+from flatlm.common import provenance
+from flatlm.common.console import UserError, warn
 from flatlm.layers import lora
 from flatlm.models import checkpoint, hf
 from flatlm.models.building import outline, refuse_untrusted, stored_tensors
@@ -66,23 +67,39 @@ class Pretrained:
         return model.eval().requires_grad_(False)
 
 
+def candidates(name: str, trust_code: Trust) -> Iterator[Pretrained]:
+    """The model there now, and then the others of its run: further training replaces a checkpoint-best."""
+    yield (model := open_model(name, trust_code=trust_code))
+    for folder in checkpoint.numbered(model.saved.folder.parent).values() if model.saved else []:
+        other = checkpoint.Checkpoint(folder)
+        yield from (open_checkpoint(other, weights, trust_code) for weights in other.state["weights"])
+
+
 def base_of(saved: checkpoint.Checkpoint, trust_code: Trust = False) -> Pretrained:
     """The model under a LoRA checkpoint's adapters: where it was, or else where model.init_from now leads."""
     base = saved.state["base"]
     was_moved = Path(base["name"]).is_absolute() and not Path(base["name"]).exists()
     try:
-        model = open_model(str(saved.config.model.init_from) if was_moved else base["name"], trust_code=trust_code)
-        if model.fingerprint() != base["fingerprint"]:
-            raise UserError("its weights have changed")
+        for model in candidates(str(saved.config.model.init_from) if was_moved else base["name"], trust_code):
+            if model.fingerprint() == base["fingerprint"]:
+                return model
+        raise UserError("its weights have changed")
     except UserError as error:
         raise UserError(
             f"{saved.folder} holds only adapters for {base['name']}. Put that model back: {error}"
         ) from None
-    return model
+
+
+def warn_of_edited_layers(saved: checkpoint.Checkpoint) -> None:
+    then = saved.state["circumstances"].get("files", {})
+    now = provenance.named_files(saved.config.model.named_layers.values())
+    if edited := [file for file, digest in now.items() if then.get(file, digest) != digest]:
+        warn(f"{', '.join(edited)} has changed since {saved.folder} was saved, so this may be another model")
 
 
 def open_checkpoint(saved: checkpoint.Checkpoint, weights: str | None = None, trust_code: Trust = False) -> Pretrained:
     refuse_untrusted(saved, trust_code)
+    warn_of_edited_layers(saved)
     file = saved.weights_file(weights)
     saved.verify([file, "tokenizer.json"])
     config, tensors = saved.config, saved.tensors(file)

@@ -6,18 +6,21 @@ not apply. It may be async, and may take TRL's `trainer_state`, `log_metric` and
 """
 
 import asyncio
+import difflib
 import functools
 import inspect
+import itertools
 import math
 import re
 import threading
+import time
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 from config import Reward
 from flatlm.common import named
-from flatlm.common.console import UserError, first_line
+from flatlm.common.console import UserError, first_line, suggest, warn
 
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
 
@@ -105,7 +108,8 @@ def awaited(result: Any) -> Any:
 class RewardFunction:
     """Loading one runs the user's code. That happens only for the config being trained, never for a checkpoint's."""
 
-    def __init__(self, config: Reward) -> None:
+    def __init__(self, config: Reward, retries: int = 0) -> None:
+        self.retries = retries
         where, _, name = config.function.rpartition(":")
         self.name, self.weight, self.label = config.name or name, config.weight, f"the reward {config.function}"
         try:
@@ -117,6 +121,21 @@ class RewardFunction:
         except Exception as error:
             raise UserError(f"cannot load {self.label} ({first_line(error)}). Check rollout.rewards") from None
         self.fixed = set(config.args) if is_reward else set()
+        for stray in sorted(self.fixed - parameters.keys()):  # which **kwargs takes, and may or may not read
+            if function in SHIPPED.values() or difflib.get_close_matches(stray, parameters):
+                warn(f"{stray} in the args of {self.label} has no effect. {suggest(stray, parameters)}")
+
+    def attempt(self, given: dict[str, Any]) -> list[float | None]:
+        for failures in itertools.count():
+            try:
+                return [None if value is None else float(value) for value in awaited(self.function(**given))]
+            except Exception as error:
+                problem = f"{self.label} failed ({first_line(error)})"
+            if failures == self.retries:
+                break
+            warn(f"{problem}: trying again")
+            time.sleep(min(2**failures, 60))
+        raise UserError(f"{problem}. It was given: {', '.join(given)}. If such failures pass, set rollout.retries")
 
     def __call__(self, **columns: Any) -> list[float | None]:
         parameters = inspect.signature(self.function).parameters
@@ -126,10 +145,7 @@ class RewardFunction:
             inspect.signature(self.function).bind(**given)
         except TypeError as error:
             raise UserError(f"{self.label} is {error}. Add that column or `args`, or change rollout.rewards") from None
-        try:
-            values = [None if value is None else float(value) for value in awaited(self.function(**given))]
-        except Exception as error:
-            raise UserError(f"{self.label} failed ({first_line(error)}). It was given: {', '.join(given)}") from None
+        values = self.attempt(given)
         if len(values) != len(columns["completions"]):
             raise UserError(f"{self.label} returned {len(values)} values for {len(columns['completions'])} completions")
         if not all(value is None or math.isfinite(value) for value in values):

@@ -26,7 +26,7 @@ from accelerate import Accelerator
 from config import Config
 from data import Batch, Data, Loader, Splitter
 from flatlm.common import hardware
-from flatlm.common.console import UnreachableError, command, say, warn
+from flatlm.common.console import UnreachableError, command, disk_advice, say, warn
 from flatlm.layers import fast
 from flatlm.models.sampling import Sampler
 from flatlm.text.tokenizer import Tokenizer
@@ -34,6 +34,7 @@ from flatlm.training import continuing, guards, summary, validation
 from flatlm.training.collector import Collector
 from flatlm.training.engine import Engine
 from flatlm.training.engines import launched_engine
+from flatlm.training.idle_settings import warn_of_idle_settings
 from flatlm.training.plan import Plan, describe_plan, make_plan
 from flatlm.training.profiling import profile
 from flatlm.training.progress import Progress
@@ -67,7 +68,7 @@ class Setup:
 class Run(Setup):
     optimizer: Optimizer
     objective: Objective
-    extras: Collector  # the layers' own losses and statistics
+    collector: Collector  # the model as objectives call it, which keeps the layers' own losses and statistics
     sampler: Sampler
     loader: Loader
     progress: Progress
@@ -94,6 +95,9 @@ def plan_run(
     plan = make_plan(config, data, engine)
     continuing.check_plan(home, config, plan)
     describe_plan(plan, config, data, engine, home.path)
+    warn_of_idle_settings(config, plan)
+    if config.log.sample_interval != 0:
+        validation.sample_prompt(config, data, tokenizer)  # if it cannot be encoded, that is an error now
     return Setup(config, accelerator, engine, tokenizer, data, origin, plan, home, started)
 
 
@@ -113,28 +117,29 @@ def start_run(setup: Setup, cleanup: contextlib.ExitStack) -> Run:
 
     kind = objective_class(config)
     frozen, reference = build_reference(kind.needs_reference(config), model, forward, config, setup.origin, engine)
-    extras = Collector(forward, model.blocks)
+    collector = Collector(forward, model.blocks)
     sampler = Sampler(forward, config.model, tokenizer, engine.device, anyone=engine.anyone)
     splitter = Splitter.for_run(config, tokenizer, plan.memory.micro_batch_size, engine.share, engine.shares)
     args = dict(config.loss.args)
     if kind.samples:
         rollouts = Rollouts(config, sampler, plan.memory.chunk_size, plan.steps)
         args |= {"rollouts": rollouts, "splitter": splitter, "gather": engine.gather}
-    objective = kind(config, tokenizer, extras, reference, engine.device, **args)
+    objective = kind(config, tokenizer, collector, reference, engine.device, **args)
+    guards.refuse_own_parameters(objective)
 
     saver = Saver(config, tokenizer, engine, frozen)
     progress = continuing.take_up(home, saver, setup.data, objective)  # from the checkpoint, if there is one
     loader = Loader(setup.data, objective.rows_per_draw(), splitter, engine.device.type == "cuda", engine.broadcast)
     cleanup.callback(loader.close)
     home.open(engine, config, progress.step)
-    tracker = Tracker(home.path, config, progress.step, plan.steps, engine.is_main)
+    tracker = Tracker(home.path, config, progress.logged_step, plan.steps, engine.is_main)
     cleanup.callback(tracker.close)
 
     run = Run(
         **vars(setup),
         optimizer=optimizer,
         objective=objective,
-        extras=extras,
+        collector=collector,
         sampler=sampler,
         loader=loader,
         progress=progress,
@@ -164,56 +169,69 @@ def train_step(run: Run, batches: list[Batch], metrics: Metrics) -> dict[str, fl
     for number, batch in enumerate(batches, 1):
         batch = batch.to(engine.device)
         with engine.accumulating(last=number == len(batches)):
-            run.extras.expect(batch.real)
-            loss, more = objective.loss(batch)  # a sum over the micro-batch
+            run.collector.expect(batch.real)
+            loss, more = guards.well_formed(objective.loss(batch))  # a sum over the micro-batch
             # The step's loss is a mean over the global batch. Engines average over its shares, which is undone here.
-            total = loss * (engine.shares / count) + run.extras.loss() * (engine.shares / tokens)
-            run.accelerator.backward(guards.spreading_nan(total))
+            objectives_part = loss * (engine.shares / count)
+            layers_part = run.collector.loss() * (engine.shares / tokens)
+            run.accelerator.backward(guards.spreading_nan(objectives_part + layers_part))
         metrics = add(metrics, more | {"loss": (loss.detach(), objective.count(batch))})
 
     if config.log.grad_norms and is_due(step, config.log.interval):
         logged |= guards.norms_by_parameter(engine, step)
     logged["grad_norm"] = norm = engine.clip_and_step()  # no step is taken if the norm is not finite
-    logged |= run.extras.end_step(tokens, run.accelerator, was_taken=math.isfinite(norm))
+    logged |= run.collector.end_step(tokens, run.accelerator, was_taken=math.isfinite(norm))
     guards.review_step(norm, engine.loss_scale(), run.progress, config, run.home.path)
     return logged | means(metrics, engine.gather)
 
 
 def loop(run: Run, signals: list[float], after_step: Callable[[], None]) -> str:
     """Train to the end, and say what ended it."""
-    config, progress, intervals = run.config, run.progress, run.plan.intervals
-    deadline = run.started + 60 * (config.train.max_minutes or math.inf)
+    progress = run.progress
     prepared = None
-    end = reason_to_end(run)
+    end = None if progress.unlogged else reason_to_end(run)
     while not end:
-        began = time.perf_counter()
-        tokens_before = progress.tokens
-        is_first = prepared is None
-        if prepared is None or not config.train.overfit:
-            with guards.saving_on_outage(lambda: save(run), progress.step):
-                prepared = run.objective.prepare(run.loader, progress.step + 1)  # rollouts happen here
-        step = progress.step = progress.step + 1
-        metrics = train_step(run, *prepared)
-        seconds = time.perf_counter() - began
-        metrics |= progress.record(metrics.get("loss"), progress.tokens - tokens_before, seconds, is_first)
-        after_step()
+        if not progress.unlogged:  # or else this launch resumes from an error that came after the step
+            began = time.perf_counter()
+            tokens_before = progress.tokens
+            is_first = prepared is None
+            if prepared is None or not run.config.train.overfit:
+                with guarded(run):
+                    prepared = run.objective.prepare(run.loader, progress.step + 1)  # rollouts happen here
+            progress.step += 1
+            metrics = train_step(run, *prepared)
+            seconds = time.perf_counter() - began
+            speed = progress.record(metrics.get("loss"), progress.tokens - tokens_before, seconds, is_first)
+            progress.unlogged = metrics | speed
+            if is_first:
+                run.saver.rehearse(state_dict(run))
+        with guarded(run):
+            after_step()
+            end = report(run, signals)
 
-        # One process's signal or clock decides for all, or the others would wait for it forever.
-        signalled, late = run.engine.sum([len(signals), time.monotonic() > deadline])
-        scores = evaluate(run, is_last=bool(late or reason_to_end(run)))
-        end = reason_to_end(run) or ("out of time" if late else None)
-        if end or scores or is_due(step, intervals["log"]):
-            run.tracker.log({"step": step, **metrics, **scores, **run.loader.metrics()})
-        run.tracker.advance()
-        if not end and (signalled or step == config.train.stop_after_step):
-            end = "interrupted"
-
-        if progress.best_step == step:
+        if progress.best_step == progress.step:
             save(run, best=True)
-        scheduled = is_due(step, intervals["checkpoint"]) and not progress.failures_in_a_row  # keep the good ones
-        if end or scheduled or step in config.checkpoint.milestones:
+        is_good = not progress.failures_in_a_row  # a run that is diverging must not push out its good checkpoints
+        scheduled = is_good and is_due(progress.step, run.plan.intervals["checkpoint"])
+        if end or scheduled or progress.step in run.config.checkpoint.milestones:
             save(run)
     return end
+
+
+def report(run: Run, signals: list[float]) -> str | None:
+    """Validate, sample and log, if it is time to. Returns why the run ends here, if it does."""
+    step, settings = run.progress.step, run.config.train
+    minutes = (time.monotonic() - run.started) / 60
+    # One process's signal or clock decides for all, or the others would wait for it forever.
+    votes = run.engine.gather((bool(signals), minutes > (settings.max_minutes or math.inf)))
+    signalled, late = map(any, zip(*votes, strict=True))
+    scores = evaluate(run, is_last=bool(late or reason_to_end(run)))
+    end = reason_to_end(run) or ("out of time" if late else None)
+    if end or scores or is_due(step, run.plan.intervals["log"]):
+        run.tracker.log({"step": step, **(run.progress.unlogged or {}), **scores, **run.loader.metrics()})
+    run.tracker.advance()
+    run.progress.unlogged = None
+    return end or ("interrupted" if signalled or step == settings.stop_after_step else None)
 
 
 def is_due(step: int, interval: float) -> bool:
@@ -228,7 +246,9 @@ def reason_to_end(run: Run) -> str | None:
     if config.train.overfit and progress.first_loss is not None and progress.last_loss is not None:
         if run.objective.overfitted(progress.first_loss, progress.last_loss):
             return "overfitted"
-    return "finished" if progress.step >= run.plan.steps else None
+    if progress.step < run.plan.steps:
+        return None
+    return "finished" if progress.skipped < progress.step else "skipped every step"
 
 
 def evaluate(run: Run, is_last: bool) -> dict[str, float]:
@@ -248,7 +268,9 @@ def evaluate(run: Run, is_last: bool) -> dict[str, float]:
             if scores and scheduled:  # where a launch happens to end must not change when the run stops
                 progress.spend_patience(scores[objective.score], objective.higher_is_better, config.eval.min_delta)
         if samples:
+            run.engine.agree()
             run.tracker.sample(progress.step, validation.write_sample(run.sampler, config, run.data))
+            run.engine.agree()
     return logged
 
 
@@ -256,17 +278,26 @@ def wall_clock(run: Run) -> float:
     return run.progress.wall_clock + time.monotonic() - run.started
 
 
-def save(run: Run, best: bool = False) -> None:
-    """The weights and the optimizer, and with them all else that a resume needs."""
-    state = {
-        "progress": dataclasses.asdict(run.progress) | {"wall_clock": wall_clock(run)},
+def state_dict(run: Run) -> dict[str, Any]:
+    """All that a resume needs, besides the weights and the optimizer."""
+    return {
+        "progress": vars(run.progress) | {"wall_clock": wall_clock(run)},
         "data": run.loader.position,
         "objective": run.objective.state_dict(),
         "statistics": run.plan.statistics,
         "circumstances": run.plan.circumstances,
         "base": run.origin.as_base if run.origin and run.config.lora.rank else None,
     }
-    run.saver.save(run.home.path, state, best)
+
+
+def save(run: Run, best: bool = False) -> None:
+    run.saver.save(run.home.path, state_dict(run), best)
+
+
+def guarded(run: Run) -> contextlib.AbstractContextManager[None]:
+    """If what follows fails, the run is saved as it stands now."""
+    state = state_dict(run)
+    return guards.saving_on_error(run.engine, lambda: run.saver.save(run.home.path, state), run.progress.step)
 
 
 def finish(run: Run, status: str) -> dict[str, Any]:
@@ -283,7 +314,7 @@ def train(
     config: Config, run_name: str | None = None, resume: bool = False, branch: str | None = None, dry_run: bool = False
 ) -> dict[str, Any]:
     """Run a config, and return what summary.json holds."""
-    with guards.out_of_memory_advice(), contextlib.ExitStack() as cleanup:
+    with guards.out_of_memory_advice(), disk_advice(), contextlib.ExitStack() as cleanup:
         setup = plan_run(config, run_name, resume, branch, cleanup)
         if dry_run:
             return {"steps": setup.plan.steps, "tokens": setup.plan.tokens, "data": setup.plan.statistics}

@@ -15,7 +15,7 @@ def stop_signals(run: Run) -> AbstractContextManager[list[float]]:
 
 
 def saving_if_data_stops(run: Run) -> AbstractContextManager[None]:
-    return guards.saving_on_outage(lambda: train.save(run), run.progress.step)
+    return train.guarded(run)
 
 
 def gradient_norms(run: Run) -> dict[str, float]:

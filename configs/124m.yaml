@@ -31,7 +31,7 @@ schedule:
   floor: 0.1
 
 demo:
-  data: {path: "builtin:python", val_fraction: 0.02, seq_len: 256}
+  data: {path: "builtin:python", val_fraction: 0.02, seq_len: 256, block_rows: 2048}
   model: {max_positions: 1024}
   train: {max_steps: 30, batch_size: 2}
   schedule: {warmup_ratio: 0.1}

@@ -115,15 +115,17 @@ class LanguageModel:
         top_k: int = 0,
         top_p: float = 1.0,
         seed: int = 0,
+        tools: list[dict[str, Any]] | None = None,
     ) -> str:
-        """The reply to one message, or to a list such as [{"role": "user", "content": "Hi"}]."""
+        """The reply, as written, to one message or to a list such as [{"role": "user", "content": "Hi"}]."""
         with own_modules():
             from config import DataConfig
             from flatlm.text.chat import set_template
+            from flatlm.text.messages import with_tools
 
             set_template(self.tokenizer, DataConfig())
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return self._complete(messages, max_tokens, temperature, top_k, top_p, seed)
+        return self._complete(with_tools(messages, tools), max_tokens, temperature, top_k, top_p, seed)
 
     def logits(self, text: str) -> "Tensor":
         """(tokens, vocabulary): after each token of the text, the scores of the next."""
@@ -170,4 +172,6 @@ class LanguageModel:
             device = self.model.embedding.weight.device
             sampler = Sampler(self.model, self.config, self.tokenizer, device, temperature, top_k, top_p)
             [(completion, _)] = sampler.complete([ids], max_tokens, [(seed, 0)])
-        return sampler.text(completion, after=ids)
+        return (
+            sampler.text(completion, after=ids) if isinstance(prompt, str) else sampler.text(completion, special=True)
+        )

@@ -15,9 +15,10 @@ MARK = "<!-- Generated from config.py by `python -m scripts.config_docs`. -->\n"
 
 def row(name: str, field: Any) -> str:
     default = json.dumps(field.default_factory(), default=lambda entry: dataclasses.asdict(entry)["function"])
-    limits = [f"{LIMIT_NAMES[word]} {bound}" for word, bound in field.metadata.items() if word != "meaning"]
+    limits = [f"{LIMIT_NAMES[word]} {bound}" for word, bound in field.metadata.items() if word in LIMIT_NAMES]
     takes = "; ".join([describe(field.type), *limits])
-    return f"| `{name}` | `{default}` | {takes} | {field.metadata['meaning']} |\n"
+    when = f". Applies when {field.metadata['when'].text}" if field.metadata["when"] else ""
+    return f"| `{name}` | `{default}` | {takes} | {field.metadata['meaning']}{when} |\n"
 
 
 def page() -> str:

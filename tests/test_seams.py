@@ -160,8 +160,17 @@ def test_muon_treats_each_matrix_of_a_stack_as_its_own():
 
 def test_a_named_optimizer_is_the_same_as_ours_where_both_exist():
     train(small("optim.name=adamw"), "ours")
-    train(small("optim.name=torch.optim:AdamW", "optim.args={betas: [0.9, 0.95]}"), "theirs")
+    train(small("optim.name=torch.optim:AdamW", "optim.betas=0.9,0.95"), "theirs")
     assert column("runs/theirs", "loss") == pytest.approx(column("runs/ours", "loss"), rel=1e-5)
+
+
+def test_under_lora_the_reference_keeps_the_buffers_that_it_started_with():
+    train(small(GATED), "base")
+    settings = ["model.init_from=runs/base", "objective=dpo", "data.path=builtin:arithmetic", "optim.lr=0"]
+    train(small(*settings), "whole")
+    train(small(*settings, "lora.rank=2"), "adapted")
+    assert column("runs/adapted", "margin") == pytest.approx(column("runs/whole", "margin"), abs=1e-6)
+    assert abs(column("runs/whole", "margin")[-1]) > 1e-5
 
 
 def test_z_loss_without_its_term_is_pretraining():
@@ -170,7 +179,7 @@ def test_z_loss_without_its_term_is_pretraining():
     assert_close_runs("runs/zero", "runs/plain")
 
 
-def test_a_checkpoint_runs_code_from_outside_experiments_only_when_trusted():
+def test_a_checkpoint_runs_code_from_outside_experiments_only_when_trusted(capsys):
     Path("experiments").mkdir()  # not the checkout's
     shutil.copy(ROOT / "experiments/gated_mlp.py", "experiments/mine.py")
     layer = "model.mlp=experiments/mine.py:GatedMLP"
@@ -188,6 +197,7 @@ def test_a_checkpoint_runs_code_from_outside_experiments_only_when_trusted():
             opening()
     assert not Path("ran").exists()
     assert flatlm.load("runs/adapted", trust_code=True).logits("ab").shape == (2, 257) and Path("ran").exists()
+    assert "experiments/mine.py has changed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -202,6 +212,10 @@ def test_a_checkpoint_runs_code_from_outside_experiments_only_when_trusted():
         (["optim.name=nowhere:A"], "no module nowhere"),
         (["loss.args={weight: 1}"], "nothing takes weight"),
         (["objective=mine.py:Kl"], "needs_reference"),
+        (["objective=mine.py:Bare"], "must return one summed number"),
+        (["objective=mine.py:Learned"], "scale would never be trained"),
+        (["objective=mine.py:Odd"], "cannot hold a set"),
+        (["loss.args={device: cpu}"], "nothing takes device"),
         (["model.mlp=mine.py:Mean"], "a value for each token"),
         (["model.mlp=mine.py:Unnamed"], "name it size_loss"),
     ],
@@ -210,6 +224,10 @@ def test_a_mistake_at_a_seam_is_named(settings, message):
     Path("mine.py").write_text(
         "from objectives import NextToken\nfrom model import MLP\n"
         "class Kl(NextToken):\n    def loss(self, batch): return self.reference(batch.ids)\n"
+        "class Bare(NextToken):\n    def loss(self, batch): return super().loss(batch)[0]\n"
+        "class Odd(NextToken):\n    def state_dict(self): return {'seen': {1}}\n"
+        "import dataclasses, torch\n@dataclasses.dataclass\n"
+        "class Learned(NextToken):\n    scale: object = torch.nn.Parameter(torch.ones(1))\n"
         "class Mean(MLP):\n    def forward(self, x): return x, {'size_loss': x.mean()}\n"
         "class Unnamed(MLP):\n    def forward(self, x): return x, {'size': x.mean(-1)}\n"
     )

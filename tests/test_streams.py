@@ -30,6 +30,7 @@ from helpers import (
 
 from config import Source
 from flatlm.common.console import UserError
+from flatlm.models.checkpoint import state_checksum
 from flatlm.text import sources
 from flatlm.text.shards import Shards
 from flatlm.text.streams import BlockStart
@@ -104,7 +105,7 @@ def test_a_run_exits_by_itself_and_resumes_with_one_row_group(web):
     [path] = Path("runs/a").glob("checkpoint-[0-9]*/state.json")
     state = json.loads(path.read_bytes())
     state["data"][0]["position"] = {"place": [0, 0, ROWS - GROUP_ROWS * 3 // 2], "row": 0, "digest": None}
-    path.write_text(json.dumps(state))
+    path.write_text(json.dumps(state | {"checksum": state_checksum(state)}))
     server.sent.clear()
     stop = f"train.stop_after_step={state['progress']['step'] + 2}"
     python(*train_command(source, "train.max_steps=100000", stop), "--resume", env=env)

@@ -239,7 +239,9 @@ def test_accelerate_launch_uses_every_core_and_generate_continues(monkeypatch):
 def test_every_shipped_config_has_a_plan_and_can_be_exported(name, capsys):
     has_demo = "\ndemo:" in (ROOT / "configs" / f"{name}.yaml").read_text()
     train(load_config(name, [] if has_demo else ["data.path=builtin:python"], demo=has_demo), dry_run=True)
-    assert "ForCausalLM" in (plan := capsys.readouterr().out) or "GPT2LMHeadModel" in plan
+    plan, warnings = capsys.readouterr()
+    assert "ForCausalLM" in plan or "GPT2LMHeadModel" in plan
+    assert "no effect" not in warnings
     assert not Path("runs").exists()
 
 

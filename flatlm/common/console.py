@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import errno
 import io
 import os
 import sys
@@ -57,9 +58,12 @@ def is_heard() -> bool:
 def say(text: str, *, error: bool = False) -> None:
     for listener in listeners:
         listener(text)
-    if is_heard():
-        clear_bar = "\r\033[K" if sys.stderr.isatty() and sys.stdout.isatty() else ""
-        print(clear_bar + text, file=sys.stderr if error else sys.stdout, flush=True)
+    stream = sys.stderr if error else sys.stdout
+    if is_heard() and stream:
+        try:
+            print(("\r\033[K" if stream.isatty() else "") + text, file=stream, flush=True)  # over the progress bar
+        except OSError:  # nobody reads it any more, as after `| head`. The run goes on, and train.log has it all
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def warn(text: str) -> None:
@@ -75,8 +79,11 @@ def table(rows: Iterable[Iterable[object]]) -> str:
 def write_text(path: Path, text: str) -> None:
     """Replace a file in one step, so that a crash leaves the old text or the new, never half of either."""
     aside = path.with_name(f".{path.name}.{os.getpid()}")
-    aside.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-    aside.replace(path)
+    try:
+        aside.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
 
 
 def append_text(path: Path, text: str) -> None:
@@ -95,13 +102,28 @@ def silence() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def disk_advice() -> Iterator[None]:
+    """A full or read-only disk is one message, wherever it strikes."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO):
+            raise
+        raise RunError(
+            f"cannot write {error.filename or 'a file'} ({error.strerror}). Make room, or point log.out_dir or "
+            "data.cache_dir at another disk. Checkpoints that were written are intact: continue with --resume"
+        ) from None
+
+
+@contextlib.contextmanager
 def command() -> Iterator[None]:
     """Wraps a command: a user's mistake becomes one message and exit status 2."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a sample must not crash an ASCII terminal
     try:
-        yield
+        with disk_advice():
+            yield
     except (UserError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
@@ -109,3 +131,6 @@ def command() -> Iterator[None]:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("interrupted")
+    except BrokenPipeError:  # as in `generate.py | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

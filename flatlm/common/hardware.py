@@ -159,7 +159,8 @@ def settings_restored() -> Iterator[None]:
     matmul_precision = torch.get_float32_matmul_precision()
     cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
     try:
-        yield
+        with torch.random.fork_rng([]):
+            yield
     finally:
         torch.set_num_threads(threads)
         torch.set_float32_matmul_precision(matmul_precision)

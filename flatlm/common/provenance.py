@@ -48,10 +48,14 @@ SOURCES = hashes([ROOT / "train.py"])
 CODE = hashlib.sha256(str(by_name(SOURCES)).encode()).hexdigest()[:16]
 
 
+def named_files(names: Iterable[str]) -> dict[str, str]:
+    """The hash of each file that only this named code brings in."""
+    return by_name(hashes([path for name in names if (path := named.file_of(name))], known=SOURCES))
+
+
 def code_files(names: Iterable[str]) -> dict[str, str]:
     """The hash of each file of a run whose config names this code."""
-    start = [path for name in names if (path := named.file_of(name))]
-    return by_name(SOURCES | hashes(start, known=SOURCES))
+    return by_name(SOURCES) | named_files(names)
 
 
 def changed_files(before: dict[str, str], now: dict[str, str]) -> list[str]:

@@ -17,6 +17,13 @@ def with_extras(output: Tensor | tuple[Tensor, Extras]) -> tuple[Tensor, Extras]
     return output if isinstance(output, tuple) else (output, {})
 
 
+def joined(first: Extras, second: Extras) -> Extras:
+    for name in first:
+        if name in second:
+            raise UserError(f"a block's attention and its MLP both return {name}. Rename one")
+    return {**first, **second}
+
+
 def is_loss(name: str) -> bool:
     return name.endswith("loss")
 

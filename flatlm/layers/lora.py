@@ -38,14 +38,20 @@ def plain_name(name: str) -> str:
 def without_adapters(model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     """The starting model. By the adapters' scale: peft's own switch also freezes them, which confuses FSDP."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
+    others = {buffer: buffer.clone() for buffer in model.buffers()}  # as they were at the start
+
+    def switch(scale: int) -> None:
+        for layer in layers:
+            layer.set_scale("default", scale)
+        for buffer, other in others.items():
+            buffer.data, other.data = other.data, buffer.data
 
     def reference(*args: Any, **kwargs: Any) -> Any:
-        for layer in layers:
-            layer.set_scale("default", 0)
-        result = forward(*args, **kwargs)
-        for layer in layers:
-            layer.set_scale("default", 1)
-        return result
+        switch(0)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            switch(1)
 
     return reference
 

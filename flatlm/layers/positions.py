@@ -1,12 +1,27 @@
 """Fixed position encodings, computed from the positions when needed: no buffers to save, shard or outgrow."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from config import ModelConfig
 from flatlm.common.console import UserError
+
+TRAINED_WINDOW = "original_max_position_embeddings"
+SCALING_KEYS = {  # besides the type and the factor
+    "llama3": {TRAINED_WINDOW, "low_freq_factor", "high_freq_factor"},
+    "yarn": {TRAINED_WINDOW, "beta_fast", "beta_slow", "attention_factor", "truncate", "mscale"},
+}
+
+
+def scaling_kind(scaling: dict[str, Any]) -> str:
+    return scaling.get("rope_type", scaling.get("type", "default"))  # Transformers has used both names
+
+
+def unread_keys(scaling: dict[str, Any]) -> set[str]:
+    return scaling.keys() - {"rope_type", "type", "factor"} - SCALING_KEYS.get(scaling_kind(scaling), set())
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
@@ -19,8 +34,8 @@ def rotary_frequencies(config: ModelConfig, device: torch.device) -> tuple[Tenso
     """Radians per token for each pair of channels, and a factor on queries and keys."""
     width, scaling = config.d_head, config.rope_scaling or {}
     frequencies = 1.0 / config.rope_theta ** (torch.arange(0, width, 2, device=device) / width)
-    kind, factor = scaling.get("rope_type", "default"), scaling.get("factor", 1.0)
-    trained = scaling.get("original_max_position_embeddings", config.context)
+    kind, factor = scaling_kind(scaling), scaling.get("factor", 1.0)
+    trained = scaling.get(TRAINED_WINDOW, config.context)
     if kind in ("default", "linear"):
         return frequencies / factor, 1.0
     # The other two slow down only the channels that turn few times within the window that the model was trained on.

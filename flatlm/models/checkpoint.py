@@ -6,10 +6,11 @@ raw.safetensors          the raw weights, in a checkpoint-best that holds the av
 optimizer.safetensors    "<parameter>/<state>"
 reference.safetensors    the frozen starting model of DPO and GRPO
 state.safetensors        tensors that a named optimizer or an objective keeps, which state.json refers to
-state.json               the format version, each file's checksum, and the position of the run
+state.json               the format version, a checksum of each file and of itself, and the position of the run
 config.yaml, tokenizer.json, tokenizer_config.json
 """
 
+import errno
 import functools
 import json
 import re
@@ -28,7 +29,8 @@ from config_io import load_config
 from flatlm.common.console import RunError, UserError, first_line, warn
 from flatlm.text.cache import commit
 
-FORMAT = 2  # format 1 is the same without buffers, frozen weights and state.safetensors
+FORMAT = 2  # format 1 is the same without buffers, frozen weights, state.safetensors and the state's own checksum
+PARTS = {"progress", "data", "objective", "statistics", "circumstances", "weights", "engine", "files"}  # of a state
 BEST = "checkpoint-best"
 
 
@@ -49,6 +51,10 @@ def checksum(path: Path) -> int:
     return value
 
 
+def state_checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: value for key, value in state.items() if key != "checksum"}).encode())
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -61,6 +67,9 @@ class Checkpoint:
             raise UserError(
                 f"{folder} has format {version}, and this flatlm reads up to format {FORMAT}. Upgrade flatlm"
             )
+        is_unchecked = version == 1 and "checksum" not in self.state
+        if PARTS - self.state.keys() or not (is_unchecked or self.state.get("checksum") == state_checksum(self.state)):
+            raise DamagedError(f"{folder}/state.json is damaged (it is not as it was written).")
 
     def verify(self, names: Iterable[str] | None = None) -> None:
         for name in names or self.state["files"]:
@@ -69,7 +78,10 @@ class Checkpoint:
 
     @functools.cached_property
     def config(self) -> Config:
-        return load_config(self.folder / "config.yaml")
+        config = load_config(self.folder / "config.yaml")
+        if self.state["format"] == 1 and "type" in (scaling := config.model.rope_scaling or {}):
+            scaling.setdefault("rope_type", "linear")  # `type` was not read then, so this is how it was trained
+        return config
 
     def weights_file(self, which: str | None) -> str:
         """`which` is raw, average, or None for model.safetensors."""
@@ -97,7 +109,10 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
     """safetensors makes its files private. This one gets the permissions that the umask gives any other."""
     path.touch()
     mode = path.stat().st_mode
-    save_file(tensors, path, metadata)
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(errno.EIO, str(error), str(path)) from None
     path.chmod(mode)
 
 
@@ -112,11 +127,11 @@ def write(
         for name, content in tensors:
             save_tensors(content, aside / name)
         state = {"format": FORMAT, **finish(aside), "files": {path.name: checksum(path) for path in aside.iterdir()}}
-        (aside / "state.json").write_text(json.dumps(state), encoding="utf-8")
+        (aside / "state.json").write_text(json.dumps(state | {"checksum": state_checksum(state)}), encoding="utf-8")
         if folder.exists():
             folder.rename(old)
         commit(aside, folder)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         shutil.rmtree(aside, ignore_errors=True)
         tidy(folder.parent)
         raise RunError(

@@ -16,6 +16,8 @@ def to_json(value: Any, tensors: dict[str, Tensor]) -> Any:
         key = str(len(tensors))
         tensors[key] = value.detach().to("cpu", copy=True).contiguous()
         return {"$tensor": key, "on_cpu": value.is_cpu and value.ndim == 0}  # torch keeps its step counts there
+    if isinstance(value, np.ndarray):
+        return {"$array": to_json(torch.from_numpy(value), tensors)}
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, list):
@@ -38,6 +40,8 @@ def from_json(value: Any, tensors: Mapping[str, Callable[[], Tensor]], device: t
         return value
     if "$tensor" in value:
         return tensors[value["$tensor"]]().to("cpu" if value["on_cpu"] else device, copy=True)
+    if "$array" in value:
+        return from_json(value["$array"], tensors, torch.device("cpu")).numpy()
     if "$tuple" in value:
         return tuple(from_json(value["$tuple"], tensors, device))
     if "$dict" in value:

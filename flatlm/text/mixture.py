@@ -24,6 +24,10 @@ class Feed:
     def epochs(self, position: dict[str, Any]) -> float:
         raise NotImplementedError
 
+    def nearest(self, position: dict[str, Any], epochs: float) -> dict[str, Any]:
+        """Where to go on, from a position among rows that may since have changed."""
+        return {"row": round(epochs * len(self.rows))}
+
     def skip(self, count: int) -> None:
         for _ in range(count):
             next(self)
@@ -50,6 +54,9 @@ class StreamFeed(Feed):
 
     def epochs(self, position: dict[str, Any]) -> float:
         return BlockStart(*position["place"]).epoch
+
+    def nearest(self, position: dict[str, Any], epochs: float) -> dict[str, Any]:
+        return position | {"digest": None} if "place" in position else self.position
 
     def __next__(self) -> Pick:
         while True:
@@ -123,17 +130,26 @@ class Mixture:
             for name, feed in self.feeds.items()
         ]
 
-    def load_state_dict(self, saved: list[dict[str, Any]]) -> None:
-        """A source that the checkpoint knows, by its content, goes on where it was. Any other starts afresh."""
-        now = self.state_dict()
+    def load_state_dict(self, saved: list[dict[str, Any]], may_differ: bool = False) -> None:
+        """A source that the checkpoint knows, by its content, goes on where it was. Any other starts afresh.
+
+        `may_differ` says that the same files may now give other tokens. A source is then known by its name too.
+        """
         unclaimed = list(saved)
-        same_mixture = [(s["identity"], s["weight"]) for s in saved] == [(s["identity"], s["weight"]) for s in now]
-        for name, identity in ((s["name"], s["identity"]) for s in now):
-            if old := next((s for s in unclaimed if s["identity"] == identity), None):
-                unclaimed.remove(old)
-                self.feeds[name].position = old["position"]
+        claims = {}
+        for mark in ("identity", "name") if may_differ else ("identity",):
+            for new in self.state_dict():
+                old = next((old for old in unclaimed if old[mark] == new[mark]), None)
+                if old and new["name"] not in claims:
+                    unclaimed.remove(old)
+                    claims[new["name"]] = old
+        is_same_mixture = [claims.get(name) for name in self.feeds] == saved
+        is_same_mixture &= [source.weight for source in self.sources.values()] == [old["weight"] for old in saved]
+        for name, feed in self.feeds.items():
+            if old := claims.get(name):
+                feed.position = feed.nearest(old["position"], old["epochs"]) if may_differ else old["position"]
                 self.tokens[name] = old["tokens"]
-                self.picks[name] = old["picks"] if same_mixture else 0
+                self.picks[name] = old["picks"] if is_same_mixture else 0
             else:
                 say(f"{name} starts from its beginning: the checkpoint was not trained on these same rows")
 

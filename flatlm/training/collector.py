@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from flatlm.common.console import warn
 from flatlm.layers.extras import Extras, is_loss
 
 
@@ -20,6 +21,10 @@ class Collector:
     real: Tensor | None = None  # the tokens of the micro-batch whose extras are awaited
     found: list[Extras] = dataclasses.field(default_factory=list)
     sums: dict[tuple[int, str], Tensor] = dataclasses.field(default_factory=dict)  # of this step, by block and name
+    has_warned: bool = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["forward"], name)  # to an objective, this is the model
 
     def expect(self, real: Tensor | None) -> None:
         self.real = real
@@ -27,10 +32,15 @@ class Collector:
 
     def __call__(self, ids: Tensor, *args: Any, **options: Any) -> Any:
         """The first call on the awaited micro-batch that makes gradients gives its extras."""
-        if self.real is None or self.real.shape != ids.shape or not torch.is_grad_enabled():
+        if self.real is None or not torch.is_grad_enabled():
             return self.forward(ids, *args, **options)
-        result, self.found = self.forward(ids, *args, extras_over=self.real, **options)
+        is_reshaped = self.real.shape != ids.shape
+        real = torch.ones_like(ids, dtype=torch.bool) if is_reshaped else self.real
+        result, self.found = self.forward(ids, *args, extras_over=real, **options)
         self.real = None
+        if is_reshaped and any(self.found) and not self.has_warned:
+            warn("the objective gives the model other ids than the batch's, so the layers' extras count all of those")
+            self.has_warned = True
         return result
 
     def loss(self) -> Tensor | float:
@@ -61,6 +71,6 @@ class Collector:
     @torch.no_grad()
     def tell_layers(self, means: dict[tuple[int, str], Tensor]) -> None:
         for index, block in enumerate(self.blocks):
-            for layer in block.children():
+            for layer in block.modules():
                 if hasattr(layer, "after_step"):
                     layer.after_step({name: mean for (at, name), mean in means.items() if at == index})

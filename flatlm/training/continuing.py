@@ -9,6 +9,7 @@ from data import Data
 from flatlm.common import provenance
 from flatlm.common.console import UserError, say, warn
 from flatlm.models.checkpoint import Checkpoint
+from flatlm.text import cache
 from flatlm.training.plan import Plan
 from flatlm.training.progress import Progress
 from flatlm.training.run_folder import RunFolder
@@ -19,7 +20,7 @@ from objectives import Objective
 RECORDS = ["log.*", "eval.*", "checkpoint.*", "train.stop_after_step"]
 DATA = ["data.path", "data.sources", "data.val_path", "data.val_sources"]
 FREE = [*RECORDS, *DATA, "train.*", "model.activation_checkpointing", "model.parameters"]
-FREE += ["rollout.chunk_size", "data.cache_dir", "data.retry_minutes"]
+FREE += ["rollout.chunk_size", "rollout.retries", "data.cache_dir", "data.retry_minutes"]
 FIXED = ["train.batch_size", "train.overfit"]
 # Keys that --from cannot change: the saved tensors would not fit.
 STRUCTURE = [
@@ -42,6 +43,7 @@ def refuse_changes(saved: Checkpoint, config: Config, is_branch: bool, resolved:
     before, now = flatten(saved.config), flatten(config)
     is_open = [key for key in now if now[key] is None or (config.model.init_from and matches(key, ["model.*"]))]
     is_open += ["model.dropout", "model.attention_dropout"]  # an objective may turn them off
+    is_open += ["model.rope_scaling"]  # see settle_rotation
     changed = [key for key in now if before[key] != now[key] and (resolved or key not in is_open)]
     if is_branch:
         refused = [key for key in changed if matches(key, STRUCTURE) and not matches(key, NOT_STRUCTURE)]
@@ -63,20 +65,28 @@ def listed(keys: list[str], before: dict[str, Any], now: dict[str, Any]) -> str:
     return "".join(f"\n  {key}: was {before[key]}, now {now[key]}" for key in dict.fromkeys(keys))
 
 
+def was_read_otherwise(saved: Checkpoint) -> bool:
+    """Whether the code that turns files into tokens has been corrected since, so that equal files may differ."""
+    return saved.state["circumstances"].get("reading") != cache.VERSION
+
+
 def refuse_other_data(saved: Checkpoint, config: Config, statistics: list[dict[str, Any]]) -> None:
     for use, keys in (("train", DATA[:2]), ("validation", DATA[2:])):
-        before, now = (
-            [(p["digest"], p["share"]) for p in parts if p["use"] == use]
-            for parts in (saved.state["statistics"], statistics)
+        before, now = ([p for p in parts if p["use"] == use] for parts in (saved.state["statistics"], statistics))
+        mark = "name" if was_read_otherwise(saved) else "digest"
+        if any([(p[k], p["share"]) for p in before] == [(p[k], p["share"]) for p in now] for k in ("digest", mark)):
+            for old, new in zip(before, now, strict=True):
+                if (old["digest"], old["tokens"]) != (new["digest"], new["tokens"]):
+                    sizes = f"{old['tokens']:,} tokens then, {new['tokens']:,} now"
+                    warn(f"{new['name']} is now read differently for {use} ({sizes}), so its batches will differ")
+            continue
+        old, new = flatten(saved.config), flatten(config)
+        moved = [key for key in keys if old[key] != new[key]]
+        named = next((key for key in keys if new[key]), keys[0])
+        raise UserError(
+            f"cannot continue {saved.folder}: the content or the weights of {named} have changed."
+            f"{listed(moved, old, new)}\nGive it the same data, or branch a new run with --from"
         )
-        if before != now:
-            old, new = flatten(saved.config), flatten(config)
-            moved = [key for key in keys if old[key] != new[key]]
-            named = next((key for key in keys if new[key]), keys[0])
-            raise UserError(
-                f"cannot continue {saved.folder}: the content or the weights of {named} have changed."
-                f"{listed(moved, old, new)}\nGive it the same data, or branch a new run with --from"
-            )
 
 
 def report_changes(saved: Checkpoint, circumstances: dict[str, Any]) -> None:
@@ -87,6 +97,7 @@ def report_changes(saved: Checkpoint, circumstances: dict[str, Any]) -> None:
     if steps := changed.pop("steps", None):
         warn(f"the run's length has changed ({steps} steps), which moves its schedule")
     changed.pop("files", None)
+    changed.pop("reading", None)
     files = provenance.changed_files(before["files"], circumstances["files"]) if "files" in before else []
     if changed.pop("code", None) or files:
         warn("the code has changed since this checkpoint was saved" + (f": {', '.join(files)}" if files else ""))
@@ -121,7 +132,7 @@ def take_up(home: RunFolder, saver: Saver, data: Data, objective: Objective) -> 
     objective.load_state_dict(state["objective"])
     before, now = home.saved.config.data, data.config.data
     if (before.start_epoch, before.start_sample) == (now.start_epoch, now.start_sample):
-        data.load_state_dict(state["data"])
+        data.load_state_dict(state["data"], may_differ=was_read_otherwise(home.saved))
     else:
         say(f"the data starts again, at epoch {now.start_epoch} and sample {now.start_sample}")
         data.start()

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from config import Config, TrainConfig
 from flatlm.common import choices, hardware
-from flatlm.common.console import UserError, warn
+from flatlm.common.console import RunError, UserError, first_line, warn
 from flatlm.training import launch
 from optim import Optimizer, local, my_rows, whole
 
@@ -44,12 +44,17 @@ def choose_threads(config: TrainConfig) -> int:
     return config.threads or by_user or max(1, hardware.cores() // hardware.local_processes())
 
 
+class PeerError(RunError):
+    """Another process has failed, and has said so."""
+
+
 class Engine:
     """One process, or DDP."""
 
     shards_weights = False  # if so, every process must join in every forward pass
     shards_state = False
     can_compile = True
+    is_evaluating = False
     expected: DistributedType | None = None
 
     @classmethod
@@ -148,7 +153,7 @@ class Engine:
             broadcast_buffers=False,  # in a forward pass, which processes do not all make when they sample
             find_unused_parameters=bool(self.config.model.named_layers),  # such as an expert that got no token
         )
-        forward, self.stepper = self.accelerator.prepare(model, self.optimizer)
+        forward, self.stepper = self.accelerator.prepare(model, self.optimizer)  # whose step knows the loss scale
         self.forward: Any = forward
         return forward
 
@@ -233,10 +238,16 @@ class Engine:
         """No dropout, no gradients, and the averaged weights if there are any."""
         self.swap_average()
         self.model.eval()
+        self.is_evaluating = True
         with torch.no_grad():
             yield
-        self.model.train()
-        self.swap_average()
+        self.end_evaluation()  # not after an error: all processes must do it together, so the guard does it then
+
+    def end_evaluation(self) -> None:
+        if self.is_evaluating:
+            self.is_evaluating = False
+            self.model.train()
+            self.swap_average()
 
     def swap_average(self) -> None:
         self.release()
@@ -257,9 +268,22 @@ class Engine:
         return self.sum([flag])[0] > 0 if self.shards_weights else flag
 
     def gather(self, value: Any) -> list[Any]:
-        return gather_object([value])
+        """Every process's value. Between steps, this is also where they learn that one of them has failed."""
+        values = gather_object([value])
+        for other in values:
+            if isinstance(other, PeerError) and not isinstance(value, PeerError):
+                raise other
+        return values
+
+    def agree(self) -> None:
+        """Call this before any other collective that follows work which could fail on one process alone."""
+        self.gather(None)
+
+    def announce_failure(self, error: Exception) -> None:
+        self.gather(PeerError(f"process {self.rank} failed ({first_line(error)})"))
 
     def broadcast(self, value: Any) -> Any:
+        self.agree()
         return broadcast_object_list([value])[0]
 
 

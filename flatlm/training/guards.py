@@ -6,15 +6,17 @@ import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from config import Config
-from flatlm.common.console import DivergedError, RunError, first_line, say, warn, write_text
-from flatlm.text.streams import StreamError
-from flatlm.training.engine import Engine
+from flatlm.common.console import DivergedError, RunError, UserError, first_line, say, warn, write_text
+from flatlm.models import checkpoint
+from flatlm.training.engine import Engine, PeerError
 from flatlm.training.progress import Progress
 
 ADVICE = "Try a lower optim.lr, a longer warm-up, train.precision=fp32 or model.qk_norm=true"
@@ -32,6 +34,8 @@ def catching_signals(folder: Path, is_main: bool, on_signal: Callable[[], None])
         on_signal()
 
     names = ["SIGINT", "SIGTERM", "SIGUSR1"] if threading.current_thread() is threading.main_thread() else []
+    if names and hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        names.append("SIGHUP")
     before = {number: signal.signal(number, note) for name in names if (number := getattr(signal, name, None))}
     pid = folder / "pid"  # launchers do not pass SIGUSR1 on, so a job script sends it to this process
     try:
@@ -46,12 +50,30 @@ def catching_signals(folder: Path, is_main: bool, on_signal: Callable[[], None])
 
 
 @contextlib.contextmanager
-def saving_on_outage(save: Callable[[], None], step: int) -> Iterator[None]:
+def saving_on_error(engine: Engine, save: Callable[[], None], step: int) -> Iterator[None]:
+    """Around work between steps. If it fails on any process, all leave it together, and `step` is saved first."""
     try:
         yield
-    except StreamError as error:  # raised on every process, between steps, so the state is whole
-        save()
-        raise RunError(f"{error}. Step {step} is saved: continue with --resume") from None
+        engine.agree()
+    except Exception as error:
+        if engine.world > 1 and engine.shards_weights and was_raised_in_a_module(error):
+            raise  # the others are waiting for this process's weights, and cannot be told
+        if not isinstance(error, PeerError):
+            engine.announce_failure(error)
+        engine.end_evaluation()
+        if step:
+            save()
+        engine.agree()  # a launcher kills every process as soon as one exits
+        saved = f"Step {step} is saved: continue with --resume"
+        if step and isinstance(error, UserError | RunError):
+            error.args = (f"{str(error).rstrip('.')}. {saved}",)
+        elif step:
+            say(saved, error=True)
+        raise
+
+
+def was_raised_in_a_module(error: Exception) -> bool:
+    return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 @contextlib.contextmanager
@@ -67,6 +89,21 @@ def out_of_memory_advice() -> Iterator[None]:
             f"out of memory ({first_line(error)}). Lower train.micro_batch_size (results stay the same), data.seq_len "
             "or rollout.chunk_size, set model.activation_checkpointing=true, or use accelerate_configs/fsdp2.yaml"
         ) from None
+
+
+def refuse_own_parameters(objective: object) -> None:
+    for name, value in vars(objective).items():
+        tensors = value.parameters() if isinstance(value, nn.Module) else [value]
+        if any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
+            raise UserError(f"the objective's {name} would never be trained. Put it in a layer, or freeze it")
+
+
+def well_formed(result: Any) -> tuple[Tensor, dict[str, tuple[Any, Any]]]:
+    """What an objective's `loss` returned."""
+    match result:
+        case (Tensor(ndim=0), dict(metrics)) if all(isinstance(pair, tuple | list) for pair in metrics.values()):
+            return result
+    raise UserError("an objective's loss must return one summed number and its metrics: loss, {name: (sum, count)}")
 
 
 def spreading_nan(loss: Tensor) -> Tensor:
@@ -97,7 +134,8 @@ def review_step(norm: float, loss_scale: float | None, progress: Progress, confi
     progress.failures_in_a_row += 1
     warn(f"step {step} skipped: the loss or its gradient is not finite. {ADVICE}")
     if progress.failures_in_a_row >= config.train.max_skipped_steps:
+        kept = ", ".join(path.name for path in [*checkpoint.numbered(folder).values(), *folder.glob(checkpoint.BEST)])
+        offer = f"To go back, give --from one of {kept} in {folder}" if kept else "It had reached no checkpoint"
         raise DivergedError(
-            f"training diverged: {progress.failures_in_a_row} steps in a row were not finite. Checkpoints in "
-            f"{folder} are intact; branch from one with --from. {ADVICE}"
+            f"training diverged: {progress.failures_in_a_row} steps in a row were not finite. {offer}. {ADVICE}"
         )

@@ -18,12 +18,19 @@ def optimizer_class(config: OptimConfig) -> type[torch.optim.Optimizer]:
     return kind
 
 
+def changed_settings(config: OptimConfig) -> dict[str, Any]:
+    """Those of AdamW's that were set. A class that takes them gets them, and otherwise keeps its own defaults."""
+    changed = {"betas": tuple(config.betas or ()), "eps": config.eps if config.eps != OptimConfig().eps else None}
+    return {key: value for key, value in changed.items() if value}
+
+
 class NamedOptimizer:
     def __init__(self, config: OptimConfig, groups: list[dict[str, Any]]) -> None:
         kind = optimizer_class(config)
         keys = ["params", "lr", "weight_decay"] if named.takes(kind, "weight_decay") else ["params", "lr"]
+        ours = {key: value for key, value in changed_settings(config).items() if named.takes(kind, key)}
         try:
-            options: dict[str, Any] = {"lr": config.lr, **config.args}
+            options: dict[str, Any] = {"lr": config.lr, **ours, **config.args}
             self.optimizer = kind([{key: group[key] for key in keys} for group in groups], **options)
         except ValueError as error:
             raise UserError(

@@ -15,7 +15,8 @@ from flatlm.common.console import UserError, say, table, warn
 from flatlm.layers import lora
 from flatlm.models import hf
 from flatlm.models.building import flops_per_token, make_model
-from flatlm.training.data_statistics import describe, statistics
+from flatlm.text import cache
+from flatlm.training.data_statistics import describe, notes, statistics
 from flatlm.training.engine import Engine
 from flatlm.training.memory import Memory, fit_memory
 from flatlm.training.named_optimizer import optimizer_class
@@ -27,7 +28,7 @@ def total_steps(config: Config, data: Data) -> int:
     train = config.train
     if train.max_tokens:
         return math.ceil(train.max_tokens / (train.batch_size * data.tokens_per_row))
-    return train.max_steps or math.ceil(round(steps_in(train.epochs or 0, config, data), 6))
+    return train.max_steps or max(1, math.ceil(round(steps_in(train.epochs or 0, config, data), 6)))
 
 
 def steps_in(epochs: float, config: Config, data: Data) -> float:
@@ -112,6 +113,7 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
         "steps": steps,
         "code": provenance.CODE,
         "files": provenance.code_files(config.named_code),
+        "reading": cache.VERSION,
         "hardware": hardware.device_name(engine.device),
         "engine": engine.name,
         "world_size": engine.world,
@@ -155,6 +157,8 @@ def describe_plan(plan: Plan, config: Config, data: Data, engine: Engine, folder
         for group, count in plan.groups
     ]
     say(f"{table(lines.items())}\n{table(groups)}\n{describe(data)}")
+    for note in notes(data):
+        warn(note)
     for name, feed in data.feeds.items():
         if feed.rows.corpus.facts["counts"].get("long sequences cut", 0) > len(feed.rows) / 4:
             warn(f"much of {name} was cut to fit data.seq_len ({config.data.seq_len}). A longer one keeps more")

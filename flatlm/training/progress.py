@@ -24,6 +24,11 @@ class Progress:
     latest: dict[str, float] = dataclasses.field(default_factory=dict)
     to_beat: float | None = None  # the score that resets the patience
     validations_without_gain: int = 0
+    unlogged: dict[str, float] | None = None  # the last step's metrics, until it has been validated and logged
+
+    @property
+    def logged_step(self) -> int:
+        return self.step - (self.unlogged is not None)
 
     def record(self, loss: float | None, tokens: int, seconds: float, is_first: bool) -> dict[str, float]:
         """Note a finished step, and return what to log of it."""
@@ -53,4 +58,6 @@ class Progress:
 
     def without_scores(self) -> "Progress":
         """For a branch, which earns its own."""
-        return dataclasses.replace(self, best={}, latest={}, best_step=None, to_beat=None, validations_without_gain=0)
+        blank = Progress()
+        names = ("best", "latest", "best_step", "to_beat", "validations_without_gain", "unlogged")
+        return dataclasses.replace(self, **{name: getattr(blank, name) for name in names})

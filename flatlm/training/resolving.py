@@ -2,9 +2,12 @@
 
 import dataclasses
 
+import torch
+
 from config import TRAINING_KEYS, Config, ModelConfig, check_combinations
 from config_io import updated
 from flatlm.common.console import UserError, warn
+from flatlm.layers.positions import rotary_frequencies
 from flatlm.models.building import check_layer_arguments, outline, refuse_untrusted
 from flatlm.models.checkpoint import Checkpoint
 from flatlm.text import chat
@@ -49,6 +52,7 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
     if config.model.init_from:
         adopt_shape(config, saved.config.model if saved else origin.config)  # type: ignore[union-attr]
     settle_lengths(config, saved)
+    settle_rotation(config.model, saved)
     suit_objective(config)
     tokenizer = choose_tokenizer(config, saved, origin)
     settle_size(config.model, tokenizer)
@@ -65,6 +69,16 @@ def settle_lengths(config: Config, saved: Checkpoint | None) -> None:
     model.max_positions = max(model.max_positions or 0, data.seq_len)
     if data.stride and data.stride > data.seq_len:
         raise UserError(f"data.stride ({data.stride}) would skip text. Keep it within data.seq_len ({data.seq_len})")
+
+
+def settle_rotation(model: ModelConfig, saved: Checkpoint | None) -> None:
+    scaling = model.rope_scaling or {}
+    as_trained = saved.config.model.rope_scaling if saved else None
+    if scaling != as_trained == {"rope_type": "linear"} | scaling:
+        warn("this run began with linear rotary scaling, because `type` was not read then. It goes on that way")
+        model.rope_scaling = as_trained
+    if model.positions == "rotary":
+        rotary_frequencies(model, torch.device("cpu"))  # refuses a scaling that it does not know
 
 
 def suit_objective(config: Config) -> None:

@@ -33,7 +33,7 @@ class Rollouts:
         self.sampler = dataclasses.replace(
             sampler, temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p
         )
-        self.functions = [RewardFunction(reward) for reward in settings.rewards]
+        self.functions = [RewardFunction(reward, settings.retries) for reward in settings.rewards]
         if len({function.name for function in self.functions}) < len(self.functions):
             raise UserError("two of rollout.rewards have the same name. Give each a `name`")
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=steps)  # as rewards see it

@@ -103,9 +103,9 @@ class RunFolder:
             self.commit = provenance.commit()
             if diff := provenance.uncommitted_diff():
                 write_text(self.path / (f"code-{step}.diff" if self.reopens else "code.diff"), diff)
-            log = self.path / "train.log"
-            append_text(log, "".join(f"{line}\n" for line in self.unlogged))
-            self.listen(lambda line: append_text(log, f"{line}\n"))
+            for line in self.unlogged:
+                self.log(line)
+            self.listen(self.log)
         self.path = engine.broadcast(self.path)
 
     def create(self) -> None:
@@ -115,3 +115,7 @@ class RunFolder:
                 return self.lock()
             except FileExistsError:  # another run took the name while this one was tokenizing
                 self.path = choose_folder(self.config, self.name, resume=False)
+
+    def log(self, line: str) -> None:
+        with contextlib.suppress(OSError):  # on a full disk, the message about it must still get out
+            append_text(self.path / "train.log", f"{line}\n")

@@ -49,6 +49,10 @@ class Saver:
             files.append(("reference.safetensors", {n: (t, None) for n, t in stored_tensors(self.reference).items()}))
         return files
 
+    def rehearse(self, state: dict[str, Any]) -> None:
+        """State that no checkpoint can hold is an error after the first step, not at the first checkpoint."""
+        trees.to_json([state, self.engine.state_dict()], {})
+
     def save(self, run_folder: Path, state: dict[str, Any], best: bool = False) -> None:
         """Every process joins in gathering the tensors, and the main one writes."""
         engine = self.engine

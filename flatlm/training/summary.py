@@ -8,7 +8,7 @@ from typing import Any
 
 from config import Config
 from flatlm.common import hardware, named
-from flatlm.common.console import invocation, write_text
+from flatlm.common.console import first_line, invocation, warn, write_text
 from flatlm.training import plots
 from flatlm.training.engine import Engine
 from flatlm.training.plan import Plan
@@ -41,7 +41,10 @@ def write_summary(summary: dict[str, Any], config: Config, folder: Path) -> None
     strict = json.loads(json.dumps(summary), parse_constant=lambda _: None)  # NaN is not JSON
     write_text(folder / "summary.json", json.dumps(strict, indent=2))
     if config.log.plot and summary["status"] != "interrupted":
-        plots.plot(folder)
+        try:
+            plots.plot(folder)
+        except Exception as error:  # the run is saved, and metrics.csv has the numbers
+            warn(f"the plots could not be drawn ({first_line(error)})")
 
 
 def last_words(summary: dict[str, Any], config: Config, score: str, sample: str, chats: bool) -> str:
@@ -49,6 +52,8 @@ def last_words(summary: dict[str, Any], config: Config, score: str, sample: str,
     outcome = f"{summary['status']} at step {summary['steps']}, after {summary['wall_clock_sec']:.0f} s"
     if summary["status"] == "interrupted":
         return f"{outcome}. Saved: repeat the command with --resume to continue {folder}"
+    if summary["status"] == "skipped every step":
+        outcome = f"ended at step {summary['steps']}, but every step was skipped: the model has learned nothing"
     if (best := summary.get(f"best_{score}")) is not None:
         outcome += f"; best {score} {best:.4f}, at step {summary['best_step']}"
     first_word = re.search(r"\w{1,12}", sample)  # certain to be in the vocabulary
@@ -61,7 +66,7 @@ def last_words(summary: dict[str, Any], config: Config, score: str, sample: str,
         sample and f"--- sample ---\n{sample}\n--------------",
         outcome,
         config.notice,
-        f"plot: {folder / 'loss.png'}" if config.log.plot else "",
+        f"plot: {folder / 'loss.png'}" if config.log.plot and (folder / "loss.png").exists() else "",
         f"next: {invocation('generate')} {shlex.quote(str(folder))} {how}",
     ]
     return "\n".join(filter(None, lines))

@@ -1,13 +1,14 @@
 """The run folder's records: metrics.csv, samples.txt, the progress bar, wandb and TensorBoard."""
 
+import contextlib
 import csv
 import fnmatch
 import io
-import json
 import math
 import re
 import time
 import uuid
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,20 +18,37 @@ from tqdm.auto import tqdm
 from config import Config
 from config_io import flatten
 from flatlm.common import console
-from flatlm.common.console import UserError, append_text, say, write_text
+from flatlm.common.console import UserError, append_text, first_line, say, warn, write_text
+from flatlm.common.textfiles import open_text
 
 COLUMNS = ["step", "loss", "val_loss", "lr", "grad_norm", "epoch", "tokens", "tokens_per_sec", "train_sec"]
 SHOWN = ("loss", "reward", "accuracy", "lr", "grad_norm", "tokens_per_sec")
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
-    """The rows of metrics.csv, without the cells that are empty or a last line that a kill cut short."""
+    """The rows of metrics.csv, also as a spreadsheet saves it, without empty cells or a line that a kill cut short."""
     path = folder / "metrics.csv"
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-    return [
-        {name: json.loads(cell) if cell.isdigit() else float(cell) for name, cell in row.items() if cell}
-        for row in csv.DictReader(lines)
-    ]
+    if not path.exists():
+        return []
+    with open_text(path) as file:
+        lines = file.readlines()
+    delimiter = max(",;\t", key="".join(lines[:1]).count)
+    rows = []
+    for number, cells in enumerate(csv.DictReader(lines, delimiter=delimiter), 2):
+        try:
+            row = {name: as_number(cell) for name, cell in cells.items() if cell != ""}
+        except (ValueError, AttributeError):  # not a number, or too few or too many cells
+            if number < len(lines) or lines[-1].endswith("\n"):
+                raise UserError(f"{path}, line {number}: expected a number for each column. Fix or remove it") from None
+            break
+        if row and "step" not in row:
+            raise UserError(f"{path}, line {number}: there is no step. Restore that column, or remove the file")
+        rows += [row] if row else []
+    return rows
+
+
+def as_number(cell: str) -> float:
+    return int(cell) if cell.isdigit() else float(cell.replace(",", "."))  # a decimal comma, between semicolons
 
 
 def check_trackers(config: Config) -> None:
@@ -115,7 +133,8 @@ class Tracker:
         else:
             append_text(self.folder / "metrics.csv", self.as_csv([row]))
         for tracker in self.trackers:
-            tracker.log(row, step=row["step"])
+            with self.forgiving(tracker):
+                tracker.log(row, step=row["step"])
         self.show(metrics)
 
     def show(self, metrics: dict[str, float]) -> None:
@@ -146,4 +165,13 @@ class Tracker:
     def close(self) -> None:
         self.bar.close()
         for tracker in self.trackers:
-            tracker.finish()
+            with self.forgiving(tracker):
+                tracker.finish()
+
+    @contextlib.contextmanager
+    def forgiving(self, tracker: Any) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            warn(f"{tracker.name} failed ({first_line(error)}), and gets no more. metrics.csv has everything")
+            self.trackers = [other for other in self.trackers if other is not tracker]

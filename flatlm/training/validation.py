@@ -7,6 +7,7 @@ from typing import Any
 
 from config import Config
 from data import Data, Splitter
+from flatlm.common.console import UserError
 from flatlm.models.sampling import Sampler
 from flatlm.text import chat
 from flatlm.text.examples import TRAINED
@@ -20,6 +21,7 @@ def score(objective: Objective, data: Data, splitter: Splitter, gather: Callable
     totals: Metrics = {}
     for source in data.validation:
         for number, batches in enumerate(data.validation_batches(source, splitter)):
+            gather(None)  # a process that has failed says so now, before sharded weights are gathered without it
             metrics = objective.validate(batches, number)
             totals = add(totals, metrics)
             if len(data.validation) > 1:
@@ -34,7 +36,10 @@ def sample_prompt(config: Config, data: Data, tokenizer: Tokenizer) -> list[int]
     """log.sample_prompt, or else the start of a row: a few tokens of text, or a chat up to its first answer."""
     if (prompt := config.log.sample_prompt) is not None:
         is_chat = config.form != "text" and tokenizer.chats
-        return chat.encode_prompt(tokenizer, [{"role": "user", "content": prompt}] if is_chat else prompt)
+        try:
+            return chat.encode_prompt(tokenizer, [{"role": "user", "content": prompt}] if is_chat else prompt)
+        except UserError as error:
+            raise UserError(f"log.sample_prompt: {error}") from None
     rows = [*data.validation.values(), *(feed.rows for feed in data.feeds.values())]
     example = rows[0][0]
     if example.flags is None:

@@ -1,0 +1,265 @@
+"""Whatever ends a run between steps, nothing is lost. Whatever has no effect is said."""
+
+import errno
+import json
+import math
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SHORT, SMALL, assert_same_run, column, jsonl, python, sentences, small, wait_for
+from test_engines import assert_close_runs, launch
+from test_released import STORED
+
+from config_io import load_config
+from flatlm.common.console import RunError, UserError
+from flatlm.layers.positions import rotary_frequencies
+from flatlm.training import plots, tracking, validation
+from flatlm.training.resolving import resolve
+from objectives import NextToken
+from pretrained import open_model
+from train import train
+
+BUSY = ["optim.ema_decay=0.9", "model.dropout=0.1", "eval.interval=2", "eval.patience=2", "eval.min_delta=0.01"]
+FLAKY = """import os, pathlib
+def reward(completions, trainer_state, **_):
+    marker = pathlib.Path(f"fail-{trainer_state.global_step}-{len(completions)}-{os.environ.get('RANK', 0)}")
+    if marker.exists():
+        marker.unlink()
+        raise TimeoutError("the judge is away")
+    return [sum(map(ord, completion[0]["content"])) % 5 for completion in completions]
+"""
+ONLINE = ["objective=online_grpo", "data.path=builtin:arithmetic", "rollout.max_tokens=4", "rollout.top_k=9"]
+ONLINE += ["rollout.rewards=flaky.py:reward", "optim.ema_decay=0.9", "eval.interval=2", "optim.lr=1e-3"]
+
+
+def failing_once(monkeypatch, owner, name, call, error):
+    real, calls = getattr(owner, name), iter(range(1, 999))
+
+    def failing(*args):
+        if next(calls) == call:
+            raise error
+        return real(*args)
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+@pytest.mark.parametrize(
+    "owner, name, call, saved",
+    [
+        (NextToken, "prepare", 4, 3),
+        (NextToken, "validate", 3, 4),
+        (validation, "write_sample", 2, 4),
+        (validation, "write_sample", 3, 6),
+        (tracking.Tracker, "log", 4, 4),
+        (tracking.Tracker, "advance", 4, 4),
+    ],
+)
+def test_an_error_between_steps_saves_and_the_resume_is_as_if_there_had_been_none(
+    owner, name, call, saved, monkeypatch
+):
+    straight = train(small(*BUSY), "straight")
+    failing_once(monkeypatch, owner, name, call, KeyError("oops"))
+    with pytest.raises(KeyError):
+        train(small(*BUSY), "broken")
+    assert Path(f"runs/broken/checkpoint-{saved:07d}").exists()
+    assert train(small(*BUSY), "broken", resume=True)["status"] == straight["status"]
+    assert_same_run("runs/straight", "runs/broken")
+    assert Path("runs/broken/samples.txt").read_bytes() == Path("runs/straight/samples.txt").read_bytes()
+
+
+def test_a_reward_that_raises_is_retried_or_else_the_run_is_saved_and_an_edit_to_it_is_named(capsys):
+    Path("flaky.py").write_text(FLAKY)
+    train(small(*ONLINE), "straight")
+    Path("fail-3-16-0").touch()
+    with pytest.raises(UserError, match="the judge is away.*Step 3 is saved"):
+        train(small(*ONLINE), "broken")
+    Path("fail-4-16-0").touch()
+    Path("flaky.py").write_text(f"{FLAKY}# edited")
+    train(small(*ONLINE, "rollout.retries=1"), "broken", resume=True)
+    assert_same_run("runs/straight", "runs/broken")
+    assert "trying again" in (said := capsys.readouterr().err) and "was saved: flaky.py" in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine, marker", [("ddp", "fail-3-8-1"), ("fsdp2", "fail-3-2-1")], ids=["step", "validation"])
+def test_a_reward_that_fails_on_one_process_is_saved_by_all(engine, marker):
+    Path("flaky.py").write_text(FLAKY)
+    train(small(*ONLINE), "alone")
+    Path(marker).touch()
+    assert "the judge is away" in (output := launch(engine, "a", *ONLINE, status=1)) and "is saved" in output
+    train(small(*ONLINE), "a", resume=True)
+    assert_close_runs("runs/a", "runs/alone", 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["zero2", "zero3"])
+def test_an_error_on_one_process_while_another_reads_a_stream_is_saved_by_all(engine):
+    jsonl("a.jsonl", sentences(60))
+    Path("b.py").write_text(
+        "from objectives import NextToken\nclass Late(NextToken):\n    def prepare(self, loader, step):\n"
+        "        assert step < 4 or loader.splitter.rank == 0\n        return next(loader), {}"
+    )
+    settings = ["objective=b.py:Late", "optim.name=adamw", "data.sources=[{path: a.jsonl, streaming: true}]"]
+    assert "Step 3 is saved" in launch(engine, "a", *settings, status=1)
+    assert open_model("runs/a").saved.step == 3
+
+
+def test_a_bad_record_late_in_a_stream_saves_the_run():
+    jsonl("a.jsonl", [*sentences(40), "Ж"])
+    train(small(f"data.path={jsonl('b.jsonl', sentences(40))}", "data.tokenizer=char"), "base")
+    settings = ["data.sources=[{path: a.jsonl, streaming: true}]", "data.block_rows=10", "train.max_steps=99"]
+    with pytest.raises(UserError, match=r"row 41.*'Ж'.*Step \d+ is saved"):
+        train(small("model.init_from=runs/base", *settings), "a")
+    assert open_model("runs/a").saved.step == column("runs/a", "step")[-1]
+
+
+def test_a_sample_prompt_that_cannot_be_encoded_is_refused_before_the_first_step():
+    with pytest.raises(UserError, match="log.sample_prompt.*'Ж'"):
+        train(small(f"data.path={jsonl('a.jsonl', sentences(50))}", "data.tokenizer=char", "log.sample_prompt=Ж"))
+    assert not Path("runs").exists()
+
+
+def test_a_failed_plot_or_tracker_only_warns(monkeypatch, capsys):
+    from accelerate.tracking import TensorBoardTracker
+
+    failing_once(monkeypatch, plots, "plot", 1, ValueError("no font"))
+    monkeypatch.setattr(TensorBoardTracker, "log", lambda *_, **__: 1 / 0)
+    assert train(small("log.plot=true", "log.trackers=tensorboard"))["status"] == "finished"
+    said = capsys.readouterr()
+    assert "no font" in said.err and said.err.count("tensorboard failed") == 1 and "plot:" not in said.out
+
+
+@pytest.mark.slow
+def test_a_closed_stdout_does_not_stop_training_and_a_hang_up_saves():
+    command = [sys.executable, ROOT / "train.py", "--set", *SMALL, *SHORT, "train.max_steps=9999", "eval.interval=5"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        process.stdout.close()
+        wait_for(lambda: len(column("runs/tiny", "val_loss")) > 2, process)
+        process.send_signal(signal.SIGHUP)
+    assert process.returncode == 0 and "interrupted at step" in Path("runs/tiny/train.log").read_text()
+    assert Path(f"runs/tiny/checkpoint-{column('runs/tiny', 'step')[-1]:07d}").exists()
+
+
+def test_a_full_disk_under_the_metrics_is_one_message_and_saves(monkeypatch):
+    failing_once(monkeypatch, tracking, "append_text", 2, OSError(errno.ENOSPC, "No space left on device"))
+    with pytest.raises(RunError, match="No space left.*Make room"):
+        train(small(), "a")
+    assert list(Path("runs/a").glob("checkpoint-0*"))
+
+
+@pytest.mark.slow
+def test_a_full_disk_under_the_cache_or_an_export_is_one_message():
+    train(small(), "a")
+    for command in (["train.py", "--set", "data.cache_dir=c"], ["export.py", "runs/a", "out"]):
+        output = python(*command, status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)))
+        assert "error: cannot write" in output and "Traceback" not in output
+
+
+def test_a_changed_number_in_the_state_is_damage():
+    train(small("checkpoint.interval=2", "train.stop_after_step=4"), "a")
+    state = Path("runs/a/checkpoint-0000004/state.json")
+    state.write_text(state.read_text().replace('"row": 16', '"row": 18'))
+    train(small("checkpoint.interval=2"), "a", resume=True)
+    assert Path("runs/a/damaged-1-checkpoint-0000004").exists()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace(",", ";").replace(".", ",").replace("\n", "\r\n").rstrip().encode("utf-8-sig"),
+        lambda text: text.replace(",", "\t").encode("utf-16"),
+    ],
+)
+def test_metrics_saved_again_by_a_spreadsheet_resume(saved):
+    train(small(), "straight")
+    train(small("train.stop_after_step=3"), "a")
+    Path("runs/a/metrics.csv").write_bytes(saved(Path("runs/a/metrics.csv").read_text()))
+    train(small(), "a", resume=True)
+    assert_same_run("runs/straight", "runs/a")
+
+
+@pytest.mark.parametrize("ema", [0, 0.9])
+def test_adapters_outlive_further_training_of_their_base(ema):
+    train(small(f"optim.ema_decay={ema}"), "base")
+    train(small("model.init_from=runs/base", "lora.rank=2"), "adapted")
+    before = open_model("runs/adapted").load().state_dict()
+    assert train(small(f"optim.ema_decay={ema}", "train.max_steps=12"), "base", resume=True)["best_step"] == 12
+    torch.testing.assert_close(open_model("runs/adapted").load().state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_run_that_learned_nothing_or_diverged_says_just_that(monkeypatch):
+    assert train(small("train.epochs=1e-12"))["steps"] == 1
+    monkeypatch.setattr(NextToken, "loss", lambda self, b: (self.model(b.ids, b.targets).sum() * math.nan, {}))
+    assert train(small("train.max_steps=3"))["status"] == "skipped every step"
+    with pytest.raises(RunError, match="reached no checkpoint"):
+        train(small())
+
+
+def test_a_stored_run_whose_data_is_now_read_differently_resumes_and_says_so(capsys):
+    shutil.copytree(STORED, Path.cwd(), dirs_exist_ok=True)
+    chats = Path("data/chats.jsonl")  # stands for a correction to the reader: the tokens are no longer those stored
+    chats.write_text(chats.read_text().replace("cat", "dog"))
+    train(load_config("sft-lora/config.yaml", ["train.stop_after_step=7"]), "sft-lora", resume=True)
+    assert "chats is now read differently" in capsys.readouterr().err
+    assert column("sft-lora", "epoch") == pytest.approx(
+        [column("sft-lora", "epoch")[0] * n for n in range(1, 8)], rel=0.1
+    )
+    chats.write_text(chats.read_text().replace("dog", "cow"))
+    with pytest.raises(UserError, match="have changed"):
+        train(load_config("sft-lora/config.yaml"), "sft-lora", resume=True)
+
+
+def test_rope_scalings_type_is_its_rope_type_but_a_stored_run_stays_as_it_was_trained(capsys):
+    def frequencies(config):
+        return rotary_frequencies(config, torch.device("cpu"))[0].tolist()
+
+    by_type, yarn, linear = (
+        frequencies(resolve(small(f"model.rope_scaling={{{kind}, factor: 4}}"))[0].model)
+        for kind in ("type: yarn", "rope_type: yarn", "rope_type: linear")
+    )
+    assert by_type == yarn != linear
+    train(small("model.rope_scaling={type: yarn, factor: 4}", "train.stop_after_step=2"), "a")
+    path = Path("runs/a/checkpoint-0000002/state.json")
+    state = {key: value for key, value in json.loads(path.read_text()).items() if key != "checksum"}
+    path.write_text(json.dumps(state | {"format": 1}))
+    assert frequencies(open_model("runs/a").config) == linear
+    train(load_config("runs/a/config.yaml"), "a", resume=True)
+    assert frequencies(open_model("runs/a").config) == linear and "linear rotary" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "settings, named",
+    [
+        ("schedule.name=cosine schedule.decay_steps=3", "schedule.decay_steps has no effect: it applies when"),
+        ("lora.targets=query", "lora.targets"),
+        ("objective=dpo loss.kl_weight=1", "loss.kl_weight"),
+        ("objective=sft data.columns={promt:_question}", "promt in data.columns.*Did you mean prompt"),
+        ("eval.patience=3 eval.interval=2", "eval.patience"),
+        ("model.rope_scaling={type:_yarn,factor:_2,beta_fats:_9}", "beta_fats"),
+        ("optim.name=adamw optim.ns_steps=3", "optim.ns_steps"),
+        ("rollout.top_k=3", "rollout.top_k"),
+        ("checkpoint.milestones=99", "checkpoint.milestones"),
+        ("data.sources=[{path:_'builtin:python',subset:_a}]", "`subset` of builtin:python"),
+        (
+            "objective=online_grpo rollout.max_tokens=4 rollout.rewards=[{function:_length,args:_{traget:_1}}]",
+            "mean target",
+        ),
+    ],
+)
+def test_a_setting_without_effect_is_named_and_the_run_goes_on(settings, named, capsys):
+    overrides = [setting.replace(":_", ": ") for setting in settings.split()]
+    assert train(small("data.path=builtin:arithmetic", *overrides))["steps"] == 6
+    assert re.search(named, capsys.readouterr().err)
+
+
+def test_an_impossible_batch_is_refused():
+    with pytest.raises(UserError, match="train.batch_size"):
+        small("train.batch_size=1e9")

@@ -39,11 +39,13 @@ def is_set(name: str) -> When:
 
 
 ROTARY = one_of("model.positions", "rotary")
-FRESH = When("some weights are new", lambda c: not c.model.init_from)
+FRESH = When("some weights are new", lambda c: not (c.model.init_from and c.model.strict))
+FROM_TRAINED = is_set("model.init_from")
 TEXT = When("the objective reads plain text", lambda c: c.form == "text")
 CHATS = When("the objective does not read plain text", lambda c: c.form != "text")
 STREAMS = When("a source is streamed", lambda c: any(source.streaming for source in c.data.sources or []))
 HELD_OUT = When("there is validation data", lambda c: c.data.val_fraction or c.data.val_path or c.data.val_sources)
+LORA = is_set("lora.rank")
 SAMPLES = When("log.sample_interval is not 0", lambda c: c.log.sample_interval != 0)
 WANDB = When("log.trackers has wandb", lambda c: "wandb" in c.log.trackers)
 NAMED_OPTIMIZER = When("optim.name names a class", lambda c: ":" in c.optim.name)
@@ -103,6 +105,13 @@ class ModelConfig:
     parameters: int | None = key(None, "The parameter count you expect; any other is an error", least=1)
     mlp: Literal["standard"] | Code = key("standard", "A module that takes the place of each block's MLP")
     args: dict[str, Any] = key({}, "Keyword arguments for the classes that `attention` and `mlp` name")
+    experts: int | None = key(None, "A mixture of so many experts takes the place of each MLP", least=2)
+    experts_per_token: int = key(
+        2, "Each is d_mlp / this wide, which keeps the FLOPs", is_set("model.experts"), least=1
+    )
+    strict: bool = key(True, "false lets the model differ from init_from, and keeps what fits", FROM_TRAINED)
+    freeze: list[str] = key([], "Patterns of parameters that are not trained, such as [embedding, blocks.0, '*.mlp']")
+    transformers: dict[str, Any] | None = key(None, "Set by init_from: the config.json of a model that model.py lacks")
 
     @property
     def layer_names(self) -> list[str]:
@@ -112,7 +121,13 @@ class ModelConfig:
     def named_layers(self) -> dict[str, str]:
         """The code for `attention` and `mlp`, where that is not model.py's."""
         attention = "experiments.scored_attention:ScoredAttention" if self.attention == "scored" else self.attention
-        return {slot: name for slot, name in (("attention", attention), ("mlp", self.mlp)) if name != "standard"}
+        mlp = "flatlm.layers.experts:Experts" if self.experts and self.mlp == "standard" else self.mlp
+        return {slot: name for slot, name in (("attention", attention), ("mlp", mlp)) if name != "standard"}
+
+    @property
+    def may_skip_parameters(self) -> bool:
+        """Whether a forward pass may leave some unused, as code that is not ours may."""
+        return bool(self.transformers) or self.layer_names != ["standard", "standard"]
 
     @property
     def kv_heads(self) -> int:
@@ -134,6 +149,7 @@ class ModelConfig:
 
 # Model keys that a run chooses freely. All others describe the weights, so a checkpoint decides them.
 TRAINING_KEYS = {"init_from", "init_std", "zero_init", "dropout", "attention_dropout", "activation_checkpointing"}
+TRAINING_KEYS |= {"strict", "freeze"}
 
 
 @dataclass
@@ -179,6 +195,7 @@ class DataConfig:
     cache_dir: str | None = key(None, "Where tokens are cached; null is $FLATLM_CACHE, or else ~/.cache/flatlm")
     encoding: str | None = key(None, "Of text files, such as cp1251; null finds UTF-8, 16 or 32, or Windows-1252")
     control_tokens: Literal["tokens", "text"] = key("tokens", "What a marker such as <|endoftext|> in plain text is")
+    new_tokens: list[str] = key([], "Special tokens to add to the tokenizer, such as ['<|tool|>']")
 
     @property
     def row_length(self) -> int:
@@ -288,10 +305,12 @@ class RolloutConfig:
 @dataclass
 class LoraConfig:
     rank: int = key(0, "Rank of the adapters; 0 trains every weight", least=0)
-    alpha: float = key(16.0, "The adapters' output is scaled by alpha / rank", is_set("lora.rank"), above=0)
+    alpha: float = key(16.0, "The adapters' output is scaled by alpha / rank", LORA, above=0)
     targets: list[str] | None = key(
-        None, "Linear layers to adapt, such as [query, value]; null is all in the blocks", is_set("lora.rank")
+        None, "Linear layers to adapt, such as [query, value]; null is all in the blocks", LORA
     )
+
+    tokens: list[int | str] | None = key(None, "Tokens whose embeddings are trained too; null is the new ones", LORA)
 
 
 @dataclass
@@ -318,6 +337,9 @@ class EvalConfig:
     )
     patience: int | None = key(None, "Stop after this many validations without improvement", least=1)
     min_delta: float = key(0.0, "The least improvement that resets the patience", is_set("eval.patience"), least=0)
+
+    tasks: list[str] = key([], "lm-evaluation-harness tasks or task files, scored at each validation")
+    task_limit: int | None = key(None, "Questions from each task; null is all", is_set("eval.tasks"), least=1)
 
 
 @dataclass
@@ -395,8 +417,15 @@ def check_combinations(config: Config) -> None:
         raise UserError("rollout.rewards is empty: name at least one function")
     if config.eval.patience and not (data.val_fraction or data.val_path or data.val_sources):
         raise UserError("eval.patience needs validation data: set data.val_fraction or data.val_path")
-    if model.init_from:
-        return  # the checkpoint decides the shape
+    if not model.init_from:  # or else the checkpoint decides the shape
+        check_shape(model)
+
+
+def check_shape(model: ModelConfig) -> None:
+    if model.transformers:
+        return
+    if model.experts and (model.experts_per_token > model.experts or model.d_hidden % model.experts_per_token):
+        raise UserError(f"model.experts_per_token must be at most model.experts, and divide d_mlp ({model.d_hidden})")
     if not model.head_dim and model.d_model % model.n_heads:
         raise UserError(f"model.d_model ({model.d_model}) must be a multiple of model.n_heads ({model.n_heads})")
     if model.n_heads % model.kv_heads:

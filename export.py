@@ -1,13 +1,19 @@
-"""Write a model as a folder that stock Transformers loads, and check that it gives our ids and logits.
+"""Write a model for other programs. Transformers must give the same ids and logits, or nothing is written.
 
-python export.py runs/tiny exported/tiny
+python export.py runs/tiny exported/tiny          a folder that stock Transformers loads
+python export.py runs/lora exported/lora --adapter   only the adapters, for PeftModel.from_pretrained
+python export.py runs/tiny tiny.gguf --gguf       one file, for llama.cpp and Ollama
 """
 
 import argparse
+import contextlib
+import copy
 import json
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +21,18 @@ import torch
 
 from config_io import add_trust_flag, to_yaml
 from flatlm.common.console import RunError, UserError, command, say, write_text
-from flatlm.models import hf
+from flatlm.models import hf_export
 from flatlm.models.checkpoint import save_tensors
+from flatlm.models.foreign import Foreign
+from flatlm.models.stored import open_stored
 from flatlm.text.dialect import ARGUMENTS, NAME, REPLY, adapt, calling
 from flatlm.text.messages import split_tools, with_tools
 from flatlm.text.template import portable, try_render
 from flatlm.text.tokenizer import Tokenizer
+from flatlm.tools.adapter_export import write_adapter
 from flatlm.training.engine import DTYPES
 from model import Transformer
-from pretrained import Pretrained, open_model
+from pretrained import Pretrained, base_of, open_model
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # of the largest logit; the half types round the weights
 PROBE = "The quick  brown fox,\n\tjumps over 1,234 dogs' naïve Ёжик 你好 🙂 ."
@@ -49,23 +58,38 @@ def model_card(pretrained: Pretrained, model: Transformer, weights: str | None) 
     return card
 
 
-def write_folder(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str) -> None:
-    tokenizer, family = pretrained.tokenizer, hf.export_family(model.config)
-    weights = {k: v.to(DTYPES[dtype]) for k, v in hf.export_weights(model.state_dict(), model.config, family).items()}
-    save_tensors(weights, folder / "model.safetensors", metadata={"format": "pt"})
+def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     if tokenizer.eos is not None:
         tokenizer.special.setdefault("pad_token", tokenizer.special["eos_token"])
     tokenizer.chat_template = tokenizer.chat_template and portable(tokenizer.chat_template)
     tokenizer.save(folder)
+
+
+def write_weights(folder: Path, model: Transformer, dtype: str) -> dict[str, Any]:
+    """Returns their config.json."""
+    if isinstance(model, Foreign):
+        copy.deepcopy(model.body).to(DTYPES[dtype]).save_pretrained(folder)
+        for file in folder.glob("*.safetensors"):
+            file.chmod((folder / "config.json").stat().st_mode)  # as the umask has it
+        return json.loads((folder / "config.json").read_bytes())
+    family = hf_export.export_family(model.config)
+    weights = hf_export.export_weights(model.state_dict(), model.config, family)
+    save_tensors({k: v.to(DTYPES[dtype]) for k, v in weights.items()}, folder / "model.safetensors", {"format": "pt"})
+    return hf_export.export_config(model.config, family)
+
+
+def write_folder(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str) -> None:
+    tokenizer = pretrained.tokenizer
+    write_tokenizer(folder, tokenizer)
     ids: dict[str, Any] = {
         f"{role}_id": tokenizer.backend.token_to_id(tokenizer.special[role]) if role in tokenizer.special else None
         for role in ("bos_token", "eos_token", "pad_token")
     }
-    settings = hf.export_config(model.config, family) | ids | {"dtype": str(DTYPES[dtype]).removeprefix("torch.")}
-    generation = ids | {"eos_token_id": sorted(tokenizer.stop_ids) or None}
+    settings = write_weights(folder, model, dtype) | {"dtype": str(DTYPES[dtype]).removeprefix("torch.")}
+    generation = tokenizer.sampling | ids | {"eos_token_id": sorted(tokenizer.stop_ids) or None}
     if (model.config.vocab_size or 0) - tokenizer.size > 0:
         generation["suppress_tokens"] = list(range(tokenizer.size, model.config.vocab_size or 0))
-    write_text(folder / "config.json", json.dumps(settings, indent=2))
+    write_text(folder / "config.json", json.dumps(ids | settings, indent=2))
     write_text(folder / "generation_config.json", json.dumps(generation, indent=2))
 
 
@@ -84,11 +108,13 @@ def renders_alike(ours: Tokenizer, theirs: Any, text: str) -> bool:
 
 @torch.no_grad()
 def verify(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str) -> float:
-    """The largest difference between Transformers' logits and ours, relative to the largest logit."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+    """The largest difference between the export's logits and the original's, relative to the largest logit.
 
-    logging.disable_progress_bar()
-    ours, theirs = pretrained.tokenizer, AutoTokenizer.from_pretrained(folder)
+    The original of a Transformers model is that model as Transformers loads it, not our reading of it.
+    """
+    from transformers import AutoTokenizer
+
+    ours, theirs = pretrained.tokenizer, AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     known = [c for c in PROBE if ours.kind != "char" or ours.backend.token_to_id(c) is not None]
     text = "".join(known) or ours.decode([0])
     ids = ours.bos + ours.encode(text)
@@ -97,7 +123,10 @@ def verify(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str)
     if ours.chat_template and not renders_alike(ours, theirs, text):
         raise RunError("Transformers renders the exported chat template differently, so nothing was written")
     batch = torch.tensor([(ids * 2)[: model.config.context]])
-    expected, found = model(batch), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(batch).logits
+    batch = batch.clamp(max=(model.config.vocab_size or 0) - 1)
+    batch[0, -1] = min(ours.size, model.config.vocab_size or 0) - 1  # the newest token
+    expected = pretrained.stored.load()(batch).logits if pretrained.stored else model(batch)
+    found = open_stored(str(folder)).load()(batch).logits
     difference = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-9))
     if not difference <= TOLERANCES[dtype]:
         raise RunError(
@@ -107,21 +136,62 @@ def verify(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str)
     return difference
 
 
-def export(name: str, out: Path, weights: str | None = None, dtype: str = "fp32", trust_code: bool = False) -> float:
+@contextlib.contextmanager
+def aside(out: Path) -> Iterator[Path]:
+    """A folder whose files move to `out` if all goes well."""
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty. Choose another folder")
-    pretrained = open_model(name, weights, trust_code)
-    hf.export_family(pretrained.config)
-    model = pretrained.load()
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as aside:
-        write_folder(Path(aside), pretrained, model, dtype)
-        write_text(Path(aside, "README.md"), model_card(pretrained, model, weights))
-        difference = verify(Path(aside), pretrained, model, dtype)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as folder:
+        yield Path(folder)
         out.mkdir(exist_ok=True)
-        for file in Path(aside).iterdir():
+        for file in Path(folder).iterdir():
             shutil.move(file, out)
-    return difference
+
+
+def export(name: str, out: Path, weights: str | None = None, dtype: str = "fp32", trust_code: bool = False) -> float:
+    with aside(out) as folder:
+        pretrained = open_model(name, weights, trust_code)
+        hf_export.export_family(pretrained.config)
+        model = pretrained.load()
+        write_folder(folder, pretrained, model, dtype)
+        write_text(folder / "README.md", model_card(pretrained, model, weights))
+        return verify(folder, pretrained, model, dtype)
+
+
+def export_adapter(
+    name: str, out: Path, weights: str | None = None, dtype: str = "fp32", trust_code: bool = False
+) -> float:
+    """A base that is a run of ours is exported too, into base/."""
+    with aside(out) as folder:
+        pretrained = open_model(name, weights, trust_code)
+        if not (pretrained.saved and pretrained.saved.config.lora.rank):
+            raise UserError(f"{name} has no adapters: it was not trained with lora.rank. Leave out --adapter")
+        base = base_of(pretrained.saved, trust_code)
+        if base.saved:
+            (folder / "base").mkdir()
+            write_folder(folder / "base", base, base.load(), "fp32")
+        write_adapter(folder, pretrained, weights, DTYPES[dtype], base, "base" if base.saved else base.name)
+        write_tokenizer(folder, pretrained.tokenizer)
+        return verify(folder, pretrained, pretrained.load(), dtype)
+
+
+def export_gguf(
+    name: str, out: Path, weights: str | None = None, dtype: str = "fp32", trust_code: bool = False
+) -> Path:
+    """`out` is a .gguf file, or else a folder, which also gets a Modelfile for Ollama."""
+    if not find_spec("gguf"):
+        raise UserError("--gguf needs `gguf`: pip install gguf")
+    from flatlm.tools.gguf_export import write_gguf
+
+    pretrained = open_model(name, weights, trust_code)
+    if out.suffix == ".gguf":
+        write_gguf(out, pretrained, dtype)
+        return out
+    with aside(out) as folder:
+        write_gguf(folder / "model.gguf", pretrained, dtype)
+        write_text(folder / "Modelfile", "FROM ./model.gguf\n")
+    return out / "model.gguf"
 
 
 def main() -> None:
@@ -130,9 +200,16 @@ def main() -> None:
     parser.add_argument("out", metavar="OUT", type=Path)
     parser.add_argument("--weights", choices=["raw", "average"], help="default: those in its model.safetensors")
     parser.add_argument("--dtype", choices=list(DTYPES), default="fp32")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--adapter", action="store_true", help="write only a LoRA run's adapters, as PEFT does")
+    forms.add_argument("--gguf", action="store_true", help="write a file for llama.cpp and Ollama")
     add_trust_flag(parser)
     args = parser.parse_args()
-    difference = export(args.model, args.out, args.weights, args.dtype, args.trust_code)
+    given = (args.model, args.out, args.weights, args.dtype, args.trust_code)
+    if args.gguf:
+        say(f"wrote {export_gguf(*given)}")
+        return
+    difference = (export_adapter if args.adapter else export)(*given)
     say(f"wrote {args.out}. Transformers gives the same ids, and logits within {difference:.1e} of their scale")
 
 

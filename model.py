@@ -68,7 +68,13 @@ def log_probs(
     """Each target's log-probability (0 if ignored) or, given weights, their weighted sum; and entropies if asked."""
     if fast.enabled:
         return head.log_probs(x, weight, targets, weights, smoothing, entropy, compiled)
-    logits = F.linear(x, weight).float()  # (batch, time, vocabulary)
+    return log_probs_of(F.linear(x, weight).float(), targets, weights, smoothing, entropy)
+
+
+def log_probs_of(
+    logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, entropy: bool
+) -> tuple[Tensor, Tensor]:
+    """The same, from whole logits: (batch, time, vocabulary)."""
     logp = -F.cross_entropy(logits.mT, targets, reduction="none", label_smoothing=smoothing)
     entropies = head.entropy_of(logits.log_softmax(-1), entropy) * (targets != head.IGNORE).float()
     return logp if weights is None else (logp * weights).sum(), entropies

@@ -1,4 +1,4 @@
-"""Opens a MODEL argument (a run folder, a checkpoint, a Transformers folder or a hub id) as our own model."""
+"""Opens a MODEL argument (a run folder, a checkpoint, a Transformers folder or a hub id), or PEFT's adapters."""
 
 import dataclasses
 import functools
@@ -14,8 +14,9 @@ from config import ModelConfig
 from flatlm.common import provenance
 from flatlm.common.console import UserError, warn
 from flatlm.layers import lora
-from flatlm.models import checkpoint, hf
-from flatlm.models.building import outline, refuse_untrusted, stored_tensors
+from flatlm.models import checkpoint, foreign, hf, surgery
+from flatlm.models.building import model_class, outline, refuse_untrusted, stored_tensors
+from flatlm.models.stored import Adapted, Stored, open_stored
 from flatlm.text.tokenizer import Tokenizer, load_tokenizer
 from model import Transformer
 
@@ -29,6 +30,7 @@ class Pretrained:
     tokenizer: Tokenizer
     read: Callable[[str], Tensor]  # a parameter's value by its name, fetched when asked for
     saved: checkpoint.Checkpoint | None = None
+    stored: Stored | None = None  # if it came from Transformers
 
     def weight(self, name: str, shape: torch.Size) -> Tensor:
         try:
@@ -39,10 +41,17 @@ class Pretrained:
             raise UserError(f"{name} is {list(value.shape)} in {self.name}, but {list(shape)} in the model")
         return value
 
+    def fitted(self, name: str, shape: torch.Size) -> Tensor:
+        """For a model that may have more tokens or positions, or a head of its own."""
+        value = self.read("embedding.weight" if name == "head.weight" and self.config.tie_embeddings else name)
+        return surgery.grown(value, shape[0]) if value.shape != shape else value
+
     def fingerprint(self) -> int:
         """Tells whether adapters still sit on the weights that they were trained on."""
         names = ["norm.weight", "blocks.0.attention.query.weight", "blocks.0.mlp.down.weight"]
-        if self.config.mlp != "standard":
+        if self.config.transformers:
+            names = [name for name, _ in outline(self.config).blocks[0].named_parameters("blocks.0")][-6:]
+        elif "mlp" in self.config.named_layers:
             names[-1] = "blocks.0.mlp_norm.weight"
         return zlib.crc32(b"".join(self.read(name).float().contiguous().numpy().tobytes() for name in names))
 
@@ -54,10 +63,10 @@ class Pretrained:
     @torch.no_grad()
     def load(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Transformer:
         """The model, ready for inference."""
-        if self.config.named_layers or any(True for _ in outline(self.config).buffers()):
+        if self.config.named_layers or self.config.transformers or any(True for _ in outline(self.config).buffers()):
             # Such a model may compute tensors that are not stored, so it is really built.
             with torch.random.fork_rng([]):
-                model = Transformer(self.config).to(device, dtype)
+                model = model_class(self.config)(self.config).to(device, dtype)
         else:
             model = outline(self.config)
             blanks = {name: torch.empty(p.shape, device=device, dtype=dtype) for name, p in model.state_dict().items()}
@@ -104,13 +113,34 @@ def open_checkpoint(saved: checkpoint.Checkpoint, weights: str | None = None, tr
     saved.verify([file, "tokenizer.json"])
     config, tensors = saved.config, saved.tensors(file)
     base = base_of(saved, trust_code) if config.lora.rank else None
+    shapes = stored_tensors(outline(config.model)) if base else {}
 
     def read(name: str) -> Tensor:
         if base and name not in tensors:
-            return lora.merged(name, base.read(name), tensors, config.lora)
+            return lora.merged(name, base.fitted(name, shapes[name].shape), tensors, config.lora)
         return tensors[name]()
 
     return Pretrained(str(saved.folder.resolve()), config.model, load_tokenizer(saved.folder), read, saved)
+
+
+def open_transformers(stored: Stored) -> Pretrained:
+    """As our own model where model.py expresses it, or else as Transformers' class."""
+
+    @functools.cache
+    def their_tensors() -> dict[str, Tensor]:
+        body = stored.merged if isinstance(stored, Adapted) else stored.load("auto")
+        return stored_tensors(foreign.Foreign(config, body=body))
+
+    def read_theirs(name: str) -> Tensor:
+        return their_tensors()[name].detach()
+
+    try:
+        config, family = hf.read_config(stored)
+        read = hf.read_weight(stored, family, config)
+    except hf.InexpressibleError:
+        config = dataclasses.replace(foreign.describe(foreign.settings_of(stored)), init_from=stored.name)
+        read = read_theirs
+    return Pretrained(stored.name, config, load_tokenizer(stored.tokenizer_name), read, stored=stored)
 
 
 def open_model(name: str, weights: str | None = None, trust_code: Trust = False) -> Pretrained:
@@ -122,6 +152,4 @@ def open_model(name: str, weights: str | None = None, trust_code: Trust = False)
         raise UserError(f"{name} is a file. Give the folder that holds it: {path.parent}")
     if not path.is_dir() and (path.is_absolute() or (path.parent.is_dir() and len(path.parts) > 1)):
         raise UserError(f"there is no folder {name}. Give a run, a checkpoint, a Transformers folder or a hub id")
-    name = str(path.resolve()) if path.is_dir() else name
-    config, family = hf.read_config(name)
-    return Pretrained(name, config, load_tokenizer(name), hf.read_weight(name, family, config))
+    return open_transformers(open_stored(str(path.resolve()) if path.is_dir() else name))

@@ -82,6 +82,7 @@ def plan_run(
     started = time.monotonic()
     home = RunFolder(config, name, cleanup)
     check_trackers(config)
+    validation.check_tasks(config)
     cleanup.enter_context(hardware.settings_restored())
     kind = launched_engine()
     accelerator = Accelerator(**kind.accelerator_options(config))  # the device, the precision, the processes
@@ -94,7 +95,7 @@ def plan_run(
         data = Data(config, tokenizer)
     plan = make_plan(config, data, engine)
     continuing.check_plan(home, config, plan)
-    describe_plan(plan, config, data, engine, home.path)
+    describe_plan(plan, config, data, engine, home.path, origin.config if origin else None)
     warn_of_idle_settings(config, plan)
     if config.log.sample_interval != 0:
         validation.sample_prompt(config, data, tokenizer)  # if it cannot be encoded, that is an error now
@@ -189,6 +190,9 @@ def loop(run: Run, signals: list[float], after_step: Callable[[], None]) -> str:
     """Train to the end, and say what ended it."""
     progress = run.progress
     prepared = None
+    if run.origin and progress.step == 0:
+        with guarded(run), run.engine.evaluating():
+            progress.record_start(measure(run))
     end = None if progress.unlogged else reason_to_end(run)
     while not end:
         if not progress.unlogged:  # or else this launch resumes from an error that came after the step
@@ -226,6 +230,7 @@ def report(run: Run, signals: list[float]) -> str | None:
     votes = run.engine.gather((bool(signals), minutes > (settings.max_minutes or math.inf)))
     signalled, late = map(any, zip(*votes, strict=True))
     scores = evaluate(run, is_last=bool(late or reason_to_end(run)))
+    guards.warn_if_worse(run.progress, scores)
     end = reason_to_end(run) or ("out of time" if late else None)
     if end or scores or is_due(step, run.plan.intervals["log"]):
         run.tracker.log({"step": step, **(run.progress.unlogged or {}), **scores, **run.loader.metrics()})
@@ -251,6 +256,11 @@ def reason_to_end(run: Run) -> str | None:
     return "finished" if progress.skipped < progress.step else "skipped every step"
 
 
+def measure(run: Run) -> dict[str, float]:
+    scores = validation.score(run.objective, run.data, run.loader.splitter, run.engine.gather)
+    return scores | validation.score_tasks(run.config, run.sampler, run.engine)
+
+
 def evaluate(run: Run, is_last: bool) -> dict[str, float]:
     """Validate and sample, if it is time to. Returns what to log."""
     config, objective, progress = run.config, run.objective, run.progress
@@ -261,12 +271,12 @@ def evaluate(run: Run, is_last: bool) -> dict[str, float]:
     logged = {}
     with run.engine.evaluating():
         if is_last or scheduled:
-            scores = validation.score(objective, run.data, run.loader.splitter, run.engine.gather)
+            scores = measure(run)
             logged = scores | validation.read_scalars(run.engine)
-            if scores:
+            if objective.score in scores:
                 progress.record_scores(scores, objective.score, objective.higher_is_better)
-            if scores and scheduled:  # where a launch happens to end must not change when the run stops
-                progress.spend_patience(scores[objective.score], objective.higher_is_better, config.eval.min_delta)
+                if scheduled:  # where a launch happens to end must not change when the run stops
+                    progress.spend_patience(scores[objective.score], objective.higher_is_better, config.eval.min_delta)
         if samples:
             run.engine.agree()
             run.tracker.sample(progress.step, validation.write_sample(run.sampler, config, run.data))

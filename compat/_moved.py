@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 def moved(module: str, *homes: str, **renamed: str) -> None:
     """Names that `module` does not define are read from, and written to, the first of `homes` that has them."""
     modules = [importlib.import_module(home) for home in homes]
+    replaced: dict[str, list[Any]] = defaultdict(list)
 
     @functools.cache  # a name that is deleted and set again goes back to where it was
     def find(name: str) -> tuple[ModuleType, str]:
@@ -34,11 +36,14 @@ def moved(module: str, *homes: str, **renamed: str) -> None:
             if name in vars(self) or not is_moved(name):
                 super().__setattr__(name, value)
             else:
+                replaced[name].append(getattr(*find(name)))
                 setattr(*find(name), value)
 
         def __delattr__(self, name: str) -> None:
             if name in vars(self):
                 super().__delattr__(name)
+            elif replaced[name]:  # how a patch of a name that is not in `vars` is undone
+                setattr(*find(name), replaced[name].pop())
             else:
                 delattr(*find(name))
 

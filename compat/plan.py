@@ -4,6 +4,7 @@ moved(
     __name__,
     "flatlm.training.plan",
     "flatlm.training.resolving",
+    "flatlm.training.vocabulary",
     "flatlm.training.starting",
     "flatlm.models.building",
     "objectives",

@@ -36,8 +36,8 @@ BUGS = {
     ),
     "export": (
         "model.py",
-        "        extras = {**attention_extras",
-        "        x = x + y\n        extras = {**attention_extras",
+        "        extras = joined(",
+        "        x = x + y\n        extras = joined(",
     ),
     "overfit": (
         "flatlm/training/engine.py",

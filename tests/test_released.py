@@ -100,4 +100,7 @@ def test_a_released_program_builds_a_run_in_two_phases_and_drives_it_by_hand():
     torch.testing.assert_close(last_tensors("runs/by-hand"), run.model.state_dict())
     with mock.patch.object(ops, "fast", False):
         assert not fast.enabled
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ops, "fast", False)
+        assert not fast.enabled
     assert fast.enabled

@@ -1,17 +1,19 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from helpers import jsonl, python, random_model, sentences, small
+from helpers import column, jsonl, last_tensors, python, random_model, sentences, small
 
 from config import DataConfig
 from config_io import load_config, updated
+from eval import main as eval_main
 from eval import score_text
 from export import export
-from flatlm.common.console import UserError
-from flatlm.models import hf
+from flatlm.common.console import RunError, UserError
+from flatlm.models import hf, hf_export
 from flatlm.models.sampling import Sampler
 from flatlm.text.tokenizer import byte_tokenizer, char_tokenizer
 from flatlm.tools.invariants import shrink
@@ -27,9 +29,8 @@ def save_random(family, folder="theirs", **settings):
     if family != "gpt2":
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 48}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        family, vocab_size=257, bos_token_id=None, eos_token_id=256, **sizes, **settings
-    )
+    tokens = {"vocab_size": 257, "bos_token_id": None, "eos_token_id": 256, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **tokens | sizes | settings)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for p in model.parameters():
         p.data += 0.1 * torch.randn_like(p)
@@ -61,6 +62,8 @@ def assert_same_model(name, theirs, ids):
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}}),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn", **SCALED}}),
         ("qwen3", {"head_dim": 16}),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 8, "norm_topk_prob": True}),
     ],
 )
 def test_each_family_comes_in_and_goes_out_unchanged(family, settings):
@@ -68,6 +71,43 @@ def test_each_family_comes_in_and_goes_out_unchanged(family, settings):
     assert_same_model("theirs", theirs, list(range(30)))
     export("theirs", Path("out"))
     assert_same_model("theirs", transformers.AutoModelForCausalLM.from_pretrained("out"), list(range(30)))
+    assert_same_model("out", theirs, list(range(30)))
+    assert not (open_model("theirs").config.transformers or open_model("out").config.transformers)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"use_sliding_window": True, "sliding_window": 4, "layer_types": ["sliding_attention"] * 2},
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 99.0}},
+        {"hidden_act": "relu"},
+    ],
+)
+def test_a_setting_that_model_py_lacks_runs_as_transformers_class(change):
+    assert_same_model("theirs", save_random("qwen2", **change), list(range(30)))
+    assert open_model("theirs").config.transformers
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_stored_head_counts_though_the_config_says_tied(family):
+    theirs = save_random(family)
+    config = Path("theirs/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    assert_same_model("theirs", theirs, list(range(30)))
+
+
+def test_an_export_is_compared_with_the_original_and_keeps_its_sampling_and_listed_tokens(monkeypatch):
+    save_random("llama")
+    Path("theirs/generation_config.json").write_text('{"do_sample": true, "top_k": 7}')
+    train(small("model.init_from=theirs"), "a")
+    export("runs/a", Path("out"))
+    assert transformers.GenerationConfig.from_pretrained("out").top_k == 7
+    listed = {"added_tokens_decoder": {"257": {"content": "<|tool|>", "special": True}}}
+    Path("out/tokenizer_config.json").write_text(json.dumps(listed))
+    assert open_model("out").tokenizer.encode("a<|tool|>") == [97, 257]
+    monkeypatch.setattr(hf, "suit_weights", lambda model, *_: setattr(model, "tie_embeddings", True))  # a misreading
+    with pytest.raises(RunError, match="logits differ"):
+        export("theirs", Path("misread"))
 
 
 @pytest.mark.slow
@@ -82,14 +122,13 @@ def test_hub_models_match(name):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"model_type": "mamba"}, "a mamba model"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
-        ({"hidden_act": "relu"}, "gate of its own"),
+        ({"model_type": "theirs", "auto_map": {"AutoModelForCausalLM": "a.B"}}, "own code is never run"),
+        ({"model_type": "vit"}, "not a causal language model"),
+        ({"quantization_config": {"bits": 4}}, "unquantized"),
         ({"hidden_size": 64}, r"\[257, 32\]"),
     ],
 )
-def test_what_model_py_lacks_is_refused(change, message):
+def test_what_cannot_be_trained_is_refused(change, message):
     save_random("qwen2")
     Path("theirs/config.json").write_text(json.dumps(json.loads(Path("theirs/config.json").read_text()) | change))
     with pytest.raises(UserError, match=message):
@@ -139,7 +178,7 @@ def test_a_model_that_no_class_expresses_is_named_in_the_plan(capsys):
     train(small("model.norm=layernorm"), dry_run=True)
     assert "not possible: no stock Transformers class has model.norm=layernorm" in capsys.readouterr().out
     with pytest.raises(UserError, match="model.attention=scored"):
-        hf.export_family(random_model(attention="scored").config)
+        hf_export.export_family(random_model(attention="scored").config)
 
 
 @pytest.mark.parametrize("stride", [None, 5])
@@ -192,3 +231,49 @@ def test_the_harness_gets_as_many_tokens_as_it_asks_for_by_any_name():
     asked = [{"max_gen_toks": 3}, {"max_new_tokens": 5}, {"max_tokens": 7, "until": "!"}]
     requests = [SimpleNamespace(args=("A", options)) for options in asked]
     assert list(map(len, HarnessModel(random_model(), tokenizer).generate_until(requests))) == [3, 5, 7]
+
+
+@pytest.mark.slow
+def test_tasks_are_scored_during_training_and_leave_it_as_it_was():
+    jsonl("docs.jsonl", [{"text": text, "target": " sat"} for text in sentences(12)])
+    task = {"task": "mine", "output_type": "loglikelihood", "metric_list": [{"metric": "perplexity"}]}
+    task |= {"test_split": "train", "dataset_path": "json", "dataset_kwargs": {"data_files": "docs.jsonl"}}
+    Path("mine.yaml").write_text(json.dumps(task | {"doc_to_text": "text", "doc_to_target": "target"}))
+    settings = ["model.dropout=0.1", "optim.ema_decay=0.9", "eval.interval=3"]
+    train(small(*settings), "without")
+    summary = train(small(*settings, "eval.tasks=mine.yaml"), "with")
+    torch.testing.assert_close(last_tensors("runs/with"), last_tensors("runs/without"), rtol=0, atol=0)
+    python("eval.py", "runs/with", "--tasks", "mine.yaml", "--json", "scores.json")
+    expected = json.loads(Path("scores.json").read_text())["tasks"]["mine"]["perplexity"]
+    assert column("runs/with", "task/mine/perplexity")[1] == summary["final_task/mine/perplexity"]
+    assert summary["final_task/mine/perplexity"] == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(UserError, match="no task or task file yours.yaml"):
+        train(small("eval.tasks=yours.yaml"), dry_run=True)
+
+
+def test_eval_scores_chats_and_pairs_for_several_models_as_transformers_would(monkeypatch, capsys):
+    theirs = save_random("llama")
+    train(small(), "a")
+    pairs = [("Hi", "yes", "no way"), ("Why?", "because", "so"), ("And?", "more", "less")]
+
+    def logp(prompt, answer):
+        start = list(f"User:\n{prompt}\nAssistant:\n".encode())
+        ids = torch.tensor([[*start, *answer.encode(), 256]])
+        return -torch.nn.functional.cross_entropy(
+            theirs(ids).logits[0, len(start) - 1 : -1], ids[0, len(start) :], reduction="sum"
+        ).item()
+
+    def scores(rows, *models):
+        monkeypatch.setattr("sys.argv", ["eval.py", *models, "--data", jsonl("a.jsonl", rows), "--json", "scores.json"])
+        eval_main()
+        return json.loads(Path("scores.json").read_text())
+
+    chosen, rejected = (torch.tensor([logp(pair[0], pair[side]) for pair in pairs]) for side in (1, 2))
+    chats = scores([{"question": prompt, "answer": answer} for prompt, answer, _ in pairs], "theirs")
+    assert chats["tokens"] == 17 and chats["loss"] == pytest.approx(-chosen.sum().item() / 17)
+    rows = [{"instruction": prompt, "chosen": good, "rejected": bad} for prompt, good, bad in pairs]
+    both = scores(rows, "theirs", "runs/a")["models"]
+    assert both["theirs"]["margin"] == pytest.approx((chosen - rejected).mean().item(), rel=1e-4)
+    assert both["theirs"]["accuracy"] == pytest.approx((chosen > rejected).float().mean().item())
+    assert both["theirs"]["loss"] == pytest.approx(chats["loss"]) != both["runs/a"]["loss"]
+    assert re.search(r"theirs +runs/a\nloss", capsys.readouterr().out)

@@ -58,6 +58,11 @@ def head_rows(device: Features, vocab: int) -> int:
     return vocab if device.kind == "cpu" else -(-vocab // 64) * 64
 
 
+def groups_matmuls(device: Features, dtype: torch.dtype, widths: tuple[int, ...]) -> bool:
+    """One product for all experts, for which the host need not wait. Its rows must be a multiple of 16 bytes."""
+    return device.generation >= AMPERE and dtype == torch.bfloat16 and all(width % 8 == 0 for width in widths)
+
+
 def copies_in_background(kind: str) -> bool:
     """On MPS such a copy can outlive the temporary that it reads."""
     return kind == "cuda"

@@ -38,14 +38,15 @@ def compile_blocks(model: Any, mode: str) -> None:
     """Blocks share one compiled graph, and names in the state dict do not change. Evaluation stays eager."""
 
     def compiled_when_training(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        graph = torch.compile(forward, mode=mode, fullgraph=True)
+        graph = torch.compile(forward, mode=mode, fullgraph=is_one_graph)
 
-        def either(x: Tensor, *args: Any) -> Tensor:
+        def either(x: Tensor, *args: Any, **options: Any) -> Tensor:
             hardware.features(x.device)  # found now, because the compiler cannot trace the search
-            return (graph if torch.is_grad_enabled() else forward)(x, *args)
+            return (graph if torch.is_grad_enabled() else forward)(x, *args, **options)
 
         return either
 
+    is_one_graph = not any(getattr(module, "breaks_graph", False) for module in model.modules())
     model.compiled = True
     for block in model.blocks:
         block.forward = compiled_when_training(block.forward)

@@ -1,5 +1,7 @@
 """What generation remembers of the tokens so far."""
 
+from typing import Any
+
 from torch import Tensor
 
 
@@ -9,6 +11,7 @@ class LayerCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0
+        self.held: Any = None  # by a model that has a cache of its own
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Add these, each (batch, heads, time, width), and return all that there are."""

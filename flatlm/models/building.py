@@ -1,5 +1,6 @@
 """Builds a config's model, and says what it holds and what it costs."""
 
+import fnmatch
 from collections.abc import Callable
 
 import torch
@@ -7,27 +8,49 @@ from torch import Tensor, nn
 
 from config import Config, ModelConfig
 from flatlm.common import named
-from flatlm.common.console import UserError
+from flatlm.common.console import UserError, suggest
 from flatlm.layers import lora
 from flatlm.models.checkpoint import Checkpoint
+from flatlm.models.foreign import Foreign
 from model import Transformer, layer_class
+
+
+def model_class(config: ModelConfig) -> type[Transformer]:
+    return Foreign if config.transformers else Transformer
 
 
 def make_model(config: Config, place: Callable[[nn.Module], nn.Module] = lambda block: block) -> Transformer:
     """With adapters if the config has them. `place` gets each block as it is built."""
-    if not config.lora.rank:
-        return Transformer(config.model, place)
-    model = Transformer(config.model, lambda block: place(lora.add_adapters(block, config.lora)))
-    for name, p in model.named_parameters():
-        if not lora.is_adapter(name):
-            p.requires_grad_(False)
+    if config.lora.rank:
+        linears = lora.linear_names(outline(config.model).blocks)
+        model = model_class(config.model)(config.model, lambda b: place(lora.add_adapters(b, config.lora, linears)))
+        for name, p in model.named_parameters():
+            p.requires_grad_(lora.is_adapter(name))
+        if config.lora.tokens:
+            lora.add_token_rows(model, list(map(int, config.lora.tokens)))
+    else:
+        model = model_class(config.model)(config.model, place)
+    freeze(model, config.model.freeze)
     return model
+
+
+def freeze(model: nn.Module, patterns: list[str]) -> None:
+    """A pattern names a parameter, or a module that holds it."""
+    named = dict(model.named_parameters())
+    for pattern in patterns:
+        matched = fnmatch.filter(named, pattern) + fnmatch.filter(named, f"{pattern}.*")
+        if not matched:
+            raise UserError(f"model.freeze has {pattern}, which matches no parameter. {suggest(pattern, named)}")
+        for name in matched:
+            named[name].requires_grad_(False)
+    if not any(p.requires_grad for p in named.values()):
+        raise UserError("nothing is left to train: narrow model.freeze, or widen lora.targets")
 
 
 def outline(config: ModelConfig) -> Transformer:
     """The model's shapes, without its memory."""
     with torch.device("meta"):
-        return Transformer(config)
+        return model_class(config)(config)
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -54,6 +77,11 @@ def refuse_untrusted(saved: Checkpoint, trust_code: bool | list[str]) -> None:
             )
 
 
+def idle_parameters(model: nn.Module) -> int:
+    """Those that any one token does not use, as the layers state them."""
+    return sum(getattr(layer, "idle_parameters", int)() for layer in model.modules())
+
+
 def layer_flops(layer: nn.Module) -> float:
     """For one token's forward and backward pass: as the layer states it, or else 6 for each weight in a matrix."""
     if stated := getattr(layer, "flops_per_token", None):
@@ -61,7 +89,7 @@ def layer_flops(layer: nn.Module) -> float:
     if isinstance(layer, nn.Embedding):  # a look-up
         return 0
     own = sum(p.numel() for p in layer.parameters(recurse=False) if p.ndim >= 2)
-    return 6 * own + sum(map(layer_flops, layer.children()))
+    return 6 * (own - getattr(layer, "idle_parameters", int)()) + sum(map(layer_flops, layer.children()))
 
 
 def flops_per_token(model: ModelConfig) -> float:

@@ -1,9 +1,6 @@
-"""Our model and Transformers' GPT-2, Llama, Qwen2 and Qwen3, translated both ways: settings and weights."""
+"""Transformers' GPT-2, Llama, Qwen2, Qwen3 and Qwen3-MoE, read as our own model. hf_export.py is the way back."""
 
-import functools
-import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,17 +8,15 @@ from torch import Tensor
 
 from config import ModelConfig
 from flatlm.common.console import UserError
-from flatlm.common.hub import doubt, find_file, read_json
-from flatlm.layers.positions import rotary_frequencies, sinusoids
-from flatlm.models.checkpoint import lazy_tensors
-from model import layer_class
+from flatlm.layers.positions import rotary_frequencies
+from flatlm.models.stored import Stored
 
-Readers = dict[str, Callable[[], Tensor]]
 CLASSES = {
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
 }
 GPT2_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu2": "relu2"}
 GPT2_NAMES = {
@@ -54,26 +49,35 @@ LLAMA_NAMES = {
     "mlp.up": "mlp.up_proj",
     "mlp.down": "mlp.down_proj",
 }
+EXPERT_NAMES = {  # {} is an expert's number
+    "router": "gate.weight",
+    "gate": "experts.{}.gate_proj.weight",
+    "up": "experts.{}.up_proj.weight",
+    "down": "experts.{}.down_proj.weight",
+}
 THIRDS = ["query", "key", "value"]  # of GPT-2's fused c_attn
+
+
+class InexpressibleError(UserError):
+    """model.py does not compute this model."""
 
 
 def their_name(name: str, family: str) -> str:
     names, layers = (GPT2_NAMES, "transformer.h") if family == "gpt2" else (LLAMA_NAMES, "model.layers")
     module, _, leaf = name.rpartition(".")
     index, _, part = module.removeprefix("blocks.").partition(".") if module.startswith("blocks.") else ("", "", module)
+    if family == "qwen3_moe" and part == "mlp" and leaf in EXPERT_NAMES:
+        return f"{layers}.{index}.mlp.{EXPERT_NAMES[leaf]}"
     if part not in names:
         raise UserError(f"no Transformers class has a place for the parameter {name}")
     return f"{layers}.{index}.{names[part]}.{leaf}" if index else f"{names[part]}.{leaf}"
 
 
-def read_config(name: str) -> tuple[ModelConfig, str]:
-    c = read_json(name, "config.json")
-    family = c.get("model_type")
+def read_config(name: str | Stored) -> tuple[ModelConfig, str]:
+    stored = Stored(name) if isinstance(name, str) else name
+    name, c, family = stored.name, stored.settings, stored.settings["model_type"]
     if family not in CLASSES:
-        raise UserError(
-            f"{name} is {f'a {family} model' if family else 'not a run, a checkpoint or a Transformers model'}. "
-            "flatlm reads its own runs, and GPT-2, Llama, Qwen2 and Qwen3"
-        )
+        raise InexpressibleError(f"{name} is a {family} model, which model.py does not implement")
     rope = {"rope_theta": c.get("rope_theta", 10000.0)} | (c.get("rope_scaling") or c.get("rope_parameters") or {})
     rope.setdefault("rope_type", rope.pop("type", "default"))
     activations = {theirs: ours for ours, theirs in GPT2_ACTIVATIONS.items()} | {"gelu_pytorch_tanh": "gelu_tanh"}
@@ -86,12 +90,13 @@ def read_config(name: str) -> tuple[ModelConfig, str]:
         "hidden_act": ["silu", "relu"],
         "use_sliding_window": [False],
         "partial_rotary_factor": [1],
-        "mlp_bias": [bool(c.get("attention_bias"))],
-        "attention_bias": [True, False] if family == "qwen2" else [bool(c.get("mlp_bias"))],
+        "mlp_bias": [False, bool(c.get("attention_bias"))],
+        "decoder_sparse_step": [1],
+        "mlp_only_layers": [[]],
     }
     for setting, values in supported.items():
         if (value := (c | rope).get(setting)) is not None and value not in values:
-            raise UserError(f"{name} has {setting}={value!r:.60}, which model.py does not implement")
+            raise InexpressibleError(f"{name} has {setting}={value!r:.60}, which model.py does not implement")
     try:
         if family == "gpt2":
             model = ModelConfig(n_layers=c["n_layer"], d_model=c["n_embd"], n_heads=c["n_head"], d_mlp=c.get("n_inner"))
@@ -104,6 +109,13 @@ def read_config(name: str) -> tuple[ModelConfig, str]:
             )
             model.n_kv_heads, model.head_dim = c.get("num_key_value_heads"), c.get("head_dim")
             model.d_mlp = c["intermediate_size"]
+            if family == "qwen3_moe":
+                model.experts = c.get("num_experts") or c["num_local_experts"]
+                model.experts_per_token = c["num_experts_per_tok"]
+                model.d_mlp = c["moe_intermediate_size"] * model.experts_per_token
+                model.args = {} if c.get("norm_topk_prob") or model.experts_per_token == 1 else {"normalize": False}
+                if c.get("norm_topk_prob") and model.experts_per_token == 1:
+                    raise UserError(f"{name} normalises the weight of a single expert")
             model.max_positions, model.norm_eps = c["max_position_embeddings"], c.get("rms_norm_eps", 1e-6)
             model.positions, model.norm, model.bias = "rotary", "rmsnorm", bool(c.get("mlp_bias"))
             model.activation = "relu2" if c.get("hidden_act") == "relu" else "swiglu"
@@ -113,127 +125,55 @@ def read_config(name: str) -> tuple[ModelConfig, str]:
         model.vocab_size, model.tie_embeddings = c["vocab_size"], c.get("tie_word_embeddings", family == "gpt2")
     except KeyError as missing:
         raise UserError(f"the config.json of {name} has no {missing}. Save the model again with Transformers") from None
-    model.qk_norm, model.qkv_bias = family == "qwen3", family == "qwen2"
+    except UserError as error:
+        raise InexpressibleError(*error.args) from None
+    model.qk_norm = family.startswith("qwen3")
+    model.qkv_bias = family == "qwen2" or bool(c.get("attention_bias") and not model.bias)
+    suit_weights(model, family, stored)
     return model, family
 
 
-def weight_files(name: str) -> list[Path]:
-    if single := find_file(name, "model.safetensors"):
-        return [single]
-    shards = sorted(set(read_json(name, "model.safetensors.index.json").get("weight_map", {}).values()))
-    files = []
-    for shard in shards or ["model.safetensors"]:
-        if not (path := find_file(name, shard)):
-            advice = "Only safetensors weights are opened, never pickles: fetch it, or convert it with Transformers"
-            raise UserError(doubt(name, shard) or f"{name} lacks {shard}. {advice}")
-        files.append(path)
-    return files
+def suit_weights(model: ModelConfig, family: str, stored: Stored) -> None:
+    """Three things that config.json does not settle."""
+
+    def equal(first: str, second: str) -> bool:
+        return torch.equal(stored.tensors[first](), stored.tensors[second]())
+
+    embedding = their_name("embedding.weight", family)
+    if model.tie_embeddings and {"lm_head.weight", embedding} <= stored.tensors.keys():
+        model.tie_embeddings = equal("lm_head.weight", embedding)  # as in Transformers, a stored head counts
+    if family != "gpt2" and model.activation == "relu2":
+        ups = [key for key in stored.tensors if key.endswith("up_proj.weight")]
+        if not ups or not all(equal(up, up.replace("up_proj", "gate_proj")) for up in ups):
+            raise InexpressibleError(f"{stored.name} has hidden_act='relu' with a gate of its own")
+    if model.qkv_bias and family != "qwen2":
+        if any(read().any() for key, read in stored.tensors.items() if key.endswith("o_proj.bias")):
+            raise InexpressibleError(f"{stored.name} has attention_bias without mlp_bias")
 
 
-def read_weight(name: str, family: str, config: ModelConfig) -> Callable[[str], Tensor]:
+def read_weight(name: str | Stored, family: str, config: ModelConfig) -> Callable[[str], Tensor]:
     """A function from one of our parameter names to its value. Nothing is fetched until it is called."""
+    stored = Stored(name) if isinstance(name, str) else name
 
-    @functools.cache
-    def stored() -> Readers:
-        found = {key: read for file in weight_files(name) for key, read in lazy_tensors(file).items()}
-        return {f"{prefix}{key}": read for prefix in ("transformer.", "model.", "") for key, read in found.items()}
+    def tensor(theirs: str) -> Tensor:
+        if theirs not in stored.tensors:
+            raise UserError(f"{stored.name} has no tensor {theirs}. Is it a causal language model?")
+        return stored.tensors[theirs]()
+
+    def stack(theirs: str) -> Tensor:
+        """Files hold experts one by one, or else as Transformers does in memory."""
+        if theirs.format(0) in stored.tensors:
+            return torch.stack([tensor(theirs.format(expert)) for expert in range(config.experts or 0)])
+        experts, _, part = theirs.removesuffix(".weight").partition(".{}.")
+        if part == "down_proj":
+            return tensor(f"{experts}.down_proj")
+        return tensor(f"{experts}.gate_up_proj").chunk(2, dim=1)[part == "up_proj"]
 
     def read(ours: str) -> Tensor:
         theirs = their_name(ours, family)
-        if theirs not in stored():
-            raise UserError(f"{name} has no tensor {theirs}. Is it a causal language model?")
-        value = stored()[theirs]()
-        if family != "gpt2" and config.activation == "relu2" and "up_proj" in theirs:
-            if not torch.equal(value, stored()[theirs.replace("up_proj", "gate_proj")]()):
-                raise UserError(
-                    f"{name} has hidden_act='relu' with a gate of its own, which model.py does not implement"
-                )
-        elif family == "gpt2" and ".c_" in theirs:  # GPT-2 stores these transposed
+        value = stack(theirs) if "{}" in theirs else tensor(theirs)
+        if family == "gpt2" and ".c_" in theirs:  # GPT-2 stores these transposed
             value = value.t().chunk(3)[THIRDS.index(ours.split(".")[-2])] if "c_attn" in theirs else value.t()
         return value
 
     return read
-
-
-def export_family(c: ModelConfig) -> str:
-    """The stock class that expresses this model. If none does, the error names the switches in the way."""
-    if c.positions == "rotary":
-        family = "qwen3" if c.qk_norm else "llama"  # never qwen2, under which AutoTokenizer replaces our tokenizer
-        obstacles = {
-            "norm": c.norm != "rmsnorm",
-            "activation": c.activation not in ("swiglu", "relu2"),
-            "bias": c.bias and c.qk_norm,
-            "head_dim": family == "llama" and c.d_model % c.n_heads != 0,
-        }
-    else:
-        family = "gpt2"
-        obstacles = {
-            "norm": c.norm != "layernorm",
-            "activation": c.activation not in GPT2_ACTIVATIONS,
-            "qk_norm": c.qk_norm,
-            "n_kv_heads": c.kv_heads != c.n_heads,
-            "head_dim": c.d_head * c.n_heads != c.d_model,
-        }
-    obstacles |= {slot: not getattr(layer_class(c, slot), "exportable", False) for slot in c.named_layers}
-    if found := [f"model.{key}={getattr(c, key)}" for key, is_in_the_way in obstacles.items() if is_in_the_way]:
-        raise UserError(f"no stock Transformers class has {' and '.join(found)} with model.positions={c.positions}")
-    return family
-
-
-def export_config(c: ModelConfig, family: str) -> dict[str, Any]:
-    common = {"model_type": family, "architectures": [CLASSES[family]], "vocab_size": c.vocab_size}
-    common["tie_word_embeddings"] = c.tie_embeddings and not c.scale_embeddings
-    if family == "gpt2":
-        return common | {
-            "n_layer": c.n_layers,
-            "n_embd": c.d_model,
-            "n_head": c.n_heads,
-            "n_inner": c.d_hidden,
-            "n_positions": c.context,
-            "layer_norm_epsilon": c.norm_eps,
-            "activation_function": GPT2_ACTIVATIONS[c.activation],
-            "embd_pdrop": c.dropout,
-            "resid_pdrop": c.dropout,
-            "attn_pdrop": c.attention_dropout,
-        }
-    if family == "llama":
-        common["mlp_bias"] = c.bias
-    return common | {
-        "num_hidden_layers": c.n_layers,
-        "hidden_size": c.d_model,
-        "num_attention_heads": c.n_heads,
-        "num_key_value_heads": c.kv_heads,
-        "head_dim": c.d_head,
-        "intermediate_size": c.d_hidden,
-        "max_position_embeddings": c.context,
-        "rms_norm_eps": c.norm_eps,
-        "hidden_act": "silu" if c.activation == "swiglu" else "relu",  # relu(x) * x is ReLU squared
-        "attention_bias": c.bias or c.qkv_bias,
-        "rope_theta": c.rope_theta,  # Transformers 4 and 5 both read these two
-        "rope_scaling": c.rope_scaling,
-    }
-
-
-def export_weights(weights: dict[str, Tensor], c: ModelConfig, family: str) -> dict[str, Tensor]:
-    weights = dict(weights)
-    if c.scale_embeddings:  # folded in, which unties the head
-        weights.setdefault("head.weight", weights["embedding.weight"])
-        weights["embedding.weight"] = weights["embedding.weight"] * math.sqrt(c.d_model)
-    if c.positions == "sinusoidal":
-        weights["position_embedding.weight"] = sinusoids(torch.arange(c.context), c.d_model)
-    for name, value in list(weights.items()):
-        if family == "gpt2":  # which has biases throughout: zeros stand in for those that we lack
-            needs_bias = "embedding" not in name and name != "head.weight"
-        else:
-            needs_bias = c.qkv_bias and ".out." in name
-        if needs_bias and name.endswith(".weight"):
-            weights.setdefault(name.removesuffix("weight") + "bias", torch.zeros(len(value)))
-        if family != "gpt2" and c.activation == "relu2" and ".up." in name:
-            weights[name.replace(".up.", ".gate.")] = value.clone()
-    theirs = {}
-    for name, value in weights.items():
-        key, (module, _, leaf) = their_name(name, family), name.rpartition(".")
-        if "c_attn" in key:
-            value = torch.cat([weights[f"{module.rpartition('.')[0]}.{third}.{leaf}"] for third in THIRDS])
-        theirs[key] = (value.t() if ".c_" in key else value).contiguous()
-    return theirs

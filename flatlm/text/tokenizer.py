@@ -18,6 +18,8 @@ from flatlm.common.hub import doubt, find_file, read_json
 END = "<|endoftext|>"
 # Put inside a marker, this keeps it from being found as a token. It is removed before the text is split further.
 ESCAPE = "\u241b\u2400\u241b"
+TOKEN_KEYS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def marker_pattern(markers: Iterable[str]) -> re.Pattern[str]:
@@ -47,7 +49,20 @@ class Tokenizer:
         self.chat_template: str | None = None
         self.template_doubt: str | None = None  # why a template may exist though none was found
         self.chats = False  # whether the model that goes with it was taught that template
+        self.sampling: dict[str, Any] = {}  # the settings that came with the model, for its export
         self.special_ids = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
+
+    def with_tokens(self, tokens: Iterable[str]) -> "Tokenizer":
+        """A copy, with those of these special tokens that it lacks."""
+        backend = self.backend
+        if lacking := [token for token in dict.fromkeys(tokens) if backend.token_to_id(token) is None]:
+            backend = tokenizers.Tokenizer.from_str(backend.to_str())
+            backend.add_special_tokens(lacking)
+        other = Tokenizer(backend, self.kind, dict(self.special))
+        other.stop_ids = set(self.stop_ids)
+        for name in ("chat_template", "template_doubt", "chats", "sampling"):
+            setattr(other, name, getattr(self, name))
+        return other
 
     @functools.cached_property
     def size(self) -> int:
@@ -119,8 +134,10 @@ class Tokenizer:
         ]
 
     def _look_up(self, text: str) -> np.ndarray:
-        if self.eos is not None and END in text:
-            return np.concatenate([np.append(self._look_up(part), self.eos) for part in text.split(END)])[:-1]
+        for marker in sorted(self.special_texts, key=len, reverse=True):
+            if marker in text:
+                token = self.backend.get_vocab()[marker]
+                return np.concatenate([np.append(self._look_up(part), token) for part in text.split(marker)])[:-1]
         text = text.replace(ESCAPE, "")
         if self.kind == "byte":
             return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
@@ -178,6 +195,7 @@ class Tokenizer:
         settings["clean_up_tokenization_spaces"] = False
         settings["model_input_names"] = ["input_ids", "attention_mask"]
         settings["flatlm"] = {"kind": self.kind, "chats": self.chats, "stop_ids": sorted(self.stop_ids)}
+        settings["flatlm"]["sampling"] = self.sampling
         if self.chat_template:
             settings["chat_template"] = self.chat_template
         write_text(folder / "tokenizer.json", self.backend.to_str())
@@ -199,6 +217,9 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
             f"cannot load a tokenizer from {name} ({first_line(error)}). "
             "data.tokenizer takes char, byte, bpe, a hub id or a folder with tokenizer.json"
         ) from None
+    for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0])):
+        if backend.token_to_id(token["content"]) is None:  # some models list a token only there
+            backend.add_tokens([tokenizers.AddedToken(**{key: token[key] for key in TOKEN_KEYS if key in token})])
     special = {
         role: token["content"] if isinstance(token, dict) else token
         for role in ("bos_token", "eos_token", "pad_token", "unk_token")
@@ -215,7 +236,9 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     if not tokenizer.chat_template:
         tokenizer.template_doubt = doubt(name, "chat_template.jinja")
     tokenizer.chats = ours.get("chats", bool(tokenizer.chat_template))
-    stops = ours.get("stop_ids") or read_json(name, "generation_config.json").get("eos_token_id")
+    generation = read_json(name, "generation_config.json")
+    tokenizer.sampling = ours.get("sampling") or {key: generation[key] for key in SAMPLING_KEYS if key in generation}
+    stops = ours.get("stop_ids") or generation.get("eos_token_id")
     tokenizer.stop_ids |= {stops} if isinstance(stops, int) else set(stops or [])
     return tokenizer
 

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
-from config import Config, Reward
+from config import Config, ModelConfig, Reward
 from config_io import updated
 from data import Data, Splitter
 from export import export
@@ -27,7 +27,8 @@ from flatlm.layers import fast
 from flatlm.layers.extras import is_loss
 from flatlm.layers.head import IGNORE
 from flatlm.layers.kv_cache import LayerCache
-from flatlm.models import hf
+from flatlm.models import hf_export
+from flatlm.models.building import model_class
 from flatlm.text.examples import NEW_SEQUENCE, TRAINED
 from flatlm.training.resolving import adopt_shape, resolve, trusted
 from flatlm.training.tracking import read_metrics
@@ -59,6 +60,16 @@ def quiet(folder: str | Path) -> dict[str, Any]:
 NO_NOISE = {"model.dropout": 0, "model.attention_dropout": 0, "loss.neftune_alpha": 0}
 
 
+def shrink_foreign(settings: dict[str, Any]) -> dict[str, Any]:
+    """Two blocks. The widths stay, because each class ties them together in its own way."""
+    layers = next((key for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers") if key in settings), "")
+    by_layer = {
+        k: v[:2] for k, v in settings.items() if isinstance(v, list) and len(v) == settings.get(layers) and "layer" in k
+    }
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
+    return settings | by_layer | tokens | ({layers: min(2, settings[layers])} if layers else {})
+
+
 def shrink(config: Config) -> Config:
     """Every switch as it is, and every size small. Built-in data and bytes stand in, so that nothing is fetched."""
     config = updated(config)
@@ -67,9 +78,14 @@ def shrink(config: Config) -> Config:
     model = config.model
     is_text = objective_class(config).reads == "text"
     kv_heads = 4 if model.kv_heads == model.n_heads else 2
-    small = {"init_from": None, "n_layers": min(model.n_layers, 2), "d_model": 64, "n_heads": 4, "n_kv_heads": kv_heads}
+    small: dict[str, Any] = {"init_from": None, "n_layers": min(model.n_layers, 2), "d_model": 64}
+    small |= {"n_heads": 4, "n_kv_heads": kv_heads}
     small |= {"head_dim": 16 if model.d_head * model.n_heads == model.d_model else 8, "d_mlp": 128}
+    small |= {"d_mlp": 128 - 128 % model.experts_per_token, "freeze": [], "strict": True}
     small |= dict.fromkeys(["vocab_size", "max_positions", "parameters"])
+    if model.transformers:
+        config.model, config.given = ModelConfig(), set()
+        small = {"transformers": shrink_foreign(model.transformers)}
     data: dict[str, Any] = {
         "path": "builtin:python" if is_text else "builtin:arithmetic",
         "val_fraction": 0.05,
@@ -105,7 +121,8 @@ class Subject:
 
     def fresh_model(self, changes: dict[str, Any] = NO_NOISE) -> Transformer:
         torch.manual_seed(0)
-        return Transformer(resolve(updated(self.config, changes))[0].model).eval()
+        config = resolve(updated(self.config, changes))[0].model
+        return model_class(config)(config).eval()
 
     def shaken_model(self, changes: dict[str, Any]) -> Transformer:
         """With noise on every weight: one that starts at zero would hide the layers behind it."""
@@ -191,7 +208,8 @@ def cached(subject: Subject) -> str:
 
 def twins(subject: Subject) -> str:
     """Wide enough for the matrix products to take their fast paths too."""
-    model = subject.shaken_model(NO_NOISE | {"model.d_model": 256, "model.d_mlp": 256, "model.head_dim": None})
+    wide = {"model.d_model": 256, "model.d_mlp": 2 * subject.config.model.d_hidden, "model.head_dim": None}
+    model = subject.shaken_model(NO_NOISE | ({} if subject.config.model.transformers else wide))
     ids = subject.ids
     targets = ids.roll(-1, dims=1).masked_fill(ids < 50, IGNORE)
     weights, results = torch.linspace(-1, 2, ids.numel()).view_as(ids), []
@@ -247,13 +265,15 @@ def reloads(subject: Subject) -> str:
 
 def exports(subject: Subject) -> str:
     try:
-        family = hf.export_family(subject.config.model)
-        hf.export_weights(subject.model.state_dict(), subject.model.config, family)
+        family = hf_export.export_family(subject.config.model)
+        if not subject.config.model.transformers:
+            hf_export.export_weights(subject.model.state_dict(), subject.model.config, family)
     except UserError as error:
         return f"not possible: {error}"
     try:  # at a high rate, so that the weights move far enough for every layer to count
         run = subject.run("to-export", {"optim.lr": 0.03, "optim.ema_decay": 0})
-        return f"within {export(str(run), subject.folder / 'exported', trust_code=True):.0e}, as {hf.CLASSES[family]}"
+        difference = export(str(run), subject.folder / "exported", trust_code=True)
+        return f"within {difference:.0e}, as {hf_export.class_name(subject.config.model)}"
     except RunError as error:
         raise CheckError(error) from None
 
@@ -323,7 +343,11 @@ CHECKS: dict[str, tuple[str, Callable[[Subject], str], str]] = {
     "micro-batch": ("the micro-batch size does not matter", micro_batches, "a mean where the loop expects a sum"),
     "resume": ("resume is exact", resumes, "state that is no parameter or buffer, or an unseeded random draw"),
     "reload": ("a saved model reloads", reloads, "state that is neither a parameter nor a persistent buffer"),
-    "export": ("export matches Transformers", exports, "model.py now computes something that hf.py does not describe"),
+    "export": (
+        "export matches Transformers",
+        exports,
+        "model.py now computes something that hf_export.py does not describe",
+    ),
     "overfit": ("one batch overfits", overfits, "the optimizer does not move the weights, or the loss ignores them"),
 }
 

@@ -31,6 +31,7 @@ STRUCTURE = [
     "optim.matrices_only",
     "data.tokenizer",
     "data.bpe_vocab_size",
+    "data.new_tokens",
 ]
 NOT_STRUCTURE = ["model.*dropout", "model.activation_checkpointing", "model.parameters", "model.rope_*"]
 
@@ -41,9 +42,10 @@ def matches(key: str, patterns: list[str]) -> bool:
 
 def refuse_changes(saved: Checkpoint, config: Config, is_branch: bool, resolved: bool) -> None:
     before, now = flatten(saved.config), flatten(config)
-    is_open = [key for key in now if now[key] is None or (config.model.init_from and matches(key, ["model.*"]))]
+    takes_shape = config.model.init_from or config.model.transformers
+    is_open = [key for key in now if now[key] is None or (takes_shape and matches(key, ["model.*"]))]
     is_open += ["model.dropout", "model.attention_dropout"]  # an objective may turn them off
-    is_open += ["model.rope_scaling"]  # see settle_rotation
+    is_open += ["model.rope_scaling", "lora.tokens"]  # which are completed as the run is set up
     changed = [key for key in now if before[key] != now[key] and (resolved or key not in is_open)]
     if is_branch:
         refused = [key for key in changed if matches(key, STRUCTURE) and not matches(key, NOT_STRUCTURE)]

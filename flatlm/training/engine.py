@@ -151,7 +151,7 @@ class Engine:
         self.own(model, optimizer)
         self.accelerator.ddp_handler = DistributedDataParallelKwargs(
             broadcast_buffers=False,  # in a forward pass, which processes do not all make when they sample
-            find_unused_parameters=bool(self.config.model.named_layers),  # such as an expert that got no token
+            find_unused_parameters=self.config.model.may_skip_parameters,
         )
         forward, self.stepper = self.accelerator.prepare(model, self.optimizer)  # whose step knows the loss scale
         self.forward: Any = forward

@@ -48,7 +48,7 @@ class FSDP2(Engine):
             self.mesh = init_device_mesh(self.device.type, (self.world,))
         policy = MixedPrecisionPolicy(DTYPES[self.precision], torch.float32, cast_forward_inputs=False)
         fully_shard(block, mesh=self.mesh, mp_policy=policy, reshard_after_forward=self.plugin.reshard_after_forward)
-        if self.config.model.named_layers:  # such as an expert that got no token on one process
+        if self.config.model.may_skip_parameters:  # such as an expert that got no token on one process
             getattr(block, "set_reduce_scatter_unused_params", lambda _: None)(True)  # torch 2.11 lacks it
         return block
 

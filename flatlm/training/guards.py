@@ -118,6 +118,20 @@ def norms_by_parameter(engine: Engine, step: int) -> dict[str, float]:
     return {f"grad_norm/{name}": norm for name, norm in norms.items()}
 
 
+def warn_if_worse(progress: Progress, scores: dict[str, float]) -> None:
+    """Once, when training has undone much of what model.init_from knew. One batch needs a wider margin."""
+    if progress.was_worse or "val_loss" not in progress.initial:
+        return
+    for name, start, now, margin in (
+        ("val_loss", progress.initial["val_loss"], scores.get("val_loss"), 0.1),
+        ("loss", max(progress.initial["val_loss"], progress.first_loss or 0), progress.last_loss, 1.0),
+    ):
+        if now is not None and now - start > margin * max(abs(start), 1):
+            warn(f"step {progress.step}: {name} is {now:.3f}, much worse than the starting {start:.3f}. Lower optim.lr")
+            progress.was_worse = True
+            return
+
+
 def review_step(norm: float, loss_scale: float | None, progress: Progress, config: Config, folder: Path) -> None:
     """Count and report a step that was skipped, and warn of a spike in the gradient's norm."""
     step, mean = progress.step, progress.mean_grad_norm

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from config import Config
 from flatlm.common import choices, hardware
 from flatlm.layers.head import logits_at_once
+from flatlm.models.foreign import has_plain_head
 from flatlm.training.engine import Engine
 from objectives import objective_class
 from optim import RULES, Group
@@ -42,14 +43,18 @@ def fit_memory(
 
     size = 4 if engine.precision == "fp32" else 3  # of an activation: norms and the residual stream stay in fp32
     block = size * (14 * model.d_model + 3 * model.d_hidden)  # what one keeps of a token for backward
+    if model.experts:  # each of its experts gets a copy of a token, and gives one back
+        block += size * 3 * model.experts_per_token * model.d_model
     is_plain = model.attention != "standard" or not config.train.fast_paths
     if is_plain or choices.writes_out_attention(hardware.features(engine.device), model.attention_dropout):
         block += size * 4 * model.n_heads * length
-    per_token = block * (model.n_layers + 1)
+    per_token: float = block * (model.n_layers + 1)
     if model.activation_checkpointing:
         per_token = 2 * block + 4 * model.d_model * model.n_layers
-    if not config.train.fast_paths:  # whole logits, their softmax, and the gradients of both
-        per_token += 16 * vocab
+    if model.transformers:  # its layers keep more than ours, and chats are padded
+        per_token *= 1.5 if config.form == "text" else 3
+    if not config.train.fast_paths or (model.transformers and not has_plain_head(model)):
+        per_token += 16 * vocab  # whole logits, their softmax, and the gradients of both
 
     row, longest = row_lengths(config, tokens_per_row)
     share = math.ceil(config.train.batch_size / engine.shares)

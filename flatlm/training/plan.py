@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from config import Config
+from config import Config, ModelConfig
 from data import Data
 from flatlm.common import choices, hardware, provenance
 from flatlm.common.console import UserError, say, table, warn
 from flatlm.layers import lora
-from flatlm.models import hf
-from flatlm.models.building import flops_per_token, make_model
+from flatlm.models import foreign, hf_export, surgery
+from flatlm.models.building import flops_per_token, idle_parameters, make_model
 from flatlm.text import cache
 from flatlm.training.data_statistics import describe, notes, statistics
 from flatlm.training.engine import Engine
@@ -49,6 +49,7 @@ class Plan(NamedTuple):
     compile_mode: str = "default"
     statistics: list[dict[str, Any]] = []  # of each source
     circumstances: dict[str, Any] = {}  # what decides the last digits of a result, besides the config
+    idle_parameters: int = 0  # that any one token does not use
 
 
 def choose_compile(config: Config, device: torch.device, flops: float) -> bool:
@@ -125,22 +126,48 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
         "versions": provenance.versions(),
     }
     return Plan(
-        steps, tokens, dict(parts), sized, memory, compiles, flops, intervals, mode, statistics(data), circumstances
+        steps=steps,
+        tokens=tokens,
+        parameters=dict(parts),
+        groups=sized,
+        memory=memory,
+        compile=compiles,
+        flops_per_token=flops,
+        intervals=intervals,
+        compile_mode=mode,
+        statistics=statistics(data),
+        circumstances=circumstances,
+        idle_parameters=idle_parameters(model),
     )
 
 
-def describe_plan(plan: Plan, config: Config, data: Data, engine: Engine, folder: Path) -> None:
+def describe_model(model: ModelConfig) -> str:
+    if not model.transformers:
+        return "model.py" + (
+            f", {model.experts} experts and {model.experts_per_token} a token" if model.experts else ""
+        )
+    head = "our chunked head" if foreign.has_plain_head(model) else "its own head, so whole logits"
+    return f"Transformers' own {hf_export.class_name(model)}, with {head}"
+
+
+def describe_plan(
+    plan: Plan, config: Config, data: Data, engine: Engine, folder: Path, origin: ModelConfig | None = None
+) -> None:
+    """`origin` is the shape of model.init_from."""
     micro, available = plan.memory.micro_batch_size, hardware.total_memory(engine.device)
     passes = micro_batches(config, engine, plan.memory)
     try:
-        export = f"as {hf.CLASSES[hf.export_family(config.model)]}"
+        export = f"as {hf_export.class_name(config.model)}"
     except UserError as error:
         export = f"not possible: {error}"
+    total = sum(plan.parameters.values())
     parts = ", ".join(f"{part} {count:,}" for part, count in plan.parameters.items())
     epochs = f", {plan.steps / steps_in(1, config, data):,.2f} epochs" if data.rows_per_epoch else ""
     lines = {
         "objective": config.objective + (f", from {config.model.init_from}" if config.model.init_from else ""),
-        "parameters": f"{sum(plan.parameters.values()):,} ({parts})",
+        "model": f"{describe_model(config.model)}; {plan.flops_per_token:,.0f} FLOPs a token",
+        "parameters": f"{total:,} ({parts})"
+        + (f", {total - plan.idle_parameters:,} active" * (plan.idle_parameters > 0)),
         "budget": f"{plan.steps:,} steps, {plan.tokens:,} tokens{epochs}",
         "batch": f"{config.train.batch_size} rows of up to {config.data.seq_len} tokens; "
         f"on each process, {passes} x micro-batch of {micro}",
@@ -157,6 +184,8 @@ def describe_plan(plan: Plan, config: Config, data: Data, engine: Engine, folder
         for group, count in plan.groups
     ]
     say(f"{table(lines.items())}\n{table(groups)}\n{describe(data)}")
+    if origin and not config.model.strict:
+        say(f"of the weights of {config.model.init_from}:\n{surgery.describe(surgery.fates(origin, config.model))}")
     for note in notes(data):
         warn(note)
     for name, feed in data.feeds.items():

@@ -1,5 +1,6 @@
 """A run's plots, from its metrics.csv."""
 
+import json
 from collections import defaultdict
 from pathlib import Path
 
@@ -25,11 +26,18 @@ def choose_panels(columns: list[str]) -> dict[str, Panels]:
     return {"loss.png": losses, "scalars.png": scalars, "layers.png": layers}
 
 
+def starting_scores(folder: Path) -> dict[str, float]:
+    """A run from trained weights validated them, as step 0."""
+    path = folder / "summary.json"
+    summary = json.loads(path.read_bytes()) if path.exists() else {}
+    return {"step": 0} | {k.removeprefix("initial_"): v for k, v in summary.items() if k.startswith("initial_")}
+
+
 def plot(folder: Path) -> None:
     """loss.png; scalars.png if the model has parameters of one element; layers.png if its layers return extras."""
     from matplotlib.figure import Figure
 
-    rows = read_metrics(folder)
+    rows = [starting_scores(folder), *read_metrics(folder)]
     for file, panels in choose_panels(list(dict.fromkeys(name for row in rows for name in row))).items():
         if not panels:
             continue

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+from flatlm.common.console import say
+
 
 @dataclasses.dataclass
 class Progress:
@@ -24,6 +26,8 @@ class Progress:
     latest: dict[str, float] = dataclasses.field(default_factory=dict)
     to_beat: float | None = None  # the score that resets the patience
     validations_without_gain: int = 0
+    initial: dict[str, float] = dataclasses.field(default_factory=dict)  # the scores of model.init_from
+    was_worse: bool = False  # than those, by much
     unlogged: dict[str, float] | None = None  # the last step's metrics, until it has been validated and logged
 
     @property
@@ -40,6 +44,11 @@ class Progress:
             self.steady_tokens += tokens
             self.steady_seconds += seconds
         return {"tokens": self.tokens, "tokens_per_sec": tokens / seconds, "train_sec": self.seconds}
+
+    def record_start(self, scores: dict[str, float]) -> None:
+        self.initial = scores
+        if scores:
+            say("before training  " + "  ".join(f"{name} {value:.4f}" for name, value in scores.items()))
 
     def record_scores(self, scores: dict[str, float], name: str, higher_is_better: bool) -> None:
         sign = 1 if higher_is_better else -1

@@ -4,15 +4,15 @@ import dataclasses
 
 import torch
 
-from config import TRAINING_KEYS, Config, ModelConfig, check_combinations
+from config import TRAINING_KEYS, Config, ModelConfig, check_combinations, check_shape
 from config_io import updated
 from flatlm.common.console import UserError, warn
-from flatlm.layers.positions import rotary_frequencies
+from flatlm.layers.positions import SCALING_KEYS, TRAINED_WINDOW, rotary_frequencies, scaling_kind
+from flatlm.models import foreign
 from flatlm.models.building import check_layer_arguments, outline, refuse_untrusted
 from flatlm.models.checkpoint import Checkpoint
-from flatlm.text import chat
-from flatlm.text.corpora import make_tokenizer
-from flatlm.text.tokenizer import Tokenizer, load_tokenizer
+from flatlm.text.tokenizer import Tokenizer
+from flatlm.training import vocabulary
 from objectives import objective_class
 from pretrained import Pretrained, base_of, open_model
 
@@ -20,15 +20,35 @@ DERIVED = {"n_kv_heads": "kv_heads", "head_dim": "d_head", "d_mlp": "d_hidden"}
 
 
 def adopt_shape(config: Config, shape: ModelConfig) -> None:
-    """The checkpoint decides. A key that was given and says otherwise is an error."""
+    """The checkpoint decides. A key that was given and says otherwise is an error, unless model.strict is false."""
+    model = config.model
+    if not model.strict:
+        shape = altered(shape, model)
     for key in (field.name for field in dataclasses.fields(shape) if field.name not in TRAINING_KEYS | {"parameters"}):
-        ours, theirs = getattr(config.model, key), getattr(shape, DERIVED.get(key, key))
+        ours, theirs = getattr(model, key), getattr(shape, DERIVED.get(key, key))
         was_given = f"model.{key}" in config.given or ours != getattr(ModelConfig(), key)
         if key == "max_positions" and ours and shape.positions != "learned":
             continue  # no weights depend on it
         if was_given and ours is not None and ours != theirs:
-            raise UserError(f"model.{key} is {ours}, but {config.model.init_from} has {theirs}. Remove that key")
-        setattr(config.model, key, getattr(shape, key))
+            advice = "Remove that key, or set model.strict=false to change the model"
+            if shape.transformers and key != "vocab_size":
+                advice = "It runs as Transformers' class: change it by model.transformers, with model.strict=false"
+            elif not model.strict:
+                continue
+            raise UserError(f"model.{key} is {ours}, but {model.init_from} has {theirs}. {advice}")
+        setattr(model, key, getattr(shape, key))
+    check_shape(model)
+
+
+def altered(shape: ModelConfig, model: ModelConfig) -> ModelConfig:
+    """Completes the two mappings of a model that differs from `shape`."""
+    if model.rope_scaling and TRAINED_WINDOW in SCALING_KEYS.get(scaling_kind(model.rope_scaling), ()):
+        window = (shape.rope_scaling or {}).get(TRAINED_WINDOW, shape.context)
+        model.rope_scaling = {TRAINED_WINDOW: window} | model.rope_scaling
+    if not (model.transformers and shape.transformers):
+        return shape
+    model.transformers = shape.transformers | model.transformers
+    return dataclasses.replace(foreign.describe(model.transformers), vocab_size=shape.vocab_size)
 
 
 def trusted(config: Config) -> bool | list[str]:
@@ -51,11 +71,15 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
         origin = open_model(config.model.init_from, trust_code=trusted(config))
     if config.model.init_from:
         adopt_shape(config, saved.config.model if saved else origin.config)  # type: ignore[union-attr]
+    elif config.model.transformers:  # a stock class, from scratch
+        adopt_shape(config, dataclasses.replace(foreign.describe(config.model.transformers), vocab_size=None))
     settle_lengths(config, saved)
     settle_rotation(config.model, saved)
     suit_objective(config)
-    tokenizer = choose_tokenizer(config, saved, origin)
+    tokenizer = vocabulary.choose_tokenizer(config, saved, origin)
     settle_size(config.model, tokenizer)
+    if origin and config.lora.rank:
+        vocabulary.settle_adapted_tokens(config, tokenizer, origin, saved)
     return config, tokenizer, origin
 
 
@@ -63,7 +87,10 @@ def settle_lengths(config: Config, saved: Checkpoint | None) -> None:
     model, data = config.model, config.data
     data.seq_len = data.seq_len or min(model.max_positions or 128, 1024)
     if model.positions == "learned" and data.seq_len > (model.max_positions or data.seq_len):
-        raise UserError(f"data.seq_len is {data.seq_len}, but the model has {model.max_positions} positions. Lower it")
+        raise UserError(
+            f"data.seq_len is {data.seq_len}, but the model has {model.max_positions} positions. "
+            "Lower it, or raise model.max_positions with model.strict=false"
+        )
     if saved and "model.max_positions" not in config.given:
         model.max_positions = saved.config.model.max_positions
     model.max_positions = max(model.max_positions or 0, data.seq_len)
@@ -77,7 +104,7 @@ def settle_rotation(model: ModelConfig, saved: Checkpoint | None) -> None:
     if scaling != as_trained == {"rope_type": "linear"} | scaling:
         warn("this run began with linear rotary scaling, because `type` was not read then. It goes on that way")
         model.rope_scaling = as_trained
-    if model.positions == "rotary":
+    if model.positions == "rotary" and not model.transformers:
         rotary_frequencies(model, torch.device("cpu"))  # refuses a scaling that it does not know
 
 
@@ -94,22 +121,15 @@ def suit_objective(config: Config) -> None:
         model.dropout = model.attention_dropout = 0.0
 
 
-def choose_tokenizer(config: Config, saved: Checkpoint | None, origin: Pretrained | None) -> Tokenizer:
-    model, data = config.model, config.data
-    tokenizer = load_tokenizer(saved.folder) if saved else origin.tokenizer if origin else make_tokenizer(config)
-    if origin and not saved and data.tokenizer not in (None, tokenizer.kind, model.init_from):
-        if data.tokenizer in ("char", "byte", "bpe") or make_tokenizer(config).identity != tokenizer.identity:
-            raise UserError(f"data.tokenizer is {data.tokenizer}, but {model.init_from} has its own. Remove that key")
-    data.tokenizer = data.tokenizer or (None if model.init_from else "byte")
-    if config.form != "text":
-        chat.set_template(tokenizer, data)
-    if data.document_attention and tokenizer.eos is None:
-        raise UserError("data.document_attention needs an end token, and this tokenizer has none. Turn it off")
-    return tokenizer
-
-
 def settle_size(model: ModelConfig, tokenizer: Tokenizer) -> None:
     model.vocab_size = model.vocab_size or tokenizer.size
+    if model.init_from and model.vocab_size < tokenizer.size:
+        if model.strict:
+            raise UserError(
+                f"the tokenizer has {tokenizer.size:,} tokens, but {model.init_from} has embeddings for only "
+                f"{model.vocab_size:,}. Set model.strict=false to add the others"
+            )
+        model.vocab_size = tokenizer.size
     is_padded = model.vocab_size > tokenizer.size and (model.init_from or model.vocab_size % 64 == 0)
     if model.vocab_size != tokenizer.size and not is_padded:
         raise UserError(

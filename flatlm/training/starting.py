@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from config import Config
 from flatlm.layers import lora
+from flatlm.models import surgery
 from flatlm.models.building import make_model, stored_tensors
 from flatlm.training.engine import Engine
 from model import Transformer
@@ -24,10 +24,14 @@ def build_model(config: Config, engine: Engine | None = None) -> Transformer:
     return model
 
 
-def load_origin(model: nn.Module, origin: Pretrained | None, engine: Engine) -> None:
+def load_origin(model: Any, origin: Pretrained | None, engine: Engine) -> None:
+    if not origin:
+        return
+    fates = {} if model.config.strict else surgery.fates(origin.config, model.config)
+    read = origin.weight if model.config.strict else origin.fitted
     for name, tensor in stored_tensors(model).items():
-        if origin and not lora.is_adapter(name):
-            engine.write(tensor, origin.weight(lora.plain_name(name), getattr(tensor, "ds_shape", tensor.shape)))
+        if not lora.is_adapter(name) and fates.get(name) != surgery.NEW:
+            engine.write(tensor, read(lora.plain_name(name), getattr(tensor, "ds_shape", tensor.shape)))
 
 
 def build_reference(

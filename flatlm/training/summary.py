@@ -19,6 +19,7 @@ def summarize(progress: Progress, plan: Plan, engine: Engine) -> dict[str, Any]:
     speed = (progress.steady_tokens or progress.tokens) / (progress.steady_seconds or progress.seconds)
     return plan.circumstances | {
         "parameters": sum(plan.parameters.values()),
+        "active_parameters": sum(plan.parameters.values()) - plan.idle_parameters,
         "steps": progress.step,
         "skipped_steps": progress.skipped,
         "tokens": progress.tokens,
@@ -27,6 +28,7 @@ def summarize(progress: Progress, plan: Plan, engine: Engine) -> dict[str, Any]:
         "best_step": progress.best_step,
         "final_val_loss": None,
         "best_val_loss": None,
+        **{f"initial_{name}": value for name, value in progress.initial.items()},
         **{f"final_{name}": value for name, value in progress.latest.items()},
         **{f"best_{name}": value for name, value in progress.best.items()},
         "tokens_per_sec": speed,
@@ -56,6 +58,8 @@ def last_words(summary: dict[str, Any], config: Config, score: str, sample: str,
         outcome = f"ended at step {summary['steps']}, but every step was skipped: the model has learned nothing"
     if (best := summary.get(f"best_{score}")) is not None:
         outcome += f"; best {score} {best:.4f}, at step {summary['best_step']}"
+    if (initial := summary.get(f"initial_{score}")) is not None:
+        outcome += f"; before training, {initial:.4f}"
     first_word = re.search(r"\w{1,12}", sample)  # certain to be in the vocabulary
     how = f"--prompt {first_word[0]}" if first_word else ""
     if config.form != "text" and chats:

@@ -140,7 +140,7 @@ class Tracker:
     def show(self, metrics: dict[str, float]) -> None:
         """On a terminal, beside the bar. In a log file, a plain line every ten seconds."""
         step, now = int(metrics["step"]), time.monotonic()
-        scores = [name for name in metrics if name.startswith("val_") and "/" not in name]
+        scores = [name for name in metrics if re.fullmatch("val_[^/]+|task/.+", name)]
         text = "  ".join(
             f"{name} {metrics[name]:{',.0f' if name == 'tokens_per_sec' else '.4g'}}"
             for name in SHOWN

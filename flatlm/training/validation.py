@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 from config import Config
@@ -30,6 +31,27 @@ def score(objective: Objective, data: Data, splitter: Splitter, gather: Callable
     if "val_bits_per_byte" in scores:
         scores["val_perplexity"] = math.exp(min(scores["val_loss"], 700))
     return scores
+
+
+def check_tasks(config: Config) -> None:
+    if config.eval.tasks:
+        if not find_spec("lm_eval"):
+            raise UserError("eval.tasks needs lm-evaluation-harness: pip install lm-eval")
+        from flatlm.models import harness
+
+        harness.fetch_tasks(config.eval.tasks)
+
+
+def score_tasks(config: Config, sampler: Sampler, engine: Engine) -> dict[str, float]:
+    """Every process scores every question, so that sharded weights are gathered in step."""
+    if not config.eval.tasks:
+        return {}
+    from flatlm.models import harness
+
+    engine.agree()
+    model = harness.HarnessModel(sampler.model, sampler.tokenizer, sampler.config, sampler.device)
+    tasks = harness.evaluate(model, config.eval.tasks, limit=config.eval.task_limit, intervals=False)
+    return {f"task/{task}/{name}": value for task, scores in tasks.items() for name, value in scores.items()}
 
 
 def sample_prompt(config: Config, data: Data, tokenizer: Tokenizer) -> list[int]:

@@ -1,0 +1,133 @@
+"""Models that run as Transformers' own class."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from helpers import assert_same_run, column, small
+from test_engines import assert_close_runs, launch
+from test_transformers import save_random
+
+from config_io import load_config
+from export import export
+from flatlm.models.sampling import Sampler
+from flatlm.tools.invariants import CHECKS, Subject, run_check, shrink
+from pretrained import open_model
+from train import train
+
+FAMILIES = {
+    "gemma3_text": {"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma2": {"head_dim": 8, "final_logit_softcapping": 2.0},
+    "gpt_neox": {"hidden_dropout": 0.1, "num_key_value_heads": 4},
+    "mistral": {"sliding_window": 4},
+    "phi3": {},
+    "olmo2": {},
+    "mamba": {"state_size": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+}
+SUMS = [
+    "data.path=builtin:arithmetic",
+    "rollout.max_tokens=4",
+    "rollout.rewards=[{function: regex, args: {pattern: '[a-z]'}}]",
+]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_gradients_and_generation_match_and_packed_rows_stay_apart(family):
+    theirs = save_random(family, **FAMILIES[family])
+    pretrained = open_model("theirs")
+    ours = pretrained.load().requires_grad_()
+    assert ours.is_plain == (family != "gemma2")
+    ids, lengths = torch.randint(256, (2, 16)), (5, 11, 9, 1, 6)
+    targets = torch.randint(256, (2, 16))
+    logits = torch.cat([theirs(part[None]).logits[0] for part in ids.flatten().split(lengths)])
+    torch.testing.assert_close(ours(ids, lengths=lengths).flatten(0, 1), logits, atol=1e-4, rtol=1e-4)
+    F.cross_entropy(logits, targets.flatten(), reduction="sum").backward()
+    (-ours(ids, targets, torch.ones(2, 16), lengths=lengths)).backward()
+    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (ours.body, theirs)]
+    torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-3)
+
+    prompts = [list(range(9, 20)), [5, 6, 7]]
+    completions = Sampler(ours, ours.config, pretrained.tokenizer, torch.device("cpu"), 0).complete(prompts, 8, [0, 1])
+    for prompt, (completion, _) in zip(prompts, completions, strict=True):
+        assert prompt + completion == theirs.generate(torch.tensor([prompt]), max_new_tokens=8)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    "family, settings",
+    [
+        ("gemma3_text", "objective=sft model.activation_checkpointing=true loss.neftune_alpha=5"),
+        ("gemma2", "objective=online_grpo"),
+        ("gpt_neox", "objective=pretrain model.dropout=0.1 optim.ema_decay=0.9"),
+        ("mistral", "objective=dpo lora.rank=2"),
+        ("phi3", "objective=grpo"),
+        ("olmo2", "objective=online_dpo lora.rank=2"),
+        ("mamba", "objective=sft"),
+        ("lfm2", "objective=sft lora.rank=2 lora.targets=q_proj,in_proj"),
+    ],
+)
+def test_each_objective_trains_resumes_exactly_and_exports(family, settings, capsys):
+    save_random(family, **FAMILIES[family])
+    settings = ["model.init_from=theirs", *SUMS, "train.max_steps=4", *settings.split()]
+    train(small(*settings), "straight")
+    assert "Transformers' own" in capsys.readouterr().out and max(column("runs/straight", "grad_norm")) > 0
+    for stop in (2, 9):
+        train(small(*settings, f"train.stop_after_step={stop}"), "broken", resume=True)
+    assert_same_run("runs/straight", "runs/broken")
+    assert export("runs/broken", Path("out")) < 1e-4
+    assert transformers.AutoConfig.from_pretrained("out").model_type == family
+
+
+def test_mistral_without_a_window_trains_as_our_llama_does():
+    save_random("mistral", sliding_window=None)
+    settings = ["model.init_from=theirs", "objective=dpo", *SUMS]
+    train(small(*settings), "foreign")
+    config = Path("theirs/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "llama"}))
+    train(small(*settings), "ours")
+    assert_close_runs("runs/foreign", "runs/ours", 1e-3)
+
+
+def test_no_code_that_a_model_names_is_run():
+    save_random("mistral")
+    Path("theirs/mine.py").write_text("open('ran', 'w').close()")
+    names = {"auto_map": {"AutoConfig": "mine.A", "AutoModelForCausalLM": "mine.B"}, "attn_implementation": "a/b"}
+    config = Path("theirs/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | names))
+    assert export("theirs", Path("out")) < 1e-4 and not Path("ran").exists()
+    assert not names.keys() & open_model("theirs").config.transformers.keys()
+
+
+@pytest.mark.slow
+def test_check_py_passes(tmp_path, capsys):
+    save_random("mistral", sliding_window=4)
+    subject = Subject(shrink(load_config(None, ["model.init_from=theirs"])), train, tmp_path / "checks")
+    assert all([run_check(name, subject) for name in CHECKS]), capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "engine, family, more",
+    [
+        ("ddp", "mamba", "objective=dpo"),
+        ("fsdp2", "gemma3_text", "objective=online_grpo"),
+        ("fsdp2", "gpt_neox", "objective=sft lora.rank=2 model.strict=false data.new_tokens=[Assistant]"),
+    ],
+)
+def test_two_processes_train_as_one(engine, family, more):
+    save_random(family, **FAMILIES[family])
+    settings = [
+        "model.init_from=theirs",
+        *SUMS,
+        "train.max_steps=3",
+        "optim.lr=1e-3",
+        "optim.name=adamw",
+        *more.split(),
+    ]
+    train(small(*settings), "alone")
+    launch(engine, "a", *settings)
+    assert_close_runs("runs/a", "runs/alone", 1e-3)

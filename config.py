@@ -1,6 +1,7 @@
 """Every setting, with its type, default, range and meaning. docs/configuration.md is generated from this file."""
 
 import copy
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ def is_set(name: str) -> When:
 
 ROTARY = one_of("model.positions", "rotary")
 FRESH = When("some weights are new", lambda c: not (c.model.init_from and c.model.strict))
+UNTIED = When("model.tie_embeddings is false", lambda c: not c.model.tie_embeddings)
 FROM_TRAINED = is_set("model.init_from")
 TEXT = When("the objective reads plain text", lambda c: c.form == "text")
 CHATS = When("the objective does not read plain text", lambda c: c.form != "text")
@@ -112,6 +114,10 @@ class ModelConfig:
     strict: bool = key(True, "false lets the model differ from init_from, and keeps what fits", FROM_TRAINED)
     freeze: list[str] = key([], "Patterns of parameters that are not trained, such as [embedding, blocks.0, '*.mlp']")
     transformers: dict[str, Any] | None = key(None, "Set by init_from: the config.json of a model that model.py lacks")
+    depth: int | None = key(None, "One dial for the size: sets n_layers, d_model and n_heads", least=1)
+    width_per_layer: int = key(64, "d_model is depth times this", is_set("model.depth"), least=2)
+    base_width: int | None = key(None, "The d_model at which the rates were tuned; they carry to this one", least=1)
+    base_layers: int | None = key(None, "The n_layers at which the rates were tuned; likewise", least=1)
 
     @property
     def layer_names(self) -> list[str]:
@@ -142,6 +148,24 @@ class ModelConfig:
         return self.d_mlp or 4 * self.d_model
 
     @property
+    def width_ratio(self) -> float:
+        """To the model at which the rates were tuned. docs/scaling.md lists what follows from the two ratios."""
+        return self.d_model / (self.base_width or self.d_model)
+
+    @property
+    def depth_ratio(self) -> float:
+        return self.n_layers / (self.base_layers or self.n_layers)
+
+    @property
+    def matrix_std(self) -> float:
+        """Of the initial weights of a matrix in a block."""
+        return self.init_std / math.sqrt(self.width_ratio)
+
+    @property
+    def embedding_scale(self) -> float:
+        return math.sqrt(self.base_width or self.d_model) if self.scale_embeddings else 1.0
+
+    @property
     def context(self) -> int:
         assert self.max_positions, "set from data.seq_len when the run is set up"
         return self.max_positions
@@ -149,7 +173,7 @@ class ModelConfig:
 
 # Model keys that a run chooses freely. All others describe the weights, so a checkpoint decides them.
 TRAINING_KEYS = {"init_from", "init_std", "zero_init", "dropout", "attention_dropout", "activation_checkpointing"}
-TRAINING_KEYS |= {"strict", "freeze"}
+TRAINING_KEYS |= {"strict", "freeze", "depth", "width_per_layer"}
 
 
 @dataclass
@@ -205,7 +229,7 @@ class DataConfig:
 
 @dataclass
 class TrainConfig:
-    max_steps: int | None = key(1000, "The budget in optimizer steps; replaces the other two budgets", least=1)
+    max_steps: int | None = key(1000, "The budget in optimizer steps; replaces the other budgets", least=1)
     max_tokens: int | None = key(None, "The budget in tokens, rounded up to whole steps", least=1)
     epochs: float | None = key(None, "The budget in passes over the data, rounded up to whole steps", above=0)
     max_minutes: float | None = key(None, "End this launch after so long; the schedule does not move", above=0)
@@ -225,6 +249,9 @@ class TrainConfig:
     max_skipped_steps: int = key(5, "Stop after this many non-finite steps in a row", least=1)
     overfit: bool = key(False, "Repeat the first batch until it is learned, as --overfit_tiny does")
     profile: bool = key(False, "Write a torch.profiler trace and table of steps 3 to 5 into the run folder")
+    tokens_per_parameter: float | None = key(
+        None, "The budget in tokens for each weight of the blocks' matrices and the head", above=0
+    )
 
 
 @dataclass
@@ -252,6 +279,12 @@ class OptimConfig:
     ema_decay: float = key(0.0, "Decay of a weight average, which validation then scores; 0 is none", least=0, below=1)
     args: dict[str, Any] = key({}, "Keyword arguments for the class that `name` names", NAMED_OPTIMIZER)
     matrices_only: bool = key(False, "That class gets only the blocks' matrices, and AdamW the rest", NAMED_OPTIMIZER)
+    embedding_lr: float | None = key(None, "Peak rate of the embeddings, and so of a tied head; null is `lr`", least=0)
+    head_lr: float | None = key(None, "Peak rate of the head; null is `lr`", UNTIED, least=0)
+    vector_lr: float | None = key(None, "Peak rate of norms, biases and scalars; null is `lr`", least=0)
+
+
+OWN_RATES = ["matrix_lr", "embedding_lr", "head_lr", "vector_lr"]  # which take the place of optim.lr
 
 
 @dataclass
@@ -316,7 +349,7 @@ class LoraConfig:
 @dataclass
 class LogConfig:
     out_dir: str = key("runs", "The folder that holds run folders")
-    interval: int = key(10, "Steps between rows of metrics.csv", least=1)
+    interval: int = key(10, "Steps between rows of metrics.csv; if not set, 1 in a run under 100 steps", least=1)
     metrics: list[str] | None = key(None, "Patterns, such as val_*, for the columns beyond the basic ones; null is all")
     trackers: list[Literal["wandb", "tensorboard"]] = key([], "Where else metrics go")
     project: str = key("flatlm", "The wandb project", WANDB)
@@ -326,6 +359,8 @@ class LogConfig:
     sample_prompt: str | None = key(None, "What samples continue; null is taken from the data", SAMPLES)
     sample_tokens: int = key(100, "Length of a sample", SAMPLES, least=1)
     plot: bool = key(True, "Draw loss.png when the run ends")
+    layers: bool = key(False, "Log and plot the size of each layer's activations, gradient and update")
+    peak_tflops: float | None = key(None, "One device's peak, for `utilisation`; null looks the GPU up", above=0)
 
 
 @dataclass
@@ -391,9 +426,25 @@ class Config:
 ALTERNATIVES = [
     ("data.path", "data.sources"),
     ("data.val_fraction", "data.val_path", "data.val_sources"),
-    ("train.max_steps", "train.max_tokens", "train.epochs"),
+    ("train.max_steps", "train.max_tokens", "train.epochs", "train.tokens_per_parameter"),
     ("schedule.warmup_ratio", "schedule.warmup_steps"),
 ]
+
+
+def dialled(model: ModelConfig) -> dict[str, Any]:
+    """The shape that model.depth stands for. The MLP and the key-value heads keep their proportions."""
+    assert model.depth
+    width = model.depth * model.width_per_layer
+    heads = max(1, round(width / model.head_dim)) if model.head_dim else model.depth
+    unit = math.lcm(8, model.experts_per_token)
+    return {
+        "n_layers": model.depth,
+        "d_model": width,
+        "n_heads": heads,
+        "n_kv_heads": model.n_kv_heads and heads // math.gcd(heads, max(1, model.n_heads // model.n_kv_heads)),
+        "d_mlp": model.d_mlp and unit * max(1, round(width * model.d_mlp / model.d_model / unit)),
+        "parameters": None,
+    }
 
 
 def check_combinations(config: Config) -> None:
@@ -403,8 +454,8 @@ def check_combinations(config: Config) -> None:
         raise UserError("there is no data: set data.path or data.sources")
     if not all(source.path for source in (data.sources or []) + (data.val_sources or [])):
         raise UserError("every entry of data.sources and data.val_sources needs a path")
-    if not (train.max_steps or train.max_tokens or train.epochs):
-        raise UserError("there is no budget: set train.max_steps, train.max_tokens or train.epochs")
+    if not (train.max_steps or train.max_tokens or train.epochs or train.tokens_per_parameter):
+        raise UserError("there is no budget: set train.max_steps, max_tokens, epochs or tokens_per_parameter")
     if config.optim.betas is not None and len(config.optim.betas) != 2:
         raise UserError("optim.betas takes two numbers, such as [0.9, 0.95]")
     if data.stride and data.layout != "windows":

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import math
 import operator
 import re
@@ -12,7 +13,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import yaml
 
-from config import ALTERNATIVES, Code, Config, check_combinations
+from config import ALTERNATIVES, Code, Config, ModelConfig, check_combinations, dialled
 from flatlm.common.console import UserError, suggest
 from flatlm.common.textfiles import open_text
 
@@ -182,6 +183,15 @@ def make_layer(tree: Any, where: str, beside: Path = Path()) -> Layer:
     return layer
 
 
+def merged(earlier: Layer, later: Layer) -> Layer:
+    """A layer that turns the dial, model.depth, replaces the shape that it does not itself give."""
+    both = earlier | later
+    if both.get("model.depth") and later.keys() & {"model.depth", "model.width_per_layer", "model.head_dim"}:
+        model = ModelConfig(**{k.removeprefix("model."): v for k, v in both.items() if k.startswith("model.")})
+        both |= {f"model.{name}": value for name, value in dialled(model).items()} | later
+    return both
+
+
 def file_layers(path: Path, children: tuple[Path, ...] = ()) -> tuple[Layer, Layer | None]:
     """The file's settings on top of those it extends, and its own demo block."""
     if path.resolve() in children:
@@ -195,11 +205,11 @@ def tree_layers(tree: Any, where: str, beside: Path, children: tuple[Path, ...] 
     tree = dict(tree)
     parents = tree.pop("extends", None) or []
     demo = tree.pop("demo", None)
-    merged = Layer()
+    inherited = Layer()
     for parent in parents if isinstance(parents, list) else [parents]:
-        merged |= file_layers(find_config(str(parent), beside), children)[0]
+        inherited |= file_layers(find_config(str(parent), beside), children)[0]
     demo_layer = None if demo is None else make_layer(demo, f"{where}, demo block", beside)
-    return merged | make_layer(tree, where, beside), demo_layer
+    return merged(inherited, make_layer(tree, where, beside)), demo_layer
 
 
 def override_layer(assignment: str) -> Layer:
@@ -232,7 +242,7 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = (), d
     if demo and demo_layer is None:
         raise UserError(f"{path} has no `demo:` block: leave out --demo")
     for extra in [demo_layer if demo else None, *map(override_layer, overrides)]:
-        layer |= extra or {}
+        layer = merged(layer, extra or {})
     config = build(layer)
     config.name = (path.resolve().parent.name if path.stem == "config" else path.stem) + ("-demo" if demo else "")
     return config
@@ -247,13 +257,13 @@ def flatten(config: Config) -> Layer:
 
 def updated(config: Config, changes: Layer | None = None, overrides: Sequence[str] = ()) -> Config:
     """A checked copy of `config`, with `changes` (as in a YAML file) and then `overrides` (as after --set)."""
-    layer = make_layer(changes, "config")
-    for override in overrides:
-        layer |= override_layer(override)
-    copy = build(make_layer(flatten(config), "config") | layer)
+    layers = [make_layer(changes, "config"), *map(override_layer, overrides)]
+    if config.model.depth and "model.depth" not in config.given:  # it was assigned, from Python
+        layers.insert(0, {"model.depth": config.model.depth})
+    copy = build(functools.reduce(merged, layers, make_layer(flatten(config), "config")))
     copy.name = config.name
     copy.notice = config.notice
-    copy.given = config.given | set(layer)
+    copy.given = config.given.union(*layers)
     copy.trust_code = config.trust_code
     copy.declared_form = config.declared_form if copy.objective == config.objective else None
     return copy

@@ -134,7 +134,7 @@ def make_norm(config: ModelConfig) -> nn.Module:
 
 def residual_std(config: ModelConfig) -> float:
     """Each block adds two branches to the residual stream; shrinking them keeps its variance level with depth."""
-    return 0.0 if config.zero_init else config.init_std / math.sqrt(2 * config.n_layers)
+    return 0.0 if config.zero_init else config.matrix_std / math.sqrt(2 * (config.base_layers or config.n_layers))
 
 
 class Attention(nn.Module):
@@ -143,9 +143,9 @@ class Attention(nn.Module):
         self.config = config
         width = config.d_head
         bias = config.bias or config.qkv_bias
-        self.query = Linear(config.d_model, config.n_heads * width, bias, config.init_std)
-        self.key = Linear(config.d_model, config.kv_heads * width, bias, config.init_std)
-        self.value = Linear(config.d_model, config.kv_heads * width, bias, config.init_std)
+        self.query = Linear(config.d_model, config.n_heads * width, bias, config.matrix_std)
+        self.key = Linear(config.d_model, config.kv_heads * width, bias, config.matrix_std)
+        self.value = Linear(config.d_model, config.kv_heads * width, bias, config.matrix_std)
         self.out = Linear(config.n_heads * width, config.d_model, config.bias, residual_std(config))
         if config.qk_norm:
             self.query_norm = RMSNorm(width, config.norm_eps)
@@ -180,8 +180,8 @@ class MLP(nn.Module):
         super().__init__()
         self.activation = ACTIVATIONS[config.activation]
         is_gated = config.activation == "swiglu"
-        self.gate = Linear(config.d_model, config.d_hidden, config.bias, config.init_std) if is_gated else None
-        self.up = Linear(config.d_model, config.d_hidden, config.bias, config.init_std)
+        self.gate = Linear(config.d_model, config.d_hidden, config.bias, config.matrix_std) if is_gated else None
+        self.up = Linear(config.d_model, config.d_hidden, config.bias, config.matrix_std)
         self.down = Linear(config.d_hidden, config.d_model, config.bias, residual_std(config))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -218,14 +218,15 @@ class Block(nn.Module):
         self.mlp = make_layer(config, "mlp", index)
         self.mlp_asks_where = "where" in inspect.signature(self.mlp.forward).parameters
         self.dropout = nn.Dropout(config.dropout)
+        self.branch_scale = 1 / config.depth_ratio  # 1, unless the rates were tuned at another depth
 
     def forward(self, x: Tensor, where: Where, cache: LayerCache | None) -> Tensor | tuple[Tensor, Extras]:
         """A layer may return extras beside its output: named losses and statistics for each token."""
         y, attention_extras = with_extras(self.attention(self.attention_norm(x), where, cache))
-        x = x + self.dropout(y)
+        x = x.add(self.dropout(y), alpha=self.branch_scale)
         asked = {"where": where} if self.mlp_asks_where else {}
         y, mlp_extras = with_extras(self.mlp(self.mlp_norm(x), **asked))
-        x = x + self.dropout(y)
+        x = x.add(self.dropout(y), alpha=self.branch_scale)
         extras = joined(attention_extras, mlp_extras)
         return (x, extras) if extras else x
 
@@ -285,7 +286,7 @@ class Transformer(nn.Module):
     def embed(self, ids: Tensor, positions: Tensor, noise: Tensor | None) -> Tensor:
         x = fast.widened(self.embedding(ids))
         if self.config.scale_embeddings:
-            x = x * math.sqrt(self.config.d_model)
+            x = x * self.config.embedding_scale
         if noise is not None:
             x = x + torch.empty_like(x).uniform_(-1, 1) * noise[..., None].type_as(x)
         if self.position_embedding:
@@ -319,7 +320,7 @@ class Transformer(nn.Module):
         """Logits. Given targets, their log-probs. Given weights too, the weighted sum of those."""
         if last:
             x = x[:, -last:]
-        x = self.norm(x) / temperature
+        x = self.norm(x) / (temperature * self.config.width_ratio)
         weight = (self.head or self.embedding).weight
         if targets is None:
             return cpu.linear(x, weight)

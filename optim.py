@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw as torch_adamw
 
-from config import OptimConfig, ScheduleConfig
+from config import ModelConfig, OptimConfig, ScheduleConfig
 from flatlm.common.console import UserError
 from flatlm.layers import lora
 from flatlm.training.named_optimizer import NamedOptimizer
@@ -61,7 +61,7 @@ def adamw(params: list[Tensor], states: States, group: Group, config: OptimConfi
         beta2=beta2,
         lr=group["lr"],
         weight_decay=group["weight_decay"],
-        eps=config.eps,
+        eps=group.get("eps", config.eps),
     )
 
 
@@ -72,7 +72,7 @@ def nadamw(params: list[Tensor], states: States, group: Group, config: OptimConf
         grad = local(p.grad)
         mean = local(state["exp_avg"]).lerp_(grad, 1 - beta1)
         square = local(state["exp_avg_sq"]).lerp_(grad * grad, 1 - beta2)
-        root = (square / (1 - beta2**t)).sqrt_().add_(config.eps)
+        root = (square / (1 - beta2**t)).sqrt_().add_(group.get("eps", config.eps))
         local(p).mul_(1 - group["lr"] * group["weight_decay"])
         local(p).addcdiv_(grad.lerp(mean, beta1), root, value=-group["lr"] / (1 - beta1**t))
 
@@ -155,33 +155,48 @@ def stated_by_layers(model: nn.Module) -> dict[str, dict[str, Any]]:
     return stated
 
 
-def parameter_groups(
-    named: Iterable[tuple[str, nn.Parameter]], config: OptimConfig, stated: Mapping[str, dict[str, Any]] = {}
-) -> list[Group]:
-    matrix_rule, rule = rules_of(config)
-    matrix_lr, matrix_decay = (5e-3, 0.0) if matrix_rule == "nora" else (config.lr, config.weight_decay)
+def matrix_settings(config: OptimConfig, shape: ModelConfig | None) -> Group:
+    """For the blocks' matrices. If the rates were tuned on another shape, this is where they are carried over."""
+    rule = rules_of(config)[0]
+    lr, decay = (5e-3, 0.0) if rule == "nora" else (config.lr, config.weight_decay)
     if config.matrix_lr is not None:
-        matrix_lr = config.matrix_lr
+        lr = config.matrix_lr
     if config.matrix_weight_decay is not None:
-        matrix_decay = config.matrix_weight_decay
-    by_role: dict[str, Group] = {
-        "matrix": {"rule": matrix_rule, "peak_lr": matrix_lr, "weight_decay": matrix_decay},
-        "embedding": {"rule": rule, "peak_lr": config.lr, "weight_decay": config.weight_decay},
-        "vector": {"rule": rule, "peak_lr": config.lr, "weight_decay": 0.0},
-    }
-    members: dict[str, dict[float, list[Tensor]]] = {role: defaultdict(list) for role in ROLES}
+        decay = config.matrix_weight_decay
+    wider, deeper = (shape.width_ratio, shape.depth_ratio) if shape else (1.0, 1.0)
+    # AdamW's update moves a layer's output in proportion to the width; an orthogonal one of its size, to the root.
+    slower = wider ** {"muon": 0 if config.muon_scale == "original" else 0.5, "nora": 0.5}.get(rule, 1)
+    return {"rule": rule, "peak_lr": lr / slower, "weight_decay": decay * slower, "eps": config.eps / (wider * deeper)}
+
+
+def parameter_groups(
+    named: Iterable[tuple[str, nn.Parameter]],
+    config: OptimConfig,
+    stated: Mapping[str, dict[str, Any]] = {},
+    shape: ModelConfig | None = None,
+) -> list[Group]:
+    others = {"rule": rules_of(config)[1], "peak_lr": config.lr, "weight_decay": config.weight_decay}
+    by_role = {"matrix": matrix_settings(config, shape), "embedding": others, "vector": others | {"weight_decay": 0.0}}
+    own_lr = {"embedding": config.embedding_lr, "position_embedding": config.embedding_lr, "head": config.head_lr}
+    members: dict[str, dict[float, list[Tensor]]] = {role: defaultdict(list) for role in ROLES}  # by role and rate
     for name, p in named:
         dimensions = len(getattr(p, "ds_shape", p.shape))  # ZeRO-3 leaves a parameter empty between uses
         role = "vector" if dimensions < 2 else "matrix" if name.startswith("blocks.") else "embedding"
+        role = stated.get(name, {}).get("roles", role)
+        lr = config.vector_lr if role == "vector" else own_lr.get(name.partition(".")[0])
+        peak = (by_role[role]["peak_lr"] if lr is None else lr) * stated.get(name, {}).get("rates", 1.0)
         if p.requires_grad:
-            own = stated.get(name, {})
-            members[own.get("roles", role)][own.get("rates", 1.0)].append(p)
-    groups = []
-    for role, by_rate in members.items():
-        for rate, params in by_rate.items():
-            peak = rate * by_role[role]["peak_lr"]
-            groups.append(by_role[role] | {"role": ROLES[role], "params": params, "peak_lr": peak, "lr": peak})
-    return groups
+            members[role][peak].append(p)
+    return [
+        by_role[role] | {"role": ROLES[role], "params": params, "peak_lr": peak, "lr": peak}
+        for role, by_rate in members.items()
+        for peak, params in by_rate.items()
+    ]
+
+
+def groups_of(model: nn.Module, config: OptimConfig) -> list[Group]:
+    shape = model.config if isinstance(getattr(model, "config", None), ModelConfig) else None
+    return parameter_groups(model.named_parameters(), config, stated_by_layers(model), shape)  # type: ignore[arg-type]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -192,7 +207,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, model: nn.Module, config: OptimConfig, dtype: torch.dtype = torch.float32) -> None:
         """`dtype` is that of Muon's iteration."""
-        super().__init__(parameter_groups(model.named_parameters(), config, stated_by_layers(model)), {"dtype": dtype})
+        super().__init__(groups_of(model, config), {"dtype": dtype})
         self.config = config
         self.named = NamedOptimizer(config, self.named_groups()) if self.named_groups() else None
 

@@ -36,6 +36,7 @@ from flatlm.training.engine import Engine
 from flatlm.training.engines import launched_engine
 from flatlm.training.idle_settings import warn_of_idle_settings
 from flatlm.training.plan import Plan, describe_plan, make_plan
+from flatlm.training.probe import Probe
 from flatlm.training.profiling import profile
 from flatlm.training.progress import Progress
 from flatlm.training.resolving import resolve
@@ -69,6 +70,7 @@ class Run(Setup):
     optimizer: Optimizer
     objective: Objective
     collector: Collector  # the model as objectives call it, which keeps the layers' own losses and statistics
+    probe: Probe
     sampler: Sampler
     loader: Loader
     progress: Progress
@@ -141,6 +143,7 @@ def start_run(setup: Setup, cleanup: contextlib.ExitStack) -> Run:
         optimizer=optimizer,
         objective=objective,
         collector=collector,
+        probe=Probe(config.log, engine, collector),
         sampler=sampler,
         loader=loader,
         progress=progress,
@@ -178,9 +181,8 @@ def train_step(run: Run, batches: list[Batch], metrics: Metrics) -> dict[str, fl
             run.accelerator.backward(guards.spreading_nan(objectives_part + layers_part))
         metrics = add(metrics, more | {"loss": (loss.detach(), objective.count(batch))})
 
-    if config.log.grad_norms and is_due(step, config.log.interval):
-        logged |= guards.norms_by_parameter(engine, step)
-    logged["grad_norm"] = norm = engine.clip_and_step()  # no step is taken if the norm is not finite
+    with run.probe.around_update(logged, step, is_logged=is_due(step, config.log.interval)):
+        logged["grad_norm"] = norm = engine.clip_and_step()  # no step is taken if the norm is not finite
     logged |= run.collector.end_step(tokens, run.accelerator, was_taken=math.isfinite(norm))
     guards.review_step(norm, engine.loss_scale(), run.progress, config, run.home.path)
     return logged | means(metrics, engine.gather)
@@ -206,7 +208,7 @@ def loop(run: Run, signals: list[float], after_step: Callable[[], None]) -> str:
             metrics = train_step(run, *prepared)
             seconds = time.perf_counter() - began
             speed = progress.record(metrics.get("loss"), progress.tokens - tokens_before, seconds, is_first)
-            progress.unlogged = metrics | speed
+            progress.unlogged = metrics | speed | run.plan.utilisation(speed["tokens_per_sec"])
             if is_first:
                 run.saver.rehearse(state_dict(run))
         with guarded(run):
@@ -327,7 +329,7 @@ def train(
     with guards.out_of_memory_advice(), disk_advice(), contextlib.ExitStack() as cleanup:
         setup = plan_run(config, run_name, resume, branch, cleanup)
         if dry_run:
-            return {"steps": setup.plan.steps, "tokens": setup.plan.tokens, "data": setup.plan.statistics}
+            return setup.plan.brief()
         run = start_run(setup, cleanup)
         with guards.catching_signals(run.home.path, run.engine.is_main, run.loader.stop_retrying) as signals:
             with profile(config.train, run.progress.step, run.plan.steps, run.engine, run.home.path) as after_step:

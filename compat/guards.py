@@ -3,7 +3,7 @@ from contextlib import AbstractContextManager
 
 import train
 from _moved import moved
-from flatlm.training import guards
+from flatlm.training import guards, probe
 from flatlm.training.profiling import profile
 from run import Run
 
@@ -19,7 +19,7 @@ def saving_if_data_stops(run: Run) -> AbstractContextManager[None]:
 
 
 def gradient_norms(run: Run) -> dict[str, float]:
-    return guards.norms_by_parameter(run.engine, run.progress.step)
+    return probe.norms_by_parameter(run.engine, run.progress.step)
 
 
 def review_gradient(run: Run, norm: float) -> None:

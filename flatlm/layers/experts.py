@@ -37,9 +37,10 @@ class Experts(nn.Module):
             return nn.Parameter(normal(self.count * rows, columns, std).view(self.count, rows, columns))
 
         width = config.d_hidden // self.k
-        self.router = nn.Parameter(normal(self.count, config.d_model, config.init_std))
-        self.gate = stack(width, config.d_model, config.init_std) if config.activation == "swiglu" else None
-        self.up = stack(width, config.d_model, config.init_std)
+        self.router = nn.Parameter(normal(self.count, config.d_model, config.matrix_std))
+        self.rates = {"router": 1 / config.width_ratio}
+        self.gate = stack(width, config.d_model, config.matrix_std) if config.activation == "swiglu" else None
+        self.up = stack(width, config.d_model, config.matrix_std)
         self.down = stack(config.d_model, width, residual_std(config))
         if bias_rate:
             self.register_buffer("bias", torch.zeros(self.count))

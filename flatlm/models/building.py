@@ -96,3 +96,10 @@ def flops_per_token(model: ModelConfig) -> float:
     """Of a training step: the blocks, the head, and causal attention over a full window."""
     attention = model.n_layers * model.n_heads * model.d_head * model.context
     return layer_flops(outline(model).blocks) + 6 * ((model.vocab_size or 0) * model.d_model + attention)
+
+
+def non_embedding_parameters(model: ModelConfig) -> int:
+    """The N of scaling laws: the weights that a token is multiplied by, in the blocks' matrices and the head."""
+    blocks = outline(model).blocks
+    matrices = sum(p.numel() for p in blocks.parameters() if p.ndim >= 2) - idle_parameters(blocks)
+    return matrices + (model.vocab_size or 0) * model.d_model

@@ -1,6 +1,6 @@
 """Our model as a stock class of Transformers: which one, its settings and its weights."""
 
-import math
+import re
 from typing import Any
 
 import torch
@@ -92,11 +92,20 @@ def export_config(c: ModelConfig, family: str) -> dict[str, Any]:
     }
 
 
+def folded(name: str, value: Tensor, c: ModelConfig) -> Tensor:
+    """With the multiplier that follows it where rates transfer, which no stock class has."""
+    if name.startswith("norm.") and c.width_ratio != 1:
+        return value / c.width_ratio
+    if re.fullmatch(r"blocks\.\d+\.(attention\.out|mlp\.down)(\.weight|\.bias)?", name) and c.depth_ratio != 1:
+        return value / c.depth_ratio
+    return value
+
+
 def export_weights(weights: dict[str, Tensor], c: ModelConfig, family: str) -> dict[str, Tensor]:
-    weights = dict(weights)
+    weights = {name: folded(name, value, c) for name, value in weights.items()}
     if c.scale_embeddings:  # folded in, which unties the head
         weights.setdefault("head.weight", weights["embedding.weight"])
-        weights["embedding.weight"] = weights["embedding.weight"] * math.sqrt(c.d_model)
+        weights["embedding.weight"] = weights["embedding.weight"] * c.embedding_scale
     if c.positions == "sinusoidal":
         weights["position_embedding.weight"] = sinusoids(torch.arange(c.context), c.d_model)
     for name, value in list(weights.items()):

@@ -52,7 +52,7 @@ def write_adapter(
     for module in (name.partition(".lora_A")[0] for name in ours if ".lora_A" in name):
         down, up = (ours[f"{module}.lora_{letter}.default.weight"]() for letter in "AB")
         for theirs in their_modules(config, module):
-            parts[theirs][module.rpartition(".")[2]] = down, up
+            parts[theirs][module.rpartition(".")[2]] = down, hf_export.folded(module, up, config)
     is_gpt2 = not config.transformers and config.positions != "rotary"
     pairs = {name: fused(by) if is_gpt2 and "c_attn" in name else [*by.values()][0] for name, by in parts.items()}
     tensors = {

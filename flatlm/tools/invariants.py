@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
-from config import Config, ModelConfig, Reward
+from config import OWN_RATES, Config, ModelConfig, Reward
 from config_io import updated
 from data import Data, Splitter
 from export import export
@@ -30,6 +30,7 @@ from flatlm.layers.kv_cache import LayerCache
 from flatlm.models import hf_export
 from flatlm.models.building import model_class
 from flatlm.text.examples import NEW_SEQUENCE, TRAINED
+from flatlm.tools import coordinates
 from flatlm.training.resolving import adopt_shape, resolve, trusted
 from flatlm.training.tracking import read_metrics
 from model import Transformer
@@ -83,6 +84,7 @@ def shrink(config: Config) -> Config:
     small |= {"head_dim": 16 if model.d_head * model.n_heads == model.d_model else 8, "d_mlp": 128}
     small |= {"d_mlp": 128 - 128 % model.experts_per_token, "freeze": [], "strict": True}
     small |= dict.fromkeys(["vocab_size", "max_positions", "parameters"])
+    small |= {"depth": None, "base_width": model.base_width and 32, "base_layers": model.base_layers and 1}
     if model.transformers:
         config.model, config.given = ModelConfig(), set()
         small = {"transformers": shrink_foreign(model.transformers)}
@@ -292,7 +294,7 @@ def overfits_at(rate: float, subject: Subject) -> str:
         **quiet(subject.folder),
         **NO_NOISE,
         "train": {"overfit": True, "batch_size": 4, "max_steps": 300, "compile": False},
-        "optim": {"lr": rate, "matrix_lr": None, "ema_decay": 0},
+        "optim": {"lr": rate, "ema_decay": 0} | dict.fromkeys(OWN_RATES),
         "schedule": {"name": "constant", "warmup_steps": 0},
         "loss.label_smoothing": 0,
         "rollout": {"temperature": 2, "top_k": 0, "top_p": 1, "skip_cut_off": False},  # so that completions differ
@@ -326,6 +328,18 @@ def shifts(subject: Subject) -> str:
     return same(small.model(ids, targets), expected, "log-probs differ from those of the logits")
 
 
+def transfers(subject: Subject) -> str:
+    model = resolve(subject.config)[0].model
+    found = {
+        f"{name} with {by}": slope
+        for by, base in (("width", model.base_width), ("depth", model.base_layers))
+        for name, slope in (coordinates.slopes(model, subject.config.optim, by) if base else {}).items()
+    }
+    if steep := [f"{name} {slope:+.2f}" for name, slope in found.items() if not abs(slope) <= coordinates.TOLERANCE]:
+        raise CheckError(f"how far training moves a layer should have a slope near 0 on log axes: {', '.join(steep)}")
+    return f"slopes within {max(map(abs, found.values())):.2f}" if found else "not asked for (model.base_width)"
+
+
 # name: (what must hold, the check, the likely cause if it does not)
 CHECKS: dict[str, tuple[str, Callable[[Subject], str], str]] = {
     "shift": ("targets are the next tokens", shifts, "the shift in data.py is missing, or is repeated in the loss"),
@@ -349,6 +363,11 @@ CHECKS: dict[str, tuple[str, Callable[[Subject], str], str]] = {
         "model.py now computes something that hf_export.py does not describe",
     ),
     "overfit": ("one batch overfits", overfits, "the optimizer does not move the weights, or the loss ignores them"),
+    "coordinates": (
+        "rates transfer (the coordinate check)",
+        transfers,
+        "a multiplier, rate or initial scale that depends on the size. docs/scaling.md has the rules",
+    ),
 }
 
 

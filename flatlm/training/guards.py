@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from config import Config
 from flatlm.common.console import DivergedError, RunError, UserError, first_line, say, warn, write_text
 from flatlm.models import checkpoint
+from flatlm.training import plots
 from flatlm.training.engine import Engine, PeerError
 from flatlm.training.progress import Progress
 
@@ -111,13 +112,6 @@ def spreading_nan(loss: Tensor) -> Tensor:
     return loss * (1 + 0 * loss.detach())
 
 
-def norms_by_parameter(engine: Engine, step: int) -> dict[str, float]:
-    norms = engine.gradient_norms()
-    if idle := [name for name, norm in norms.items() if norm == 0]:
-        warn(f"step {step}: no gradient for {', '.join(idle)}")
-    return {f"grad_norm/{name}": norm for name, norm in norms.items()}
-
-
 def warn_if_worse(progress: Progress, scores: dict[str, float]) -> None:
     """Once, when training has undone much of what model.init_from knew. One batch needs a wider margin."""
     if progress.was_worse or "val_loss" not in progress.initial:
@@ -150,6 +144,9 @@ def review_step(norm: float, loss_scale: float | None, progress: Progress, confi
     if progress.failures_in_a_row >= config.train.max_skipped_steps:
         kept = ", ".join(path.name for path in [*checkpoint.numbered(folder).values(), *folder.glob(checkpoint.BEST)])
         offer = f"To go back, give --from one of {kept} in {folder}" if kept else "It had reached no checkpoint"
+        if config.log.plot and os.environ.get("RANK", "0") == "0":
+            plots.try_to_plot(folder)
         raise DivergedError(
-            f"training diverged: {progress.failures_in_a_row} steps in a row were not finite. {offer}. {ADVICE}"
+            f"training diverged: {progress.failures_in_a_row} steps in a row were not finite. {offer}. {ADVICE}. "
+            "With log.layers=true, sizes.png shows where it begins"
         )

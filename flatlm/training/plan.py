@@ -8,26 +8,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from config import Config, ModelConfig
+from config import Config, LogConfig, ModelConfig
 from data import Data
 from flatlm.common import choices, hardware, provenance
 from flatlm.common.console import UserError, say, table, warn
 from flatlm.layers import lora
 from flatlm.models import foreign, hf_export, surgery
-from flatlm.models.building import flops_per_token, idle_parameters, make_model
+from flatlm.models.building import flops_per_token, idle_parameters, make_model, non_embedding_parameters
 from flatlm.text import cache
 from flatlm.training.data_statistics import describe, notes, statistics
 from flatlm.training.engine import Engine
 from flatlm.training.memory import Memory, fit_memory
 from flatlm.training.named_optimizer import optimizer_class
 from objectives import objective_class
-from optim import Group, parameter_groups, rules_of, stated_by_layers, warmup_steps
+from optim import Group, groups_of, rules_of, warmup_steps
 
 
 def total_steps(config: Config, data: Data) -> int:
-    train = config.train
-    if train.max_tokens:
-        return math.ceil(train.max_tokens / (train.batch_size * data.tokens_per_row))
+    train, ratio = config.train, config.train.tokens_per_parameter
+    if tokens := train.max_tokens or (ratio and ratio * non_embedding_parameters(config.model)):
+        return math.ceil(tokens / (train.batch_size * data.tokens_per_row))
     return train.max_steps or max(1, math.ceil(round(steps_in(train.epochs or 0, config, data), 6)))
 
 
@@ -50,6 +50,16 @@ class Plan(NamedTuple):
     statistics: list[dict[str, Any]] = []  # of each source
     circumstances: dict[str, Any] = {}  # what decides the last digits of a result, besides the config
     idle_parameters: int = 0  # that any one token does not use
+    non_embedding_parameters: int = 0
+    peak_flops: float | None = None  # of all its devices, where that is known
+
+    def brief(self) -> dict[str, Any]:
+        """What a dry run returns."""
+        sizes = {"non_embedding_parameters": self.non_embedding_parameters, "memory": self.memory.total}
+        return {"steps": self.steps, "tokens": self.tokens, "data": self.statistics, **sizes}
+
+    def utilisation(self, tokens_per_sec: float) -> dict[str, float]:
+        return {"utilisation": tokens_per_sec * self.flops_per_token / self.peak_flops} if self.peak_flops else {}
 
 
 def choose_compile(config: Config, device: torch.device, flops: float) -> bool:
@@ -93,13 +103,14 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
     parts: Counter[str] = Counter()
     for name, p in named.items():
         parts["adapters" if lora.is_adapter(name) else name.split(".")[0]] += p.numel()
-    groups = parameter_groups(named.items(), config.optim, stated_by_layers(model))
-    sized = [(group, sum(p.numel() for p in group["params"])) for group in groups]
+    sized = [(group, sum(p.numel() for p in group["params"])) for group in groups_of(model, config.optim)]
     copies = 2 if objective_class(config).needs_reference(config) and not config.lora.rank else 1
     frozen = sum(p.numel() for n, p in named.items() if n.startswith("blocks.") and p.ndim > 1 and not p.requires_grad)
     memory = fit_memory(config, engine, copies * parts.total(), sized, data.tokens_per_row, frozen)
     flops = flops_per_token(dataclasses.replace(config.model, max_positions=config.data.seq_len))
 
+    if steps < 100 and "log.interval" not in config.given and config.log.interval == LogConfig().interval:
+        config.log.interval = 1  # or a short run's curve would be a point or two
     intervals: dict[str, float] = {"log": config.log.interval}
     for name, section in (("eval", config.eval), ("checkpoint", config.checkpoint)):
         epochs = section.interval_epochs
@@ -125,6 +136,7 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
         "fast_paths": config.train.fast_paths,
         "versions": provenance.versions(),
     }
+    peak = 1e12 * config.log.peak_tflops if config.log.peak_tflops else hardware.peak_flops(engine.device)
     return Plan(
         steps=steps,
         tokens=tokens,
@@ -138,6 +150,8 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
         statistics=statistics(data),
         circumstances=circumstances,
         idle_parameters=idle_parameters(model),
+        non_embedding_parameters=non_embedding_parameters(config.model),
+        peak_flops=peak and peak * engine.world,
     )
 
 
@@ -179,6 +193,9 @@ def describe_plan(
         "output": folder,
         "optimizer": f"{config.optim.name}, on a {config.schedule.name} schedule",
     }
+    if config.model.base_width or config.model.base_layers:
+        ratios = f"{config.model.width_ratio:.3g} times the width and {config.model.depth_ratio:.3g} times the depth"
+        lines["optimizer"] = f"{lines['optimizer']}; rates carried to {ratios}"
     groups = [
         [f"  {group['rule']}", group["role"], f"{count:,}", f"lr {group['peak_lr']:g}, decay {group['weight_decay']:g}"]
         for group, count in plan.groups

@@ -8,7 +8,7 @@ from typing import Any
 
 from config import Config
 from flatlm.common import hardware, named
-from flatlm.common.console import first_line, invocation, warn, write_text
+from flatlm.common.console import invocation, write_text
 from flatlm.training import plots
 from flatlm.training.engine import Engine
 from flatlm.training.plan import Plan
@@ -20,6 +20,7 @@ def summarize(progress: Progress, plan: Plan, engine: Engine) -> dict[str, Any]:
     return plan.circumstances | {
         "parameters": sum(plan.parameters.values()),
         "active_parameters": sum(plan.parameters.values()) - plan.idle_parameters,
+        "non_embedding_parameters": plan.non_embedding_parameters,
         "steps": progress.step,
         "skipped_steps": progress.skipped,
         "tokens": progress.tokens,
@@ -32,6 +33,7 @@ def summarize(progress: Progress, plan: Plan, engine: Engine) -> dict[str, Any]:
         **{f"final_{name}": value for name, value in progress.latest.items()},
         **{f"best_{name}": value for name, value in progress.best.items()},
         "tokens_per_sec": speed,
+        **plan.utilisation(speed),
         "flops_per_token": plan.flops_per_token,
         "peak_memory_mb": max(engine.gather(hardware.peak_memory_mb(engine.device))),
         "planned_memory_mb": plan.memory.total / 2**20,
@@ -43,10 +45,7 @@ def write_summary(summary: dict[str, Any], config: Config, folder: Path) -> None
     strict = json.loads(json.dumps(summary), parse_constant=lambda _: None)  # NaN is not JSON
     write_text(folder / "summary.json", json.dumps(strict, indent=2))
     if config.log.plot and summary["status"] != "interrupted":
-        try:
-            plots.plot(folder)
-        except Exception as error:  # the run is saved, and metrics.csv has the numbers
-            warn(f"the plots could not be drawn ({first_line(error)})")
+        plots.try_to_plot(folder)
 
 
 def last_words(summary: dict[str, Any], config: Config, score: str, sample: str, chats: bool) -> str:

@@ -22,7 +22,7 @@ from flatlm.common.console import UserError, append_text, first_line, say, warn,
 from flatlm.common.textfiles import open_text
 
 COLUMNS = ["step", "loss", "val_loss", "lr", "grad_norm", "epoch", "tokens", "tokens_per_sec", "train_sec"]
-SHOWN = ("loss", "reward", "accuracy", "lr", "grad_norm", "tokens_per_sec")
+SHOWN = ("loss", "reward", "accuracy", "lr", "grad_norm", "tokens_per_sec", "utilisation")
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:

@@ -19,7 +19,7 @@ class GatedMLP(nn.Module):
         self.target = target
         self.weight = weight
         self.mlp = MLP(config)
-        self.gate = Linear(config.d_model, 1, bias=False, std=config.init_std)
+        self.gate = Linear(config.d_model, 1, bias=False, std=config.matrix_std)
         self.register_buffer("offset", torch.zeros(()))
 
     def forward(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:

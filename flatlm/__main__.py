@@ -1,7 +1,7 @@
 """flatlm COMMAND [ARGUMENTS]
 
-  train, generate, eval, export, ablate, check, data    as `python COMMAND.py` in a checkout; each has --help
-  new DIR                                               write an editable copy of all the code and configs
+  train, generate, eval, export, ablate, scale, check, data    as `python COMMAND.py` in a checkout; each has --help
+  new DIR                                                      write an editable copy of all the code and configs
 
 Inside such a copy, the commands run its code. Several processes: accelerate launch -m flatlm train --config F
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 from flatlm.common.paths import PACKAGE, ROOT
 
 TEMPLATE = ROOT
-COMMANDS = ("train", "generate", "eval", "export", "ablate", "check", "data")
+COMMANDS = ("train", "generate", "eval", "export", "ablate", "scale", "check", "data")
 
 
 def new(folder: Path) -> int:

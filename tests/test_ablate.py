@@ -1,18 +1,26 @@
 import csv
+import itertools
 import json
+import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
-from helpers import SHORT, SMALL, edited_copy, jsonl, python, sentences
+from helpers import ROOT, SHORT, SMALL, assert_same_run, edited_copy, jsonl, python, sentences, small, wait_for
 from scipy import stats
 
 import ablate
 from flatlm.common import provenance
 from flatlm.common.console import RunError
+from flatlm.tools import slots
 from flatlm.tools.comparison import paired, verdict, write_csv
+from flatlm.tools.figures import style_of
+from flatlm.tools.outcomes import Variant
+from train import train
 
 
 def run(capsys, monkeypatch, *arguments):
@@ -93,6 +101,65 @@ def test_an_edit_to_what_a_run_imports_retrains_it_and_says_so_and_another_scrip
     assert output.count("(reused)") == output.count("because ideas/my_base.py changed") == 2
     assert {"flatlm/layers/head.py", "train.py"} <= provenance.code_files([]).keys()
     assert "ablate.py" not in provenance.code_files([])
+
+
+def test_results_name_what_varied_and_tuning_is_reported(capsys, monkeypatch):
+    grid = ["--vary", "optim.name=adamw,muon", "--tune", "optim.lr=1e-3,1e-2", "--seeds", "1"]
+    output, rows = run(capsys, monkeypatch, *grid)
+    assert [(row["optim.name"], row["optim.lr"]) for row in rows] == [("adamw", "1e-2"), ("muon", "1e-2")]
+    assert int(rows[0]["non_embedding_parameters"]) == 2 * 12 * 32**2 + 257 * 32
+    assert float(rows[0]["flops"]) > 6 * int(rows[0]["non_embedding_parameters"]) * int(rows[0]["tokens"])
+    assert output.count("(best)") == 2 and Path("runs/a/tuning.png").exists()
+    assert len(Path("runs/a/tuning.csv").read_text().splitlines()) == 5
+    again = run(capsys, monkeypatch, "optim.grad_clip=0.5", "optim.lr=0.1", "--vary", "optim.name=adamw,muon", "--seeds", "1")[0]
+    assert again.count("because optim.grad_clip, optim.lr changed") == 2
+
+
+def test_a_grids_first_axis_is_the_colour_and_its_second_the_dashes():
+    grid = [Variant("", choice, None) for choice in itertools.product("ab", "xyz")]
+    styles = [style_of(variant, grid) for variant in grid]
+    assert [style["color"] for style in styles] == ["C0"] * 3 + ["C1"] * 3
+    assert [style["linestyle"] for style in styles] == ["-", "--", ":"] * 2
+
+
+def test_runs_that_exist_are_grouped_by_their_settings_and_paired_by_seed(capsys, monkeypatch):
+    losses = {}
+    for name, seed in itertools.product(("slow", "fast"), (0, 1)):
+        config = small(f"seed={seed}", f"optim.lr={0.01 if name == 'fast' else 0.0001}")
+        losses[f"runs/{name}{seed}"] = train(config, f"{name}{seed}")["final_val_loss"]
+    train(small("train.stop_after_step=3", "eval.interval=3"), "stopped")
+    capsys.readouterr()
+    monkeypatch.setattr(sys, "argv", ["ablate.py", *losses, "runs/stopped"])
+    ablate.main()
+    output = capsys.readouterr().out
+    a, b, c, d = losses.values()
+    assert re.search(r"optim.lr +0.0001 +0.01 +0.01\n", output) and "model." not in output
+    assert f"{(c + d - a - b) / 2:+.4f} (" in output and "stopped has not finished" in output
+    assert Path("runs/comparison/tokens.png").exists()
+
+
+def test_each_slot_gets_one_of_the_visible_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    assert [slots.environment("cuda", 2, slot)["CUDA_VISIBLE_DEVICES"] for slot in range(3)] == ["3", "5", "3"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_jobs_side_by_side_save_when_stopped_and_end_as_they_would_one_by_one(stop):
+    grid = ["--vary", "model.dropout=0,0.1", "--seeds", "1", "--set", *SMALL, *SHORT, "train.max_steps=300"]
+    process = subprocess.Popen([sys.executable, ROOT / "ablate.py", "--name", "two", "--jobs", "2", *grid])
+    wait_for(lambda: len(list(Path("runs/two").glob("runs/*/metrics.csv"))) == 2, process)
+    wait_for(lambda: len(list(Path("runs/two").glob("runs/*/pid"))) == 2, process)
+    workers = [psutil.Process(int(path.read_text())) for path in Path("runs/two").glob("runs/*/pid")]
+    process.send_signal(stop)
+    assert process.wait(60) != 0
+    psutil.wait_procs(workers, 10)
+    assert not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers)
+    assert len(list(Path("runs/two").glob("runs/*/checkpoint-0*"))) == 2
+    python("ablate.py", "--name", "two", "--jobs", "2", *grid)
+    python("ablate.py", "--name", "one", "--jobs", "1", *grid)
+    for path in Path("runs/one/runs").iterdir():
+        assert_same_run(path, Path("runs/two/runs", path.name))
 
 
 def test_a_name_is_never_a_formula():

@@ -39,6 +39,7 @@ BUGS = {
         "        extras = joined(",
         "        x = x + y\n        extras = joined(",
     ),
+    "coordinates": ("model.py", "temperature * self.config.width_ratio", "temperature"),
     "overfit": (
         "flatlm/training/engine.py",
         "            self.stepper.step()",
@@ -56,7 +57,8 @@ def test_everything_passes(overrides, tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_planted_bug_is_caught(name):
-    output = python(edited_copy("fork", *BUGS[name]) / "check.py", "--only", name, status=1)
+    transfer = ["--set", "model.base_width=64"] if name == "coordinates" else []
+    output = python(edited_copy("fork", *BUGS[name]) / "check.py", "--only", name, *transfer, status=1)
     assert f"FAIL  {CHECKS[name][0]}" in output and "Likely cause" in output and "Error" not in output
 
 

@@ -83,6 +83,7 @@ def test_smoothing_and_neftune_change_training_and_never_validation(base):
     assert len({run["first_loss"] for run in runs}) == 3 and len({run["final_val_loss"] for run in runs}) == 1
 
 
+@pytest.mark.slow
 def test_online_grpo_raises_its_reward_without_a_reference(base):
     settings = [
         "loss.kl_weight=0",

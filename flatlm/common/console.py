@@ -35,6 +35,9 @@ class UnreachableError(UserError):
         )
         self.path = path
 
+    def __reduce__(self) -> tuple[type[UserError], tuple[str]]:
+        return UserError, (str(self),)  # as it arrives from another process
+
 
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -149,6 +149,10 @@ def tidy(run: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
+def name_of(step: int) -> str:
+    return f"checkpoint-{step:07d}"
+
+
 def numbered(run: Path) -> dict[int, Path]:
     found = {
         int(m[1]): path for path in run.glob("checkpoint-*") if (m := re.fullmatch(r"checkpoint-(\d+)", path.name))

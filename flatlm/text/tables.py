@@ -15,6 +15,10 @@ HEADER_LINES = 20  # a table's header may stand below a title
 csv.field_size_limit(2**31 - 1)  # whole rows are checked instead
 
 
+class NoHeaderError(UserError):
+    """No line at the top of a table names a column that is wanted."""
+
+
 class Header(NamedTuple):
     names: list[str]
     delimiter: str
@@ -45,7 +49,7 @@ def read_header(lines: list[str], path: Path, source: Source, wanted: Collection
         return Header(source.header, next(fitting, delimiters[0]))
     found = find_header(lines, delimiters, wanted)
     if not found:
-        raise UserError(
+        raise NoHeaderError(
             f"{path} has no column named {' or '.join(sorted(wanted))}. Its first line is {first.strip()[:200]!r}. "
             "Set data.text_field (in eval.py, --text-field) or data.columns. If it has no header, name its "
             "columns: --set 'data.sources=[{path: FILE, header: [text, label]}]'"

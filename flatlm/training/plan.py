@@ -55,8 +55,14 @@ class Plan(NamedTuple):
 
     def brief(self) -> dict[str, Any]:
         """What a dry run returns."""
-        sizes = {"non_embedding_parameters": self.non_embedding_parameters, "memory": self.memory.total}
-        return {"steps": self.steps, "tokens": self.tokens, "data": self.statistics, **sizes}
+        return {
+            "steps": self.steps,
+            "tokens": self.tokens,
+            "data": self.statistics,
+            "flops": self.tokens * self.flops_per_token,
+            "non_embedding_parameters": self.non_embedding_parameters,
+            "memory": self.memory.total,
+        }
 
     def utilisation(self, tokens_per_sec: float) -> dict[str, float]:
         return {"utilisation": tokens_per_sec * self.flops_per_token / self.peak_flops} if self.peak_flops else {}

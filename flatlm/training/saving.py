@@ -78,7 +78,7 @@ class Saver:
             return plain
 
         if engine.is_main:
-            name = checkpoint.BEST if best else f"checkpoint-{state['progress']['step']:07d}"
+            name = checkpoint.BEST if best else checkpoint.name_of(state["progress"]["step"])
             checkpoint.write(run_folder / name, gathered(), finish)
             checkpoint.prune(run_folder, self.config.checkpoint)
         else:

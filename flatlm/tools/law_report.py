@@ -1,0 +1,95 @@
+"""A fitted law as text, as JSON, as a plot, and as the config that it recommends."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, ticker
+
+from config import Config
+from config_io import to_yaml
+from flatlm.common.console import invocation, say, table, warn, write_text
+from flatlm.tools.figures import DASHES, new_axes, save
+from flatlm.tools.ladder import config_for
+from flatlm.tools.laws import Fit, Law, gains
+
+
+def prediction(fit: Fit, parameters: float, tokens: float) -> dict[str, Any]:
+    interval = fit.interval(lambda law: law.loss(parameters, tokens))
+    return {"parameters": parameters, "tokens": tokens, "loss": fit.law.loss(parameters, tokens), "interval": interval}
+
+
+def in_words(parameters: float, tokens: float, loss: float, interval: list[float]) -> str:
+    low, high = interval
+    return f"{parameters:,.0f} parameters on {tokens:,.0f} tokens: loss {loss:.4f} ({low:.4f} to {high:.4f})"
+
+
+def describe(
+    fit: Fit, asked: tuple[float, float] | None, compute: float, config: Config | None, best_file: Path
+) -> dict[str, Any]:
+    """Say the law, its prediction, and the best use of the compute. Returns the same for JSON."""
+    intervals = {name: fit.interval(lambda law, i=i: law[i]) for i, name in enumerate(Law._fields)}  # type: ignore[misc]
+    result: dict[str, Any] = fit.law._asdict() | {"predicted_loss": None, "intervals": intervals, "error": fit.error}
+    say(f"L = E + A / N^alpha + B / D^beta, within {fit.error:.2%} of {len(fit.points)} runs; 95% intervals")
+    say(
+        table(
+            [f"  {name}", f"{result[name]:.4g}", f"({low:.4g} to {high:.4g})"]
+            for name, (low, high) in intervals.items()
+        )
+    )
+    doubts = fit.doubts()
+    if asked:
+        result["prediction"] = prediction(fit, *asked)
+        result["predicted_loss"] = result["prediction"]["loss"]
+        say(f"predicted for {in_words(**result['prediction'])}")
+        doubts += fit.doubts_at(*asked)
+
+    best = prediction(fit, *map(float, fit.law.best(compute)))
+    sizes = fit.interval(lambda law: law.best(compute)[0])
+    result["best"] = best | {"compute": compute, "parameters_interval": sizes}
+    say(f"best for {compute:.3g} FLOPs is {in_words(**best)}; the size may be {sizes[0]:.3g} to {sizes[1]:.3g}")
+    doubts += fit.doubts_at(best["parameters"], best["tokens"])
+    if config:
+        ready, parameters, tokens = config_for(config, best["parameters"], compute)
+        result["config"] = prediction(fit, parameters, tokens)
+        forecast = f"depth {ready.model.depth} has {in_words(**result['config'])}"
+        write_text(best_file, f"# Predicted: {forecast}\n{to_yaml(ready)}")
+        say(f"{forecast}\nnext: {invocation('train')} --config {best_file}")
+    for doubt in doubts:
+        warn(doubt)
+    return result | {"warnings": doubts}
+
+
+def describe_gains(fits: dict[str, Fit]) -> dict[str, Any]:
+    (first, baseline), *ideas = fits.items()
+    result = {}
+    for name, fit in ideas:
+        if not (trends := gains(baseline.points, fit.points)):
+            warn(f"{name} shares too few whole trunks with {first} to be compared with it")
+            continue
+        say(f"\n{name} lowers the loss of {first} by {trends['gain']}. With each doubling, that gain changes:")
+        say(table([f"  in {by}", trends[by], trends[by].verdict] for by in ("size", "tokens")))
+        result[name] = {by: trend._asdict() | {"verdict": trend.verdict} for by, trend in trends.items()}
+        del result[name]["gain"]["verdict"]
+    return result
+
+
+def plot_laws(fits: dict[str, Fit], compute: float, path: Path) -> None:
+    """Each size's runs and its fitted curve; in black, the best that the law allows, out to a star at `compute`."""
+    axes = new_axes(xlabel="compute, 6 N D (FLOPs)", ylabel="loss", xscale="log", yscale="log")
+    for number, (name, fit) in enumerate(fits.items()):
+        dashes = DASHES[number % len(DASHES)]
+        sizes = sorted({point.parameters for point in fit.points})
+        for rank, size in enumerate(sizes):
+            colour = colormaps["viridis"](rank / len(sizes))
+            flops, losses = np.array([(p.compute, p.loss) for p in fit.points if p.parameters == size]).T
+            label = f"{size:,.0f} parameters" if number == 0 and len(sizes) <= 8 else None
+            axes.plot(flops, losses, "os^D"[number % 4], color=colour, markersize=4, label=label)
+            span = np.geomspace(flops.min() / 1.2, flops.max() * 2)
+            axes.plot(span, fit.law.loss(size, span / 6 / size), dashes, color=colour, linewidth=0.8)
+        span = np.geomspace(min(point.compute for point in fit.points), compute)
+        label = f"the best size {name}".strip().replace("$", r"\$")
+        axes.plot(span, fit.law.loss(*fit.law.best(span)), f"k*{dashes}", markevery=[-1], markersize=10, label=label)
+    for formatter in (axes.yaxis.set_major_formatter, axes.yaxis.set_minor_formatter):
+        formatter(ticker.FormatStrFormatter("%.3g"))
+    save(axes, path)

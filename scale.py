@@ -1,0 +1,152 @@
+"""Will it still work at ten times the size? Trains a ladder of sizes and budgets, and fits a scaling law to it.
+
+    python scale.py run --config configs/tiny.yaml --depths 2,3,4,5 --tokens 250K,500K,1M,2M
+    python scale.py run --vary optim.name=adamw,muon      does the gain grow or shrink with scale?
+    python scale.py fit runs/scale-tiny --compute 1e15    the best size and tokens, as a config
+    python scale.py fit runs.csv --predict 1.4B,28B       any table with the columns parameters, tokens and loss
+
+Run the same command again to resume it. docs/scaling.md has the method.
+"""
+
+import argparse
+import itertools
+import json
+import sys
+from pathlib import Path
+
+from config import Config
+from config_io import config_parser, load_config, updated
+from flatlm.common import named
+from flatlm.common.console import UserError, command, say, table, write_text
+from flatlm.tools import ladder
+from flatlm.tools.comparison import choose_metric, write_csv
+from flatlm.tools.law_report import describe, describe_gains, plot_laws
+from flatlm.tools.laws import Fit, why_no_fit
+from flatlm.tools.outcomes import Variant
+from flatlm.tools.points import Point, parse_count, read_points, row_of
+from flatlm.tools.sweep import BUDGETS, Sweep, add_flags, file_name, variants_of
+from flatlm.training.resolving import resolve
+
+
+def numbers(text: str | None, flag: str) -> list[float]:
+    return [parse_count(part, flag) for part in text.split(",")] if text else []
+
+
+def plan_ladder(variants: list[Variant], args: argparse.Namespace) -> list[ladder.Rung]:
+    """Every variant gets the first one's tokens."""
+    if args.seeds < 1:
+        raise UserError("--seeds must be at least 1")
+    if taken := {axis.partition("=")[0] for axis in args.vary} & {
+        *BUDGETS,
+        "model.depth",
+        "model.d_model",
+        "model.n_layers",
+    }:
+        raise UserError(f"the ladder sets {', '.join(taken)} itself: use --depths and --tokens, not --vary")
+    for variant in variants:
+        variant.config = ladder.scalable(variant.config)
+    depths = [round(depth) for depth in numbers(args.depths, "--depths")]
+    budgets = numbers(args.tokens, "--tokens") or numbers(args.tokens_per_parameter, "--tokens-per-parameter")
+    rungs = ladder.rungs_of(variants[0].config, depths, budgets, per_parameter=not args.tokens)
+    if reason := why_no_fit([(rung.parameters, tokens) for rung in rungs for tokens in rung.budgets]):
+        raise UserError(f"this ladder could not support a fit: {reason}")
+    rows = [[rung.depth, f"{rung.parameters:,}", ", ".join(f"{t:.3g}" for t in rung.budgets)] for rung in rungs]
+    say(table([["depth", "parameters", "tokens"], *rows]))
+    return rungs
+
+
+def run(args: argparse.Namespace) -> Path:
+    variants = variants_of(args)
+    first = variants[0].config
+    folder = Path(first.log.out_dir, args.name or f"scale-{first.name}").expanduser()
+    rungs = plan_ladder(variants, args)
+    planned = [
+        (variant, rung, job)
+        for variant, rung, seed in itertools.product(variants, rungs, range(first.seed, first.seed + args.seeds))
+        for job in ladder.jobs_of(variant.name, updated(variant.config, {"seed": seed}), rung)
+    ]
+    if args.dry_run:
+        raise SystemExit(0)
+    with Sweep(folder, args.jobs) as sweep:
+        outcomes = sweep.run([job for _, _, job in planned])
+    for (variant, _, job), outcome in zip(planned, outcomes, strict=True):
+        variant.outcomes[job.config.seed] = outcome
+    metric = choose_metric(variants)
+    rows = [
+        variant.columns()
+        | {"depth": rung.depth, "seed": job.config.seed, "trunk": f"depth {rung.depth} seed {job.config.seed}"}
+        | row_of(outcome, metric)
+        | {"run": outcome.folder.relative_to(folder).as_posix()}
+        for (variant, rung, job), outcome in zip(planned, outcomes, strict=True)
+    ]
+    write_csv(folder / "results.csv", rows)
+    return folder
+
+
+def recipe_of(points: list[Point], folder: Path, args: argparse.Namespace) -> Config | None:
+    """What the best size is to be a config of: that of the largest run, or else --config."""
+    largest = max(points, key=lambda point: point.compute)
+    if largest.run and (path := folder / largest.run / "config.yaml").is_file():
+        config = load_config(path)
+        if args.trust_code or args.action == "run" or all(map(named.is_trusted, config.model.layer_names)):
+            return config if config.model.depth else ladder.scalable(config)
+        say(f"{path} names layers outside experiments/. With --trust-code, the best size is written as a config")
+    elif args.config:
+        return ladder.scalable(resolve(load_config(args.config, args.set))[0])
+    return None
+
+
+def fit(source: Path, args: argparse.Namespace, asked: tuple[float, float] | None, compute: float | None) -> None:
+    points = read_points(source, args.where)
+    compute = compute or 10 * max(point.compute for point in points)
+    home = source if source.is_dir() else source.parent
+    out = source if source.is_dir() else Path(load_config(args.config, args.set).log.out_dir, f"fit-{source.stem}")
+    fits, results = {}, {}
+    names = list(dict.fromkeys(point.variant for point in points))
+    for name in names:
+        own = [point for point in points if point.variant == name]
+        if reason := why_no_fit([point[:2] for point in own]):
+            raise UserError(f"the points of {name or source} cannot support a fit: {reason}")
+        say(f"\n{name or source}")
+        out.mkdir(parents=True, exist_ok=True)
+        best_file = out / (f"best-{file_name(name)}.yaml" if len(names) > 1 else "best.yaml")
+        fits[name] = Fit.of(own)
+        results[name] = describe(fits[name], asked, compute, recipe_of(own, home, args), best_file)
+    result = results[names[0]] | ({"variants": results, "gains": describe_gains(fits)} if len(names) > 1 else {})
+    plot_laws(fits, compute, out / "scaling")
+    for path in filter(None, [out / "fit.json", args.json]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, json.dumps(result, indent=2))
+    say(f"saved in {out}: fit.json and scaling.png")
+
+
+def main() -> None:
+    parser = config_parser(__doc__)
+    parser.add_argument("action", choices=["run", "fit"])
+    if "fit" in sys.argv[1:2]:
+        parser.add_argument("source", type=Path, metavar="FOLDER_OR_CSV")
+    else:
+        add_flags(parser, seeds=1)
+        parser.add_argument("--depths", metavar="A,B,C", help="default: four, up to the config's own")
+        budget = parser.add_mutually_exclusive_group()
+        budget.add_argument("--tokens", metavar="A,B,C", help="default: the config's budget, and three halvings")
+        budget.add_argument("--tokens-per-parameter", metavar="A,B,C")
+        parser.add_argument("--dry-run", action="store_true", help="print the ladder and stop")
+    parser.add_argument("--predict", metavar="PARAMETERS,TOKENS", help="a run whose loss to predict")
+    parser.add_argument(
+        "--compute", metavar="FLOPS", help="to find the best size for (default: 10 x the largest run's)"
+    )
+    parser.add_argument("--where", action="append", default=[], metavar="COLUMN=TEXT", help="or <N or >N: rows to fit")
+    parser.add_argument("--json", type=Path, metavar="OUT", help="write the fit here too")
+    args = parser.parse_args()
+    asked = numbers(args.predict, "--predict")
+    if len(asked) not in (0, 2):
+        raise UserError("--predict takes parameters and tokens, such as 1.4e9,28e9")
+    compute = parse_count(args.compute, "--compute") if args.compute else None
+    source = run(args) if args.action == "run" else args.source.expanduser()
+    fit(source, args, (asked[0], asked[1]) if asked else None, compute)
+
+
+if __name__ == "__main__":
+    with command():
+        main()

@@ -1,0 +1,212 @@
+"""The dial, rates that transfer, ladders and the law."""
+
+import csv
+import json
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import SHORT, SMALL, jsonl, last_tensors, python, random_model, sentences, shared, small
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.optimize import minimize_scalar
+
+import flatlm
+import scale
+from config import ModelConfig, OptimConfig
+from config_io import load_config
+from flatlm.common.console import UserError
+from flatlm.tools import coordinates, laws
+from flatlm.tools.laws import Fit, Law, fit_law, gains
+from flatlm.tools.points import Point, parse_count, read_points
+from optim import groups_of
+from train import train
+
+PLANTED = Law(1.7, 400.0, 410.0, 0.34, 0.28)
+GRID = [(n, d) for n in (1e6, 4e6, 16e6, 64e6) for d in (1e8, 4e8, 16e8, 64e8)]
+
+
+def command(monkeypatch, capsys, *arguments):
+    monkeypatch.setattr(sys, "argv", ["scale.py", *map(str, arguments)])
+    monkeypatch.setattr(laws, "DRAWS", 20)
+    scale.main()
+    return "".join(capsys.readouterr())
+
+
+def write_points(rows, header="parameters,tokens,loss"):
+    Path("runs.csv").write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]))
+    return "runs.csv"
+
+
+def test_the_dial_sets_the_shape_and_the_budget_and_a_later_key_wins():
+    model = load_config("configs/25m.yaml", ["model.depth=12"]).model
+    assert (model.n_layers, model.d_model, model.n_heads, model.parameters) == (12, 768, 12, None)
+    assert load_config(None, ["model.depth=4", "model.n_heads=2"]).model.n_heads == 2
+    tree = {"model": {"depth": 2, "width_per_layer": 16}, "train": {"tokens_per_parameter": 20}}
+    plan = flatlm.train(tree, dry_run=True)
+    assert plan["non_embedding_parameters"] == 2 * 12 * 32**2 + 257 * 32
+    assert plan["steps"] == math.ceil(20 * plan["non_embedding_parameters"] / (16 * 128))
+
+
+@pytest.mark.parametrize(
+    ("switches", "slower"), [({}, 4), ({"name": "muon"}, 2), ({"name": "muon", "muon_scale": "original"}, 1)]
+)
+def test_rates_are_carried_as_the_table_says_and_each_role_has_its_own(switches, slower):
+    model = random_model(base_width=8, base_layers=1)
+    config = OptimConfig(lr=0.01, embedding_lr=0.2, head_lr=0.03, vector_lr=0.004, **switches)
+    group = {p: group for group in groups_of(model, config) for p in group["params"]}
+    matrices = group[model.blocks[0].mlp.up.weight]
+    assert (matrices["lr"], matrices["eps"]) == pytest.approx((0.01 / slower, 1e-8 / 8))
+    assert matrices["lr"] * matrices["weight_decay"] == pytest.approx(0.01 * 0.1)
+    assert [group[layer.weight]["lr"] for layer in (model.embedding, model.head, model.norm)] == [0.2, 0.03, 0.004]
+
+
+def test_at_its_base_a_model_trains_as_without_one():
+    train(small(), "plain")
+    train(small("model.base_width=32", "model.base_layers=2"), "based")
+    torch.testing.assert_close(last_tensors("runs/plain"), last_tensors("runs/based"), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_layers_move_alike_at_any_width_only_with_transfer(name, monkeypatch):
+    monkeypatch.setattr(coordinates, "SEEDS", 2)
+
+    def steepest(**base):
+        shape = ModelConfig(vocab_size=257, max_positions=64, **base)
+        return max(map(abs, coordinates.slopes(shape, OptimConfig(name=name), "width").values()))
+
+    assert steepest(base_width=64) <= 0.15 < steepest()
+
+
+@pytest.mark.parametrize(
+    "switches",
+    [
+        "model.tie_embeddings=true",
+        "model.norm=layernorm model.positions=learned model.qk_norm=false model.activation=gelu model.bias=true",
+    ],
+)
+def test_the_multipliers_fold_into_a_stock_class(switches):
+    from transformers import AutoModelForCausalLM
+
+    import export
+
+    train(small("model.base_width=8", "model.base_layers=1", "optim.lr=0.03", *switches.split()), "a")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["export.py", "runs/a", "out"])
+        export.main()
+    ids = torch.arange(40, 70)[None]
+    with torch.no_grad():
+        ours, theirs = flatlm.load("runs/a").model(ids), AutoModelForCausalLM.from_pretrained("out")(ids).logits
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@settings(max_examples=8)
+@given(st.floats(0.5, 2.5), st.floats(0.15, 0.7), st.floats(0.15, 0.7))
+def test_a_planted_law_is_recovered(floor, alpha, beta):
+    law = Law(floor, 1e6**alpha, 1.5 * 1e8**beta, alpha, beta)
+    assert fit_law([Point(n, d, law.loss(n, d), "") for n, d in GRID]) == pytest.approx(law, rel=1e-3)
+
+
+def test_one_bad_run_does_not_bend_a_noisy_fit_and_the_intervals_hold_the_truth(monkeypatch):
+    monkeypatch.setattr(laws, "DRAWS", 40)
+    noise = 1 + 0.001 * np.random.default_rng(0).standard_normal(len(GRID))
+    noise[5] = 1.2
+    fit = Fit.of([Point(n, d, PLANTED.loss(n, d) * e, str(e)) for (n, d), e in zip(GRID, noise, strict=True)])
+    low, high = fit.interval(lambda law: law.alpha)
+    assert low < PLANTED.alpha < high
+    assert fit.law.loss(2e8, 2e10) == pytest.approx(PLANTED.loss(2e8, 2e10), rel=0.01)
+
+
+def test_the_best_size_is_the_minimum_at_that_compute():
+    found = minimize_scalar(lambda x: PLANTED.loss(math.exp(x), 1e20 / 6 / math.exp(x)), bounds=(10, 30))
+    assert PLANTED.best(1e20)[0] == pytest.approx(math.exp(found.x), rel=1e-3)
+
+
+def test_published_runs_give_the_known_fit(monkeypatch, capsys):
+    table = shared("scaling_runs.csv")
+    assert "--where dataset=c4_original" in command(monkeypatch, capsys, "fit", table)
+    chosen = ["--where", "dataset=rpj", "--where", "parameters<1B"]
+    command(monkeypatch, capsys, "fit", table, *chosen, "--predict", "1.44B,28.8B", "--json", "out.json")
+    fit = json.loads(Path("out.json").read_text())
+    found = [fit[key] for key in ("E", "A", "B", "alpha", "beta", "predicted_loss")]
+    assert found == pytest.approx([1.458, 62.8, 301.9, 0.204, 0.273, 2.731], rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("places", "reason"),
+    [
+        (GRID[:8], "3 sizes"),
+        (GRID[::4] + GRID[1::4], "3 budgets"),
+        ([(1e6 * 2**i, 2e7 * 2**i) for i in range(8)], "in step"),
+        ([GRID[i] for i in (0, 1, 6, 11)], "at least 6"),
+    ],
+)
+def test_points_that_cannot_support_a_fit_are_refused(monkeypatch, capsys, places, reason):
+    with pytest.raises(UserError, match=f"cannot support a fit.*{reason}"):
+        command(monkeypatch, capsys, "fit", write_points((n, d, PLANTED.loss(n, d)) for n, d in places))
+
+
+def test_doubts_are_said_and_only_when_there_is_cause(monkeypatch, capsys):
+    clean = [(n, d, PLANTED.loss(n, d)) for n, d in GRID]
+    assert "warning" not in command(monkeypatch, capsys, "fit", write_points(clean), "--predict", "1e8,1e10")
+    assert "far outside" in command(monkeypatch, capsys, "fit", "runs.csv", "--predict", "7e10,1e12")
+    repeated = write_points([(*row, row[1] / 2e9) for row in clean], "parameters,tokens,loss,epochs")
+    assert "data was repeated, up to 3.2 times" in command(monkeypatch, capsys, "fit", repeated)
+    flat = write_points((n, d, PLANTED.loss(1e7, d)) for n, d in GRID)
+    assert "hardly falls with size" in command(monkeypatch, capsys, "fit", flat)
+
+
+@pytest.mark.parametrize(
+    "text", ["1440000000", "1.44e9", "1,44E+09", "1,440,000,000", "1.440.000.000", "1 440 000 000", "1.44B", "1440M"]
+)
+def test_counts_are_read_however_they_are_written(text):
+    assert parse_count(text, "it") == pytest.approx(1.44e9)
+
+
+def test_a_spreadsheets_table_reads_like_a_clean_one_and_a_bad_cell_is_located(capsys):
+    Path("a.csv").write_text("Loss;Parameters;Tokens\r\n3,25;1.000.000;2E+07\r\n;5;6\r\n", encoding="utf-16")
+    assert [point[:3] for point in read_points(Path("a.csv"), [])] == [(1e6, 2e7, 3.25)]
+    assert "line 3 has no loss" in capsys.readouterr().err
+    for cell in ("many", "-3", "211.386"):
+        with pytest.raises(UserError, match="line 2: tokens is"):
+            read_points(Path(write_points([(1e6, cell, 3)])), [])
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.01, "grows"), (-0.01, "shrinks"), (0, "cannot tell")])
+def test_a_planted_trend_in_a_gain_is_found_and_noise_seldom_passes_for_one(slope, verdict):
+    rng = np.random.default_rng(0)
+    baseline = [Point(n, d, PLANTED.loss(n, d), str(n)) for n, d in GRID]
+    lower = [p._replace(loss=p.loss - 0.1 - slope * math.log2(p.parameters / 8e6)) for p in baseline]
+    found = [gains(baseline, [p._replace(loss=rng.normal(p.loss, 0.001)) for p in lower]) for _ in range(100)]
+    assert sum(trends["size"].verdict == verdict for trends in found) >= 88
+    assert sum(trends["tokens"].verdict == "cannot tell" for trends in found) >= 88
+    assert (found[0]["gain"].value, found[0]["size"].value) == pytest.approx((0.1, slope), abs=1e-3)
+
+
+LADDER = ["run", "--name", "l", "--depths", "1,2,3", "--tokens", "640,1280,2560", "--compute", "2e9"]
+
+
+def test_a_branch_is_a_run_of_its_own_and_the_best_config_trains(monkeypatch, capsys):
+    settings = ["--jobs", "1", "--set", *SMALL, *SHORT, f"data.path={jsonl('a.jsonl', sentences(40))}"]
+    assert "data was repeated" in command(monkeypatch, capsys, *LADDER, *settings)
+    assert command(monkeypatch, capsys, *LADDER, *settings).count("(reused)") == 9
+    with open("runs/l/results.csv", encoding="utf-8") as file:
+        [row] = [row for row in csv.DictReader(file) if (row["depth"], row["tokens"]) == ("2", "1280")]
+    branch = Path("runs/l", row["run"])
+    assert "branching from" in (branch / "train.log").read_text()
+    alone = train(load_config(branch / "config.yaml", ["log.out_dir=runs"]), "alone")
+    assert alone["final_val_loss"] == float(row["loss"])
+    plan = train(load_config("runs/l/best.yaml"), dry_run=True)
+    assert 6 * plan["non_embedding_parameters"] * plan["tokens"] == pytest.approx(2e9, rel=0.05)
+    assert Path("runs/l/scaling.png").exists()
+
+
+@pytest.mark.slow
+def test_a_ladder_for_each_variant_says_how_the_gain_changes():
+    output = python("scale.py", *LADDER, "--vary", "optim.lr=1e-4,3e-3", "--jobs", "2", "--set", *SMALL, *SHORT)
+    assert "optim.lr=3e-3 lowers the loss of optim.lr=1e-4 by +" in output
+    assert json.loads(Path("runs/l/fit.json").read_text())["gains"]["optim.lr=3e-3"]["tokens"]["value"] > 0

@@ -12,13 +12,15 @@ from flatlm.common.console import UserError
 Code = NewType("Code", str)  # file.py:Name or module:Name
 
 # The form of the records that each shipped objective reads. It is known here, before torch is imported.
-FORMS = {
+FORMS: dict[str, str | None] = {
     "pretrain": "text",
     "sft": "chats",
     "dpo": "pairs",
     "grpo": "groups",
     "online_grpo": "prompts",
     "online_dpo": "prompts",
+    "distill": None,  # whichever data.form says
+    "online_distill": "prompts",
 }
 
 
@@ -66,6 +68,9 @@ NEXT_TOKEN = one_of("objective", "pretrain", "sft")
 PAIRS = one_of("objective", "dpo", "online_dpo")
 GROUPS = one_of("objective", "grpo", "online_grpo")
 ONLINE = When("the objective samples its own answers", lambda c: c.form == "prompts")
+REWARDED = one_of("objective", "online_grpo", "online_dpo")
+TAUGHT = one_of("objective", "distill", "online_distill")
+OFFLINE_TAUGHT = one_of("objective", "distill")
 
 
 def key(default: Any, meaning: str, when: When | None = None, **limits: float) -> Any:
@@ -220,6 +225,7 @@ class DataConfig:
     encoding: str | None = key(None, "Of text files, such as cp1251; null finds UTF-8, 16 or 32, or Windows-1252")
     control_tokens: Literal["tokens", "text"] = key("tokens", "What a marker such as <|endoftext|> in plain text is")
     new_tokens: list[str] = key([], "Special tokens to add to the tokenizer, such as ['<|tool|>']")
+    form: Literal["text", "chats"] | None = key(None, "What the data holds; null looks at its columns", OFFLINE_TAUGHT)
 
     @property
     def row_length(self) -> int:
@@ -309,6 +315,25 @@ class LossConfig:
     kl_weight: float = key(0.01, "Weight of the KL to the reference", GROUPS, least=0)
     clip: float = key(0.2, "How far the probability ratio may move from 1", GROUPS, above=0)
     args: dict[str, Any] = key({}, "Keyword arguments for the class that `objective` names")
+    pairs: Literal["dpo", "normalized", "ipo", "simpo"] = key(
+        "dpo", "The loss of a pair. All but dpo divide by each answer's length, and simpo has no reference", PAIRS
+    )
+    simpo_gamma: float = key(0.5, "The margin that SimPO asks for", one_of("loss.pairs", "simpo"), least=0)
+    sft_weight: float = key(0.0, "Weight of an added cross-entropy on the chosen answers", PAIRS, least=0)
+    clip_high: float | None = key(None, "How far the ratio may rise; null is `clip`. DAPO has 0.28", GROUPS, above=0)
+    ratio: Literal["token", "answer"] = key("token", "One ratio a token, or one an answer as in GSPO", GROUPS)
+    scale_advantages: bool = key(True, "Divide them by their group's deviation; Dr. GRPO does not", GROUPS)
+    average: Literal["tokens", "answers", "max_tokens"] = key(
+        "tokens", "Over all tokens; each answer first (GSPO); or as if all had the longest length (Dr. GRPO)", GROUPS
+    )
+    teacher: str | None = key(None, "A run, checkpoint, Transformers folder or hub id with the same vocabulary", TAUGHT)
+    jsd_beta: float | None = key(
+        None, "From KL(teacher, student) at 0 to its reverse at 1; null is 0, or online 1", TAUGHT, least=0, most=1
+    )
+    temperature: float = key(1.0, "Of both distributions in the divergence", TAUGHT, above=0)
+    cross_entropy: float = key(
+        0.0, "Share of the loss that is cross-entropy on the data", OFFLINE_TAUGHT, least=0, most=1
+    )
 
 
 @dataclass
@@ -321,8 +346,8 @@ class Reward:
 
 @dataclass
 class RolloutConfig:
-    rewards: list[Reward] = key([Reward()], "What scores a completion", ONLINE)
-    group_size: int = key(4, "Completions sampled for each prompt", ONLINE, least=2)
+    rewards: list[Reward] = key([Reward()], "What scores a completion", REWARDED)
+    group_size: int = key(4, "Completions sampled for each prompt", REWARDED, least=2)
     max_tokens: int = key(64, "Longest completion", ONLINE, least=1)
     temperature: float = key(0.7, "Of sampling, and of the log-probs in GRPO's ratio", ONLINE, above=0)
     top_k: int = key(0, "Sample among the k likeliest tokens; 0 is off", ONLINE, least=0)
@@ -332,7 +357,7 @@ class RolloutConfig:
     interval: int = key(1, "Optimizer steps between fresh rollouts", ONLINE, least=1)
     chunk_size: int | Literal["auto"] = key("auto", "Completions that one process generates at once", ONLINE, least=1)
     skip_cut_off: bool = key(False, "Leave completions that reached max_tokens out of the loss", ONLINE)
-    retries: int = key(0, "How often a reward that raises is called again, after a growing wait", ONLINE, least=0)
+    retries: int = key(0, "How often a reward that raises is called again, after a growing wait", REWARDED, least=0)
 
 
 @dataclass
@@ -387,9 +412,9 @@ class CheckpointConfig:
 
 @dataclass
 class Config:
-    objective: Literal["pretrain", "sft", "dpo", "grpo", "online_grpo", "online_dpo"] | Code = key(
-        "pretrain", "The loss; or a subclass of one in objectives.py"
-    )
+    objective: (
+        Literal["pretrain", "sft", "dpo", "grpo", "online_grpo", "online_dpo", "distill", "online_distill"] | Code
+    ) = key("pretrain", "The loss; or a subclass of one in objectives.py")
     seed: int = key(0, "Decides initial weights, data order, dropout and sampling", least=0, below=2**63)
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -413,7 +438,7 @@ class Config:
     @property
     def form(self) -> str | None:
         """What the objective reads: one of the values of FORMS."""
-        return FORMS.get(self.objective, self.declared_form)
+        return FORMS.get(self.objective, self.declared_form) or self.data.form
 
     @property
     def named_code(self) -> list[str]:
@@ -464,6 +489,8 @@ def check_combinations(config: Config) -> None:
         raise UserError("data.layout and data.document_attention apply only to pretraining text: remove them")
     if config.lora.rank and not model.init_from:
         raise UserError("lora.rank adapts a trained model: set model.init_from")
+    if config.objective in ("distill", "online_distill") and not config.loss.teacher:
+        raise UserError(f"{config.objective} needs a model to learn from: set loss.teacher")
     if not config.rollout.rewards:
         raise UserError("rollout.rewards is empty: name at least one function")
     if config.eval.patience and not (data.val_fraction or data.val_path or data.val_sources):

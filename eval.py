@@ -22,8 +22,8 @@ from data import pack, stack
 from flatlm.common.console import UserError, command, say, table, warn, write_text
 from flatlm.common.hardware import choose_device, keep_freed_memory
 from flatlm.layers.head import IGNORE
-from flatlm.text import chat, forms, sources
-from flatlm.text.corpora import load_corpus, token_files
+from flatlm.text import chat, sources
+from flatlm.text.corpora import form_of, load_corpus
 from flatlm.text.layouts import Windows, lay_out
 from flatlm.text.tokenizer import Tokenizer
 from model import Transformer
@@ -82,18 +82,6 @@ def score_answers(model: Transformer, tokenizer: Tokenizer, data: DataConfig, fo
         }
         scores |= {"margin": np.mean(logps[::2] - logps[1::2]), "pairs": len(rows)}
     return scores
-
-
-def form_of(data: DataConfig) -> str:
-    """Text if the first record has the text field, and otherwise what its columns suggest."""
-    [source], root = sources.training_sources(data), sources.cache_folder(data)
-    if token_files(source, root):
-        return "text"
-    first = next(sources.read_records(source, {*forms.COLUMNS, data.text_field.lower()}, root, sources.ignore), None)
-    names = {name.lower() for name in first.fields} if first else set()
-    if data.text_field.lower() in names or not names & forms.COLUMNS:
-        return "text"
-    return "pairs" if names & {"chosen", "preferred_output"} else "chats"
 
 
 def score_model(name: str, args: argparse.Namespace) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from flatlm.common import named
 from flatlm.layers import cpu, fast, fused, head, masks
 from flatlm.layers.extras import Extras, joined, sum_by_block, with_extras
 from flatlm.layers.kv_cache import LayerCache
-from flatlm.layers.masks import Mask
+from flatlm.layers.masks import Lengths, Mask
 from flatlm.layers.positions import rotation, sinusoids
 
 
@@ -252,7 +252,7 @@ class Transformer(nn.Module):
         targets: Tensor | None = None,  # like ids: the token that follows each, or IGNORE
         weights: Tensor | None = None,  # like ids
         *,
-        lengths: tuple[int, ...] | None = None,  # of the documents that fill the rows; none sees another
+        lengths: Lengths | None = None,  # of the documents that fill the rows; none sees another
         mask: Tensor | None = None,  # (batch, cached + time), False on padding at the left
         cache: list[LayerCache] | None = None,
         noise: Tensor | None = None,  # like ids: uniform noise up to this size is added to the embeddings
@@ -265,9 +265,7 @@ class Transformer(nn.Module):
         result = self.predict(x, targets, weights, **options)
         return result if extras_over is None else (result, sum_by_block(extras, extras_over))
 
-    def locate(
-        self, ids: Tensor, lengths: tuple[int, ...] | None, mask: Tensor | None, cached: int
-    ) -> tuple[Tensor, Where]:
+    def locate(self, ids: Tensor, lengths: Lengths | None, mask: Tensor | None, cached: int) -> tuple[Tensor, Where]:
         keys = torch.arange(cached + ids.shape[1], device=ids.device)
         queries = keys[cached:, None]
         if lengths is not None:

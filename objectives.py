@@ -18,9 +18,13 @@ from torch import Tensor
 from config import FORMS, Config
 from data import Batch, Splitter
 from flatlm.common import named
-from flatlm.common.console import UserError, warn
+from flatlm.common.console import UserError, say, warn
 from flatlm.common.hardware import send
+from flatlm.layers import fast, sharing
 from flatlm.layers.head import IGNORE
+from flatlm.models.building import outline
+from flatlm.models.teacher import Teacher, check_teacher, open_teacher
+from flatlm.text.corpora import form_of
 from flatlm.text.examples import Example, Sequence, flatten
 from flatlm.text.tokenizer import Tokenizer
 from flatlm.training.rollout import Group, Rollouts
@@ -53,7 +57,7 @@ class Objective:
     device: torch.device
 
     # What the rest of the code knows of an objective:
-    reads: ClassVar[str] = "text"  # or chats, pairs, groups, prompts
+    reads: ClassVar[str | None] = "text"  # or chats, pairs, groups, prompts; None is whichever data.form says
     samples: ClassVar[bool] = False  # whether it generates its own answers
     allows_dropout: ClassVar[bool] = False  # with it, a policy would differ from its own reference
     score: ClassVar[str] = "val_loss"  # what chooses checkpoint-best
@@ -64,9 +68,22 @@ class Objective:
         return True
 
     @staticmethod
+    def other_parameters(config: Config) -> int:
+        """Of any model that it loads by itself, for the plan's memory estimate."""
+        return 0
+
+    @staticmethod
+    def settle_config(config: Config) -> None:
+        """May fill in what the config leaves open, before the tokenizer is chosen."""
+
+    @staticmethod
+    def check_setup(config: Config, tokenizer: Tokenizer) -> None:
+        """May refuse the run, before its data is read."""
+
+    @staticmethod
     def yardstick(config: Config) -> list[Any]:
         """The settings that its validation score depends on. Two runs can be compared if these agree."""
-        return [config.objective, config.loss.dpo_beta, config.loss.kl_weight, config.loss.clip, config.loss.args]
+        return [config.objective, dataclasses.replace(config.loss, sft_weight=0)]
 
     def rows_per_draw(self) -> int:
         """How many rows each `next(loader)` gives, over all processes."""
@@ -79,8 +96,26 @@ class Objective:
     def count(self, batch: Batch) -> int:
         return batch.count
 
+    def begin_step(self, batches: list[Batch], total: Callable[[list[int]], list[float]]) -> None:
+        """For a loss that needs more counts than one: `total` adds numbers up over the global batch."""
+
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         raise NotImplementedError
+
+    def log_probs(self, model: Callable[..., Any], batch: Batch, **options: Any) -> Any:
+        """Of each target. A prompt that several answers follow is read once, where the model allows that."""
+        shared = sharing.find(batch.examples, self.device) if self.shares_prompts else None
+        if not shared:
+            return model(batch.ids, batch.targets, lengths=batch.lengths, **options)
+        result = model(batch.ids[:, shared.kept], batch.targets[:, shared.kept], lengths=shared, **options)
+        return tuple(x[:, shared.source] for x in result) if isinstance(result, tuple) else result[:, shared.source]
+
+    @functools.cached_property
+    def shares_prompts(self) -> bool:
+        if fast.enabled and (obstacle := sharing.obstacle(self.config.model)):
+            say(f"a prompt is read again for each of its answers, because of {obstacle}")
+            return False
+        return fast.enabled
 
     def validate(self, batches: list[Batch], number: int) -> Metrics:
         totals: Metrics = {}
@@ -142,29 +177,68 @@ class SFT(NextToken):
     reads = "chats"
 
 
+def by_answer(values: Tensor, batch: Batch, answers: int) -> Tensor:
+    """The sum of `values`, which are like the batch's ids, over each answer."""
+    values = values.flatten().float()
+    return values.new_zeros(max(answers, 1)).index_add(0, batch.answer.flatten(), values)
+
+
 class DPO(Objective):
     reads = "pairs"
+    pairs_per_token = 0.0  # of the step's chosen answers
+
+    @staticmethod
+    def needs_reference(config: Config) -> bool:
+        return config.loss.pairs != "simpo"
 
     def count(self, batch: Batch) -> int:
         return len(batch.examples)
 
+    def begin_step(self, batches: list[Batch], total: Callable[[list[int]], list[float]]) -> None:
+        if self.config.loss.sft_weight:  # that term is a mean over tokens, and the loop divides by pairs
+            chosen = sum(int(((batch.targets != IGNORE) & (batch.answer % 2 == 0)).sum()) for batch in batches)
+            pairs, tokens = total([sum(map(self.count, batches)), chosen])
+            self.pairs_per_token = pairs / max(tokens, 1)
+
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        settings, pairs = self.config.loss, self.count(batch)
+
+        def by_pair(values: Tensor) -> Tensor:
+            return by_answer(values, batch, 2 * pairs)[: 2 * pairs].view(pairs, 2)  # chosen, rejected
+
         with torch.no_grad():
-            reference = self.reference(batch.ids, batch.targets, lengths=batch.lengths)
-        log_ratio = (self.model(batch.ids, batch.targets, lengths=batch.lengths) - reference).flatten()
-        pairs = self.count(batch)
-        by_answer = log_ratio.new_zeros(2 * max(pairs, 1)).index_add(0, batch.answer.flatten(), log_ratio)
-        chosen, rejected = self.config.loss.dpo_beta * by_answer.view(-1, 2)[:pairs].T
+            reference = self.log_probs(self.reference, batch) if self.needs_reference(self.config) else 0.0
+        logp = self.log_probs(self.model, batch)
+        lengths = by_pair(batch.targets != IGNORE)
+        log_ratio = by_pair(logp - reference)
+        rewards = settings.dpo_beta * (log_ratio if settings.pairs == "dpo" else log_ratio / lengths.clamp(min=1))
+        chosen, rejected = rewards.T
         margin = chosen - rejected
+        if settings.pairs == "ipo":
+            loss = ((margin - 0.5) / settings.dpo_beta).square().sum()
+        else:
+            loss = -F.logsigmoid(margin - (settings.simpo_gamma if settings.pairs == "simpo" else 0)).sum()
+
         is_right = margin > 1e-5  # at the start the margin is 0, and its rounding should not count as a preference
         per_pair = {"accuracy": is_right, "margin": margin, "reward_chosen": chosen, "reward_rejected": rejected}
         metrics: Metrics = {name: (values.detach().sum(), pairs) for name, values in per_pair.items()}
-        return -F.logsigmoid(margin).sum(), metrics
+        if settings.sft_weight:
+            nats = -by_pair(logp)[:, 0].sum()
+            metrics["sft_loss"] = nats.detach(), lengths[:, 0].sum()
+            if nats.requires_grad:  # validation reports the two apart
+                loss = loss + settings.sft_weight * self.pairs_per_token * nats
+        if self.samples and self.needs_reference(self.config):  # an estimate, if the answers are the policy's own
+            metrics["kl"] = log_ratio.detach().sum(), batch.count
+        return loss, metrics
+
+    def overfitted(self, first: float, last: float) -> bool:
+        """A margin that is divided by the length cannot grow far."""
+        return super().overfitted(first, last) if self.config.loss.pairs == "dpo" else last < 0.8 * first
 
 
-def advantages(rewards: list[float]) -> np.ndarray:
+def advantages(rewards: list[float], scaled: bool = True) -> np.ndarray:
     values = np.array(rewards)
-    return (values - values.mean()) / (values.std() + 1e-8) * (np.ptp(values) > 0)
+    return (values - values.mean()) / (values.std() + 1e-8 if scaled else 1) * (np.ptp(values) > 0)
 
 
 def reward_metrics(groups: list[list[float]]) -> Metrics:
@@ -196,34 +270,46 @@ class GRPO(Objective):
         length = sum(batch.count for batch in batches), sum(map(len, groups))
         return batches, reward_metrics(groups) | {"completion_length": length}
 
+    def count(self, batch: Batch) -> int:
+        answers = sum(map(len, notes(batch.examples, "rewards")))
+        longest = self.config.rollout.max_tokens if self.samples else self.config.data.row_length
+        return {"tokens": batch.count, "answers": answers, "max_tokens": answers * longest}[self.config.loss.average]
+
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         settings = self.config.loss
         scored = batch.targets != IGNORE
-        options = {"lengths": batch.lengths, "temperature": self.temperature()}
         reference = None
         if self.needs_reference(self.config):
             with torch.no_grad():
-                reference = self.reference(batch.ids, batch.targets, **options)
-        logp, entropy = self.model(batch.ids, batch.targets, entropy=True, **options)
-        by_answer = np.concatenate([*map(advantages, notes(batch.examples, "rewards")), [0.0]], dtype=np.float32)
-        advantage = send(torch.from_numpy(by_answer), self.device)[batch.answer] * scored
-        ratio = (logp - self.old_log_probs(batch, reference)).exp()
-        unclipped = ratio * advantage
-        clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip) * advantage
+                reference = self.log_probs(self.reference, batch, temperature=self.temperature())
+        logp, entropy = self.log_probs(self.model, batch, temperature=self.temperature(), entropy=True)
+        groups = [advantages(rewards, settings.scale_advantages) for rewards in notes(batch.examples, "rewards")]
+        of_answers = send(torch.from_numpy(np.concatenate([*groups, [0.0]], dtype=np.float32)), self.device)
+        advantage = of_answers[batch.answer] * scored
+        length = by_answer(scored, batch, len(of_answers)).clamp(min=1)[batch.answer]  # of each token's answer
+
+        log_ratio = logp - self.old_log_probs(batch, reference)
+        if settings.ratio == "answer":
+            log_ratio = by_answer(log_ratio, batch, len(of_answers))[batch.answer] / length
+        unclipped = log_ratio.exp() * advantage
+        clipped = log_ratio.exp().clamp(1 - settings.clip, 1 + (settings.clip_high or settings.clip)) * advantage
         loss = -torch.minimum(unclipped, clipped)
         per_token = {"entropy": entropy, "clipped": clipped < unclipped}
         if reference is not None:
             per_token["kl"] = (reference - logp).exp() - (reference - logp) - 1
             loss = loss + settings.kl_weight * per_token["kl"]
+        if settings.average == "answers":
+            loss = loss / length
         return loss.sum(), {name: (values.detach().sum(), batch.count) for name, values in per_token.items()}
 
     def overfitted(self, first: float, last: float) -> bool:
-        return first - last > self.config.loss.clip / 10  # clipping lets it fall by about `clip` at most
+        """Clipping lets it fall by about `clip` at most, and by less if padding is counted."""
+        return first - last > self.config.loss.clip / (100 if self.config.loss.average == "max_tokens" else 10)
 
 
 @dataclasses.dataclass
 class Online(Objective):
-    """The policy samples its own groups, and GRPO or DPO learns from them."""
+    """The policy samples its own groups, and another objective learns from them."""
 
     rollouts: Rollouts
     splitter: Splitter
@@ -247,6 +333,9 @@ class Online(Objective):
     def rows_per_draw(self) -> int:
         return self.config.train.batch_size * self.config.rollout.interval
 
+    def group_size(self) -> int:
+        return self.config.rollout.group_size
+
     def example(self, group: Group) -> Example | None:
         """What to train on, if anything."""
         raise NotImplementedError
@@ -262,12 +351,13 @@ class Online(Objective):
         if not self.pool:
             batches = next(loader)
             self.gather(None)  # a process that has failed says so now, before the others generate with it
-            shares = self.gather(self.roll_out(batches, self.config.rollout.group_size, 0, step))
+            shares = self.gather(self.roll_out(batches, self.group_size(), 0, step))
             self.pool = [shares[row % len(shares)][row // len(shares)] for row in range(sum(map(len, shares)))]
             logged = self.rollouts.logged
         groups = self.pool[: self.config.train.batch_size]
         self.pool = self.pool[self.config.train.batch_size :]
-        if step in (1, 10) and all(len(set(group.rewards)) == 1 for group in groups) and not self.config.train.overfit:
+        are_tied = self.rollouts.functions and all(len(set(group.rewards)) == 1 for group in groups)
+        if step in (1, 10) and are_tied and not self.config.train.overfit:
             warn(f"step {step}: every group's rewards are tied, which teaches nothing. Check rollout.rewards")
         if self.config.train.overfit:  # an untrained model ties in every group, so any ranking stands in
             groups = [dataclasses.replace(g, rewards=list(range(len(g.rewards)))) for g in groups]
@@ -277,7 +367,7 @@ class Online(Objective):
 
     def metrics(self, groups: list[Group]) -> Metrics:
         completions = [completion for group in groups for completion in group.completions]
-        metrics = reward_metrics([group.rewards for group in groups])
+        metrics = reward_metrics([group.rewards for group in groups]) if self.rollouts.functions else {}
         metrics["completion_length"] = sum(map(len, completions)), len(completions)
         metrics["cut_off"] = sum(sum(group.cut_off) for group in groups), len(completions)
         for function in self.rollouts.functions:
@@ -335,10 +425,120 @@ class OnlineDPO(Online, DPO):
             return None
         return Example(*flatten([answer(group, ranked[-1]), answer(group, ranked[0])]))
 
+
+def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """Between two rows of logits: KL(teacher, student) at 0, the reverse at 1, and a Jensen-Shannon mix between."""
+    q, p = student.log_softmax(-1), teacher.log_softmax(-1)
+
+    def kl(a: Tensor, b: Tensor) -> Tensor:
+        return (a.exp() * (a - b)).sum(-1)
+
+    if beta in (0, 1):
+        return kl(q, p) if beta else kl(p, q)
+    mixture = torch.logaddexp(p + math.log(beta), q + math.log(1 - beta))
+    return beta * kl(p, mixture) + (1 - beta) * kl(q, mixture)
+
+
+@dataclasses.dataclass
+class Taught(Objective):
+    """The loss is the divergence from the distribution of loss.teacher."""
+
+    def __post_init__(self) -> None:
+        self.teacher = Teacher(self.config, self.device)
+
+    @staticmethod
+    def needs_reference(config: Config) -> bool:
+        return False
+
+    @staticmethod
+    def other_parameters(config: Config) -> int:
+        return sum(p.numel() for p in outline(open_teacher(config).config).parameters())
+
+    @staticmethod
+    def settle_config(config: Config) -> None:
+        if not (config.model.init_from or config.data.tokenizer):  # a new student reads as its teacher does
+            saved = open_teacher(config).saved
+            config.data.tokenizer = str(saved.folder) if saved else config.loss.teacher
+
+    check_setup = staticmethod(check_teacher)
+
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        loss, metrics = super().loss(batch)
-        log_ratio = (metrics["reward_chosen"][0] + metrics["reward_rejected"][0]) / self.config.loss.dpo_beta
-        return loss, metrics | {"kl": (log_ratio, batch.count)}  # estimated on the pairs' tokens
+        settings = self.config.loss
+        beta = float(self.samples) if settings.jsd_beta is None else settings.jsd_beta
+        teacher_at = self.teacher.read(batch.ids, batch.lengths)
+
+        def score(logits: Tensor, places: Tensor) -> Tensor:
+            """The head calls this for each chunk. Its targets are places in the batch, which tell whose logits."""
+            student, teacher = logits, teacher_at(places, logits.shape[1])
+            if settings.temperature != 1:
+                student, teacher = student / settings.temperature, teacher / settings.temperature
+            loss = divergence(student, teacher, beta)
+            if settings.cross_entropy and not self.samples:
+                nats = F.cross_entropy(logits, batch.targets.flatten()[places], reduction="none")
+                loss = loss.lerp(nats, settings.cross_entropy)
+            return loss
+
+        places = torch.arange(batch.ids.numel(), device=self.device).view_as(batch.ids)
+        places = places.masked_fill(batch.targets == IGNORE, IGNORE)
+        weights = torch.ones_like(batch.ids, dtype=torch.float32)
+        return self.model(batch.ids, places, weights, lengths=batch.lengths, score=score), {}
+
+    def overfitted(self, first: float, last: float) -> bool:
+        return last < max(first / 2, 1e-4)  # a student may be too small to go further, or begin as its teacher
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"teacher": self.teacher.identity}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.teacher.refuse_other(state["teacher"])
+        super().load_state_dict(state)
+
+
+class Distill(Taught, NextToken):
+    """On text or chats. Validation is plain cross-entropy, so a student compares with a model trained without help."""
+
+    reads = None
+
+    @staticmethod
+    def settle_config(config: Config) -> None:
+        Taught.settle_config(config)
+        config.data.form = config.data.form or ("text" if form_of(config.data) == "text" else "chats")
+
+    @staticmethod
+    def yardstick(config: Config) -> list[Any]:
+        return [config.form or ("text" if form_of(config.data) == "text" else "chats")]
+
+
+@dataclasses.dataclass
+class OnlineDistill(Taught, Online):
+    """On one sample of the student's own for each prompt. There are no rewards."""
+
+    score = "val_loss"
+    higher_is_better = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.rollouts.functions = []
+
+    @staticmethod
+    def yardstick(config: Config) -> list[Any]:
+        return [*Objective.yardstick(config), config.rollout]
+
+    @staticmethod
+    def answers_trained(config: Config) -> int:
+        return 1
+
+    def group_size(self) -> int:
+        return 1
+
+    def example(self, group: Group) -> Example | None:
+        return Example(*flatten([answer(group, 0, trained=bool(self.usable(group)))]))
+
+    def validate(self, batches: list[Batch], number: int) -> Metrics:
+        groups = self.roll_out(batches, 1, 1, number)
+        examples = [example for group in groups if (example := self.example(group))]
+        samples = self.splitter.split(examples, sum(self.gather(len(examples))))
+        return self.metrics(groups) | Objective.validate(self, samples, number)
 
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -348,6 +548,8 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "grpo": GRPO,
     "online_grpo": OnlineGRPO,
     "online_dpo": OnlineDPO,
+    "distill": Distill,
+    "online_distill": OnlineDistill,
 }
 
 
@@ -355,7 +557,7 @@ def objective_class(config: Config) -> type[Objective]:
     """The class that `objective` names. From now on, config.form says what it reads."""
     kind = named.find(config.objective, "objective", OBJECTIVES, Objective)
     if kind.reads not in FORMS.values():
-        raise UserError(f"{config.objective} reads {kind.reads!r}. Choose from: {', '.join(set(FORMS.values()))}")
+        raise UserError(f"{config.objective} reads {kind.reads!r}. Choose from: text, chats, pairs, groups, prompts")
     own = {field.name for field in dataclasses.fields(kind)} - {field.name for field in dataclasses.fields(Online)}
     for name in config.loss.args.keys() - own:
         raise UserError(f"nothing takes {name}, of loss.args. {kind.__name__}'s @dataclass fields are: {sorted(own)}")

@@ -170,6 +170,7 @@ def train_step(run: Run, batches: list[Batch], metrics: Metrics) -> dict[str, fl
         return logged | means(metrics, engine.gather)
 
     engine.seed(config.seed, step)
+    objective.begin_step(batches, engine.sum)
     for number, batch in enumerate(batches, 1):
         batch = batch.to(engine.device)
         with engine.accumulating(last=number == len(batches)):

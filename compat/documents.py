@@ -13,4 +13,4 @@ METHODS = {
 }
 for name, method in METHODS.items():
     setattr(Encoder, name, method)
-FORMS = {objective: RELEASED_FORMS.get(form, form) for objective, form in config.FORMS.items()}
+FORMS = {objective: RELEASED_FORMS.get(form, form) for objective, form in config.FORMS.items() if form}

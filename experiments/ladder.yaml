@@ -1,4 +1,4 @@
-# The base of the ladder and of the rate sweeps in docs/results.md: bytes of two corpora, small enough for a CPU.
+# The base of the ladder in docs/results.md: bytes of two corpora, small enough for a CPU.
 model:
   depth: 3
   width_per_layer: 16

@@ -111,7 +111,9 @@ def test_results_name_what_varied_and_tuning_is_reported(capsys, monkeypatch):
     assert float(rows[0]["flops"]) > 6 * int(rows[0]["non_embedding_parameters"]) * int(rows[0]["tokens"])
     assert output.count("(best)") == 2 and Path("runs/a/tuning.png").exists()
     assert len(Path("runs/a/tuning.csv").read_text().splitlines()) == 5
-    again = run(capsys, monkeypatch, "optim.grad_clip=0.5", "optim.lr=0.1", "--vary", "optim.name=adamw,muon", "--seeds", "1")[0]
+    again = run(
+        capsys, monkeypatch, "optim.grad_clip=0.5", "optim.lr=0.1", "--vary", "optim.name=adamw,muon", "--seeds", "1"
+    )[0]
     assert again.count("because optim.grad_clip, optim.lr changed") == 2
 
 

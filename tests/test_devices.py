@@ -17,7 +17,7 @@ from export import export
 from flatlm.common import choices, hardware
 from flatlm.common.choices import Features
 from flatlm.common.console import UserError
-from flatlm.layers import fast, masks
+from flatlm.layers import fast, masks, sharing
 from flatlm.training.engine import Engine
 from flatlm.training.plan import choose_compile
 from flatlm.training.resolving import resolve
@@ -114,6 +114,18 @@ def test_torchs_own_varlen_accepts_our_call_forward_and_backward(monkeypatch):
         y = attention(q, k, v, (5, 7, 12))
     assert any("varlen" in event.name for event in profile.events()) and y.shape == q.shape
     assert [g.shape for g in torch.autograd.grad(y.sum(), [q, k, v])] == [q.shape, k.shape, v.shape]
+
+
+def test_a_shared_prompt_takes_one_varlen_call_where_there_is_one(monkeypatch):
+    calls = []
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: calls.append(1) or documented_varlen(*a, **k))
+    shared = sharing.layout([9, 8, 10], [9, 3, 5], CPU)
+    q, k, v = (torch.randn(1, heads, 17, 16, dtype=BF16) for heads in (4, 2, 2))
+    with pretending("H100"):
+        quick = attention(q, k, v, shared)
+    with fast.plain():
+        torch.testing.assert_close(quick, attention(q, k, v, shared), atol=0.03, rtol=0.03)
+    assert len(calls) == 1
 
 
 @pytest.mark.slow

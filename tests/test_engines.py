@@ -128,10 +128,14 @@ def test_one_ranks_nan_is_skipped_by_all_and_its_death_loses_nothing(engine, mon
         ("fsdp2", "optim.name=muon objective=online_grpo rollout.interval=2 rollout.chunk_size=3"),
         ("fsdp2", "optim.name=nora_nadamw objective=dpo lora.rank=8"),  # on a row of 2, Nora is a sign function
         ("zero3", "optim.name=nadamw objective=grpo"),
+        ("fsdp2", "optim.name=adamw objective=online_distill loss.teacher=runs/teacher"),
+        ("zero3", "optim.name=adamw objective=distill loss.teacher=runs/teacher"),
+        ("ddp", "optim.name=adamw objective=dpo loss.pairs=simpo loss.sft_weight=1"),
     ],
 )
 def test_optimizers_and_objectives_give_the_single_process_result(engine, settings):
     train(small("train.max_steps=20"), "base")
+    train(small("model.n_layers=1"), "teacher")
     settings = [
         "model.init_from=runs/base",
         "data.path=builtin:arithmetic",

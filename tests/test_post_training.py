@@ -11,7 +11,7 @@ from helpers import assert_same_run, column, history, jsonl, last_tensors, pytho
 from config import Reward
 from export import export
 from flatlm.common.console import UserError
-from flatlm.models import hf
+from flatlm.models import hf_export
 from flatlm.tools.invariants import Subject, overfits
 from pretrained import open_model
 from rewards import RewardFunction, final_number
@@ -185,27 +185,67 @@ def test_chat_answers_stops_and_warns_of_a_model_that_was_never_taught(base):
     assert "never taught to chat" in python("generate.py", base, "--chat", "--prompt", "Hi", "--max-tokens", 2)
 
 
+GSPO = {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4}
+VARIANTS = [  # our objective and settings, and TRL's
+    ("dpo", "loss.pairs=ipo", {"loss_type": "ipo"}),
+    ("dpo", "loss.pairs=normalized loss.dpo_beta=2", {"loss_type": "sigmoid_norm", "beta": 2}),
+    ("dpo", "loss.sft_weight=0.5", {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]}),
+    (
+        "dpo",
+        "loss.pairs=simpo loss.dpo_beta=2 loss.sft_weight=0.3",
+        {"loss_type": "simpo", "beta": 2, "cpo_alpha": 0.3},
+    ),
+    ("online_grpo", "loss.clip_high=0.28", {"epsilon_high": 0.28}),
+    (
+        "online_grpo",
+        "loss.scale_advantages=false loss.average=max_tokens",
+        {"loss_type": "dr_grpo", "scale_rewards": "none"},
+    ),
+    ("online_grpo", "loss.ratio=answer loss.average=answers loss.clip=3e-4 loss.clip_high=4e-4", GSPO),
+]
+
+
+@pytest.mark.parametrize("objective, ours", [variant[:2] for variant in VARIANTS])
+def test_a_variant_is_the_same_at_any_micro_batch_size(base, objective, ours):
+    rows = [{"prompt": f"{i}", "chosen": " yes" * (1 + i % 3), "rejected": " no" * (1 + i % 4)} for i in range(60)]
+    settings = [*ours.split(), "rollout.interval=3", "train.max_steps=3", "rollout.top_k=12"]
+    for size in (1, 4):
+        config = tuned(
+            base, objective, *settings, f"data.path={jsonl('a.jsonl', rows)}", f"train.micro_batch_size={size}"
+        )
+        train(config, f"by{size}")
+    for one, four in zip(history("runs/by1"), history("runs/by4"), strict=True):
+        assert one == pytest.approx(four, rel=1e-3, abs=1e-4)
+    assert bool(list(Path("runs/by1").glob("*/reference.safetensors"))) == ("simpo" not in ours)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("objective", ["sft", "dpo", "grpo", "online_grpo"])
-def test_losses_and_gradients_match_trl(base, objective):
+@pytest.mark.parametrize("objective, ours, theirs", [(name, "", {}) for name in OBJECTIVES[:4]] + VARIANTS)
+def test_losses_and_gradients_match_trl(base, objective, ours, theirs):
     import datasets
     import transformers
     import trl
+    from trl.experimental import cpo
 
+    torch.manual_seed(0)
     export(base, Path("start"))
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained("start") for _ in range(2))
     with contextlib.ExitStack() as cleanup:
         run = start_run(
-            plan_run(tuned(base, objective, "train.micro_batch_size=4"), "a", False, None, cleanup), cleanup
+            plan_run(tuned(base, objective, "train.micro_batch_size=4", *ours.split()), "a", False, None, cleanup),
+            cleanup,
         )
         [batch], _ = run.objective.prepare(run.loader, 1)
         for (
             p
         ) in run.engine.model.parameters():  # away from the reference and the sampler, so that clipping and KL count
             p.data += 0.02 * torch.randn_like(p)
-        loss = run.objective.loss(batch)[0] / run.objective.count(batch)
+        run.objective.begin_step([batch], run.engine.sum)
+        total, metrics = run.objective.loss(batch)
+        assert "clipped" not in metrics or metrics["clipped"][0] > 0
+        loss = total / run.objective.count(batch)
         loss.backward()
-    policy.load_state_dict(hf.export_weights(run.engine.model.state_dict(), run.engine.model.config, "qwen3"))
+    policy.load_state_dict(hf_export.export_weights(run.engine.model.state_dict(), run.engine.model.config, "qwen3"))
 
     sequences = [
         (ids[flags & 1 == 0].tolist(), ids[flags & 1 == 1].tolist())
@@ -228,15 +268,26 @@ def test_losses_and_gradients_match_trl(base, objective):
     if objective == "sft":
         trainer = trl.SFTTrainer(policy, trl.SFTConfig("trl", **common), **shared)
         inputs["labels"] = inputs["input_ids"].masked_fill(inputs.pop("completion_mask") == 0, -100)
+    elif "simpo" in ours:
+        trainer = cpo.CPOTrainer(
+            policy, cpo.CPOConfig("trl", remove_unused_columns=False, **theirs, **common), **shared
+        )
+        inputs["labels"] = inputs["input_ids"].masked_fill(inputs.pop("completion_mask") == 0, -100)
+        inputs = {
+            f"{side}_{k}": v.chunk(2)[i] for i, side in enumerate(["chosen", "rejected"]) for k, v in inputs.items()
+        }
     elif objective == "dpo":
-        trainer = trl.DPOTrainer(policy, reference, trl.DPOConfig("trl", **common), **shared)
+        trainer = trl.DPOTrainer(policy, reference, trl.DPOConfig("trl", **theirs, **common), **shared)
     else:
         options = {"loss_type": "dapo", "beta": 0.01, "use_bias_correction_kl": False, "disable_dropout": True}
         options |= {"temperature": (temperature := 1.5 if objective == "online_grpo" else 1.0)}
+        options |= {"max_completion_length": 6} | theirs
         trainer = trl.GRPOTrainer(policy, lambda **_: [], trl.GRPOConfig("trl", **options, **common), **shared)
         trainer.current_gradient_accumulation_steps = 1
         rewards = torch.tensor([example.note["rewards"] for example in batch.examples], dtype=torch.float32)
-        advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, correction=0, keepdim=True) + 1e-8)
+        advantages = rewards - rewards.mean(1, True)
+        if "scale_rewards" not in theirs:
+            advantages /= rewards.std(1, correction=0, keepdim=True) + 1e-8
         with torch.no_grad():
             logits = [reference(torch.tensor([p + c])).logits[0, len(p) - 1 : -1] / temperature for p, c in sequences]
         before = padded(
@@ -249,11 +300,6 @@ def test_losses_and_gradients_match_trl(base, objective):
         inputs["num_items_in_batch"] = inputs["completion_mask"].sum()
     expected = trainer.compute_loss(policy.train(), inputs)
     expected.backward()
-    assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
-    for ours, theirs in [
-        (run.engine.model.embedding, policy.model.embed_tokens),
-        (run.engine.model.head, policy.lm_head),
-    ]:
-        torch.testing.assert_close(
-            ours.weight.grad, theirs.weight.grad, rtol=0, atol=1e-3 * theirs.weight.grad.abs().max().item()
-        )
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-5, rel=1e-5)
+    for a, b in [(run.engine.model.embedding, policy.model.embed_tokens), (run.engine.model.head, policy.lm_head)]:
+        torch.testing.assert_close(a.weight.grad, b.weight.grad, rtol=0, atol=1e-3 * b.weight.grad.abs().max().item())

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flatlm.common import choices, hardware
-from flatlm.layers.masks import Mask
+from flatlm.layers.masks import Mask, as_mask
+from flatlm.layers.sharing import Shared
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
@@ -26,6 +27,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Mask, dropout: float = 0
         causal = visible is None and time > 1
         grouped = k.shape[1] != heads
         return F.scaled_dot_product_attention(q, k, v, visible, dropout, is_causal=causal, enable_gqa=grouped)
+    if isinstance(visible, Shared):
+        return _after_shared_prompts(q, k, v, visible)
     if isinstance(visible, tuple):
         tokens = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]  # each (tokens, heads, width)
         if choices.eager_documents(device, q.dtype, width, dropout) == "varlen":
@@ -36,6 +39,28 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Mask, dropout: float = 0
     from torch.nn.attention.flex_attention import flex_attention
 
     return flex_attention(q, k, v, block_mask=visible, enable_gqa=k.shape[1] != heads)  # type: ignore[return-value]
+
+
+def _after_shared_prompts(q: Tensor, k: Tensor, v: Tensor, shared: Shared) -> Tensor:
+    """Each sequence gets its whole keys and values again, and asks with only its own queries."""
+
+    def whole(x: Tensor) -> Tensor:
+        return x.transpose(1, 2).index_select(1, shared.source).transpose(1, 2)
+
+    if choices.eager_documents(hardware.features(q.device), q.dtype, q.shape[-1], 0.0) == "varlen":
+        return attention(whole(q), whole(k), whole(v), shared.lengths)[:, :, shared.kept]  # one call is worth more
+    outputs = []
+    lengths = list(shared.lengths)
+    for own, keys, values in zip(
+        q.split(list(shared.own), 2), whole(k).split(lengths, 2), whole(v).split(lengths, 2), strict=True
+    ):
+        skipped = keys.shape[2] - own.shape[2]
+        if skipped > own.shape[2]:
+            y = attention(own, keys, values, as_mask(None, own, keys))
+        else:  # the causal kernel skips more than the queries that are made up for it cost
+            y = attention(F.pad(own, (0, 0, skipped, 0)), keys, values, None)[:, :, skipped:]
+        outputs.append(y.transpose(1, 2))
+    return torch.cat(outputs, dim=1).transpose(1, 2)
 
 
 def _each_document(*qkv: Tensor, lengths: tuple[int, ...], dropout: float) -> Tensor:

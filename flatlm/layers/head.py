@@ -60,7 +60,8 @@ def scores(
 ) -> Tensor:
     """Like log_probs, for any function from logits (n, vocabulary) and targets (n,) to n values.
 
-    Autograd does the work here, a chunk at a time, and makes each chunk's logits again in the backward pass.
+    Autograd does the work here, a chunk at a time. For a weighted sum it does so at once, while the chunk's logits
+    exist. Otherwise the backward pass makes them again.
     """
     scored = targets != IGNORE
     rows = _rows_to_score(scored)
@@ -70,7 +71,10 @@ def scores(
     def score_chunk(x: Tensor, chunk_targets: Tensor) -> Tensor:
         return score(cpu.linear(x, head).float(), chunk_targets)
 
-    height = max(256, logits_at_once(hidden.device) // len(head) // 4)  # autograd keeps several copies
+    height = max(256, logits_at_once(hidden.device) // len(head) // 6)  # autograd keeps several copies
+    if weights is not None and torch.is_grad_enabled() and not weights.requires_grad and len(rows):
+        if not score(hidden.new_zeros(1, len(head), dtype=torch.float32), wanted[:1]).requires_grad:  # of its own
+            return _WeightedScores.apply(inputs, head, wanted, (weights * scored).flatten()[rows], score, height)
     chunks = zip(inputs.split(height), wanted.split(height), strict=True)
     values = torch.cat([checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in chunks])
     values = values.new_zeros(targets.numel()).index_copy(0, rows, values).view_as(targets) * scored
@@ -210,7 +214,31 @@ class _WeightedSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_head = ctx.saved_tensors
-        return d_hidden * grad, d_head * grad if ctx.needs_input_grad[1] else None, None, None, None
+        others = [None] * (len(ctx.needs_input_grad) - 2)
+        return d_hidden * grad, d_head * grad if ctx.needs_input_grad[1] else None, *others
+
+
+class _WeightedScores(_WeightedSum):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, *given: Any) -> Tensor:  # type: ignore[override]
+        targets, weights, score, height = given
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        d_head = torch.zeros(head.shape if ctx.needs_input_grad[1] else 0, device=head.device)
+        head = head.to(_compute_dtype(head))
+        total = torch.zeros((), device=head.device)
+        for rows in (slice(start, start + height) for start in range(0, len(hidden), height)):
+            logits = cpu.linear(hidden[rows], head).float().requires_grad_()
+            with torch.enable_grad():
+                values = score(logits, targets[rows])
+                [d_logits] = torch.autograd.grad(values.sum(), logits)
+            total += (values * weights[rows]).sum()
+            d_logits, scale = d_logits.type_as(head), weights[rows, None].float()
+            d_hidden[rows] = (d_logits @ head) * scale
+            if ctx.needs_input_grad[1]:
+                _add_product(d_head, d_logits, hidden[rows].float() * scale)
+            del logits, values, d_logits  # before the next chunk's are made
+        ctx.save_for_backward(d_hidden, d_head)
+        return total
 
 
 class _PerToken(torch.autograd.Function):

@@ -22,3 +22,9 @@ class LayerCache:
         self.v[:, :, new] = v
         self.length = new.stop
         return self.k[:, :, : self.length], self.v[:, :, : self.length]
+
+    def select(self, rows: Tensor) -> None:
+        """Go on with only these rows of the batch, which may repeat."""
+        k, v = self.k[:, :, : self.length], self.v[:, :, : self.length]
+        self.length = 0
+        self.extend(k[rows], v[rows])

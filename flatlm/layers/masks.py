@@ -4,6 +4,7 @@ A Mask is one of:
 - None: every key up to the query.
 - A tensor (batch, 1 or heads, queries, keys): True where it may look, or a bias that is minus infinity where not.
 - A tuple: the lengths of documents laid end to end, none of which sees another.
+- Shared: the same, in a row that leaves out the prompts that would be repeated.
 - Flex attention's block mask.
 """
 
@@ -14,11 +15,15 @@ from torch import Tensor
 
 from flatlm.common import choices, hardware
 from flatlm.layers import fast
+from flatlm.layers.sharing import Shared
 
 Mask = Any
+Lengths = tuple[int, ...] | Shared
 
 
-def document_positions(lengths: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
+def document_positions(lengths: Lengths, rows: int, device: torch.device) -> Tensor:
+    if isinstance(lengths, Shared):
+        return document_positions(lengths.lengths, rows, device)[:, lengths.kept]
     return hardware.send(torch.cat([torch.arange(n) for n in lengths]).view(rows, -1), device)
 
 
@@ -27,10 +32,17 @@ def document_mask(positions: Tensor) -> Tensor:
     return ((index <= index[:, None]) & (index >= (index - positions)[..., None]))[:, None]
 
 
-def within_documents(lengths: tuple[int, ...], positions: Tensor, compiled: bool, dropout: float = 0.0) -> Mask:
+def shared_mask(shared: Shared) -> Tensor:
+    whole = document_mask(document_positions(shared.lengths, 1, shared.kept.device))[:, :, shared.kept]
+    return whole.new_zeros(*whole.shape[:3], len(shared.kept)).index_add(3, shared.source, whole)
+
+
+def within_documents(lengths: Lengths, positions: Tensor, compiled: bool, dropout: float = 0.0) -> Mask:
     """Attention that stays inside each document, in the form that is fastest here."""
     if fast.enabled and not compiled:
         return lengths
+    if isinstance(lengths, Shared):
+        return shared_mask(lengths)
     if fast.enabled and choices.compiled_documents(hardware.features(positions.device), dropout) == "flex":
         return block_mask(positions, compiled=True)
     return document_mask(positions)
@@ -55,6 +67,8 @@ def as_mask(visible: Mask, q: Tensor, k: Tensor) -> Tensor:
         return torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
     if isinstance(visible, Tensor):
         return visible
+    if isinstance(visible, Shared):
+        return shared_mask(visible)
     if isinstance(visible, tuple):
         return document_mask(document_positions(visible, rows, q.device))
     from torch.nn.attention.flex_attention import create_mask

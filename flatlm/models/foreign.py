@@ -132,7 +132,7 @@ class Foreign(Transformer):
         targets: Tensor | None = None,
         weights: Tensor | None = None,
         *,
-        lengths: tuple[int, ...] | None = None,
+        lengths: Any = None,
         mask: Tensor | None = None,
         cache: list[LayerCache] | None = None,
         noise: Tensor | None = None,

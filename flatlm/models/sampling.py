@@ -9,10 +9,53 @@ import torch
 from torch import Tensor
 
 from config import ModelConfig
+from flatlm.layers import fast
 from flatlm.layers.kv_cache import LayerCache
 from flatlm.text.tokenizer import Tokenizer
 
 SHORTLIST = 512  # top-p nearly always ends within so many tokens, which saves sorting the vocabulary
+
+
+class Continuation:
+    """A batch of rows that grow a token at a time. Each method returns the logits of their next tokens."""
+
+    def __init__(
+        self, model: Callable[..., Tensor], config: ModelConfig, device: torch.device, use_cache: bool
+    ) -> None:
+        self.model, self.config, self.device, self.use_cache = model, config, device, use_cache
+        # Whether rows can be copied and dropped. Other attention than ours may keep more than keys and values.
+        self.is_flexible = fast.enabled and not config.transformers and config.attention == "standard"
+
+    def start(self, windows: list[list[int]], room: int) -> Tensor:
+        """Rows that are the same are read once. `room` is for so many more tokens."""
+        rows = list(map(tuple, windows))
+        read = list(dict.fromkeys(rows)) if self.is_flexible else rows
+        self.width = max(map(len, read))
+        capacity = self.width + min(room, self.config.context - min(map(len, read)))
+        padding = torch.tensor([[self.width - len(row)] for row in read], device=self.device)
+        self.real = torch.arange(capacity, device=self.device) >= padding if len(set(map(len, read))) > 1 else None
+        self.cache = [LayerCache(capacity) for _ in range(self.config.n_layers * self.use_cache)]
+        logits = self.next_logits(torch.tensor([(0,) * (self.width - len(r)) + r for r in read], device=self.device))
+        if len(read) == len(rows):
+            return logits
+        place = {row: index for index, row in enumerate(read)}
+        return self.select([place[row] for row in rows], logits)
+
+    def advance(self, ids: Tensor, places: list[int]) -> Tensor:
+        """`ids` has a token for each row, and the rows at `places` go on."""
+        self.width += 1
+        return self.next_logits(ids if len(places) == len(ids) else self.select(places, ids))
+
+    def select(self, places: list[int], by_row: Tensor) -> Tensor:
+        rows = torch.tensor(places, device=self.device)
+        for layer in self.cache:
+            layer.select(rows)
+        self.real = None if self.real is None else self.real[rows]
+        return by_row[rows]
+
+    def next_logits(self, ids: Tensor) -> Tensor:
+        mask = None if self.real is None else self.real[:, : self.width]
+        return self.model(ids, mask=mask, cache=self.cache or None, last=1)[:, -1].float()
 
 
 @dataclasses.dataclass
@@ -55,30 +98,30 @@ class Sampler:
         A row that outgrows the context window keeps its newest half, and the cache is filled again from that.
         """
         context, generators = self.config.context, [np.random.default_rng(seed) for seed in seeds]
-        windows, running = [prompt[-context:] for prompt in prompts], set(range(len(prompts)))
-        cache = None
-        for step in range(max_tokens):
-            if cache is None:
-                width, longest = max(map(len, windows)), min(max(map(len, windows)) + max_tokens - step, context)
-                ids = torch.tensor([[0] * (width - len(w)) + w for w in windows], device=self.device)
-                padding = torch.tensor([[width - len(w)] for w in windows], device=self.device)
-                real = torch.arange(longest, device=self.device) >= padding if padding.any() else None
-                cache = [LayerCache(longest) for _ in range(self.config.n_layers)] if self.use_cache else None
-            mask = None if real is None else real[:, : max(map(len, windows))]
-            logits = self.model(ids, mask=mask, cache=cache, last=1)[:, -1].float()
-            uniform = torch.tensor([generator.random(dtype=np.float32) for generator in generators], device=self.device)
+        windows = {row: prompt[-context:] for row, prompt in enumerate(prompts)}  # of the rows in the batch
+        running = set(windows)
+        batch = Continuation(self.model, self.config, self.device, self.use_cache)
+        if max_tokens:
+            logits = batch.start(list(windows.values()), max_tokens)
+        for left in reversed(range(max_tokens)):
+            uniform = torch.tensor([generators[row].random(dtype=np.float32) for row in windows], device=self.device)
             ids = self.choose(logits, uniform)[:, None]
             logp = torch.zeros(ids.shape)  # a greedy choice is certain
             if self.temperature:
                 logp = (logits / self.temperature).log_softmax(-1).gather(1, ids)  # ignores top-k and top-p
-            chosen = list(zip(ids[:, 0].tolist(), logp[:, 0].tolist(), strict=True))
+            chosen = dict(zip(windows, zip(ids[:, 0].tolist(), logp[:, 0].tolist(), strict=True), strict=True))
             yield {row: chosen[row] for row in sorted(running)}
             running -= {row for row in running if chosen[row][0] in self.tokenizer.stop_ids}
-            if not self.anyone(bool(running)):
+            if not (left and self.anyone(bool(running))):
                 return
-            windows = [[*window, token] for window, (token, _) in zip(windows, chosen, strict=True)]
-            if max(map(len, windows)) > context:
-                windows, cache = [w[-max(1, context // 2) :] if len(w) > context else w for w in windows], None
+            staying = running if running and batch.is_flexible else windows  # with none, it keeps the others company
+            places = [place for place, row in enumerate(windows) if row in staying]
+            windows = {row: [*window, chosen[row][0]] for row, window in windows.items() if row in staying}
+            if self.use_cache and max(map(len, windows.values())) <= context:
+                logits = batch.advance(ids, places)
+            else:
+                windows = {row: w[-max(1, context // 2) :] if len(w) > context else w for row, w in windows.items()}
+                logits = batch.start(list(windows.values()), left)
 
     def complete(
         self, prompts: list[list[int]], max_tokens: int, seeds: Sequence[Any]

@@ -6,10 +6,10 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from config import Config, Source
+from config import Config, DataConfig, Source
 from flatlm.common.console import UserError
 from flatlm.common.textfiles import Note
-from flatlm.text import cache, sources
+from flatlm.text import cache, forms, sources
 from flatlm.text.documents import Encoder, Piece, token_file_pieces
 from flatlm.text.readers import COMPRESSED, suffix
 from flatlm.text.records import shortened
@@ -92,6 +92,18 @@ def make_tokenizer(config: Config) -> Tokenizer:
     key = sources.digest(cache.VERSION, name, data.bpe_vocab_size, config.form, marks)
     folder = cache.entry(sources.cache_folder(data) / "tokenizers" / key, lambda aside: learn(read, config).save(aside))
     return load_tokenizer(folder)
+
+
+def form_of(data: DataConfig) -> str:
+    """Text if the first record has the text field, and otherwise what its columns suggest."""
+    source, root = sources.training_sources(data)[0], sources.cache_folder(data)
+    if token_files(source, root):
+        return "text"
+    first = next(sources.read_records(source, {*forms.COLUMNS, data.text_field.lower()}, root, sources.ignore), None)
+    names = {name.lower() for name in first.fields} if first else set()
+    if data.text_field.lower() in names or not names & forms.COLUMNS:
+        return "text"
+    return "pairs" if names & {"chosen", "preferred_output"} else "chats"
 
 
 def load_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool = True) -> cache.Corpus:

@@ -23,7 +23,7 @@ from config_io import updated
 from data import Data, Splitter
 from export import export
 from flatlm.common.console import DivergedError, RunError, UserError, say, silence
-from flatlm.layers import fast
+from flatlm.layers import fast, sharing
 from flatlm.layers.extras import is_loss
 from flatlm.layers.head import IGNORE
 from flatlm.layers.kv_cache import LayerCache
@@ -40,6 +40,7 @@ from pretrained import open_model
 
 Train = Callable[..., dict[str, Any]]
 LENGTH = 24
+STAND_IN = "a stand-in"  # for a teacher, which a Subject trains when it has a folder
 
 
 class CheckError(Exception):
@@ -77,7 +78,7 @@ def shrink(config: Config) -> Config:
     if config.model.init_from:
         adopt_shape(config, open_model(config.model.init_from, trust_code=trusted(config)).config)
     model = config.model
-    is_text = objective_class(config).reads == "text"
+    is_text = (objective_class(config).reads or config.data.form or "text") == "text"
     kv_heads = 4 if model.kv_heads == model.n_heads else 2
     small: dict[str, Any] = {"init_from": None, "n_layers": min(model.n_layers, 2), "d_model": 64}
     small |= {"n_heads": 4, "n_kv_heads": kv_heads}
@@ -109,6 +110,7 @@ def shrink(config: Config) -> Config:
         "train": train,
         "rollout": rollout,
         "lora.rank": 0,
+        "loss.teacher": config.loss.teacher and STAND_IN,
         "schedule.warmup_steps": 0,
     }
     return updated(config, changes)
@@ -120,6 +122,13 @@ class Subject:
     train: Train
     folder: Path
     tracebacks: set[str] = dataclasses.field(default_factory=set)  # that have been shown
+
+    def __post_init__(self) -> None:
+        if self.config.loss.teacher == STAND_IN:
+            plain = {"objective": "pretrain", "loss.teacher": None, "data.path": "builtin:python", "data.form": None}
+            with silence():
+                teacher = self.run("teacher", plain | {"train.max_steps": 20, "optim.lr": 3e-3})
+            self.config = updated(self.config, {"loss.teacher": str(teacher)})
 
     def fresh_model(self, changes: dict[str, Any] = NO_NOISE) -> Transformer:
         torch.manual_seed(0)
@@ -224,6 +233,11 @@ def twins(subject: Subject) -> str:
             gradient = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
             with torch.no_grad():  # as in generation
                 results.append([model(ids[:1]), total, logp, gradient])
+    if not sharing.obstacle(model.config):
+        row = torch.cat([ids[:1], ids[:1, :9], ids[1:2, :4]], dim=1)  # the second sequence begins as the first does
+        shared = sharing.layout([LENGTH, 13], [LENGTH, 4], row.device)
+        once = model(row[:, shared.kept], lengths=shared)[:, shared.source]
+        same(once, model(row, lengths=shared.lengths), "sharing a prompt moves the logits")
     names = ("logits differ", "losses differ", "log-probs differ", "gradients differ")
     return [same(quick, plain, what) for quick, plain, what in zip(*results, names, strict=True)][-1]
 

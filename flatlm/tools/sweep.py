@@ -75,8 +75,8 @@ def plan_of(config: Config) -> dict[str, Any]:
 
 def outside_inputs(config: Config) -> list[Any]:
     """What decides a run besides its config and its data: other models' weights, and the code."""
-    start = config.model.init_from
-    weights = start and open_model(start, trust_code=trusted(config)).fingerprint()
+    names = filter(None, [config.model.init_from, config.loss.teacher])
+    weights = [open_model(name, trust_code=trusted(config)).fingerprint() for name in names]
     return [weights, provenance.CODE, provenance.code_files(config.named_code)]
 
 
@@ -141,7 +141,11 @@ class Sweep(contextlib.ExitStack):
                 warn(f"{job.name}: {warning}")
         weights, code, files = outside_inputs(job.config)
         inputs = {key: digest(value) for key, value in flatten(job.config).items() if key not in INCIDENTAL} | files
-        inputs |= {"its data": digest(plan["data"]), "its starting weights": digest(weights), "the code": code}
+        inputs |= {
+            "its data": digest(plan["data"]),
+            "the weights that it starts from or learns from": digest(weights),
+            "the code": code,
+        }
         stem = f"{file_name(job.name)}-seed{job.config.seed}"
         self.runs[job] = self.folder / "runs" / f"{stem}-{digest(inputs)[:8]}"
         record = self.folder / "jobs" / f"{stem}.json"

@@ -79,6 +79,7 @@ class Engine:
         self.config = config
         self.accelerator = accelerator or Accelerator(**self.accelerator_options(config))
         self.precision = "fp32" if self.accelerator.mixed_precision == "no" else self.accelerator.mixed_precision
+        self.compute_bytes = DTYPES[self.precision].itemsize
         self.matrix_dtype = DTYPES["bf16" if self.precision == "bf16" else "fp32"]  # of Muon's iteration
         self.device = self.accelerator.device
         self.is_main = self.accelerator.is_main_process
@@ -131,7 +132,7 @@ class Engine:
 
     def frozen_bytes(self) -> int:
         """Of each frozen weight in a block."""
-        return DTYPES[self.precision].itemsize
+        return self.compute_bytes
 
     def with_autocast(self, model: nn.Module) -> nn.Module:
         """What Accelerate does for DDP, for the engines where it does not: all then compute in the same types."""

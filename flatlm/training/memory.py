@@ -37,6 +37,7 @@ def fit_memory(
     weights = 4 * (parameters - frozen) + engine.frozen_bytes() * frozen
     state = sum(4 * count * tensors_kept(group, config) for group, count in groups)
     fixed = weights / (engine.world if engine.shards_weights else 1) + LIBRARIES[kind]
+    fixed += engine.compute_bytes * objective_class(config).other_parameters(config)
     fixed += state / (engine.world if engine.shards_state else 1)
     fixed += 12 * vocab * model.d_model + LOGIT[kind] * logits_at_once(engine.device)  # the head's working copies
     room = max(USABLE * hardware.total_memory(engine.device) - fixed, 0)

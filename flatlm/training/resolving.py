@@ -77,6 +77,7 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
     settle_rotation(config.model, saved)
     suit_objective(config)
     tokenizer = vocabulary.choose_tokenizer(config, saved, origin)
+    objective_class(config).check_setup(config, tokenizer)
     settle_size(config.model, tokenizer)
     if origin and config.lora.rank:
         vocabulary.settle_adapted_tokens(config, tokenizer, origin, saved)
@@ -110,6 +111,7 @@ def settle_rotation(model: ModelConfig, saved: Checkpoint | None) -> None:
 
 def suit_objective(config: Config) -> None:
     kind, model, length = objective_class(config), config.model, config.data.row_length
+    kind.settle_config(config)
     check_combinations(config)  # again, now that it is known what a named objective reads
     if kind.samples and config.rollout.max_tokens >= length:
         raise UserError(

@@ -1,0 +1,106 @@
+"""Distillation, against TRL's divergence on whole logits."""
+
+import contextlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_same_run, column, history, jsonl, small
+
+from flatlm.common.console import UserError
+from flatlm.layers import head
+from flatlm.tools.invariants import CHECKS, Subject, run_check, shrink
+from pretrained import open_model
+from train import plan_run, start_run, train
+
+CHATS = ["data.path=builtin:arithmetic", "rollout.max_tokens=6"]
+KINDS = {
+    "text": ["objective=distill"],
+    "chats": ["objective=distill", *CHATS],
+    "online": ["objective=online_distill", *CHATS],
+}
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    """Of another shape than the student, and with a padded vocabulary."""
+    shape = ["model.n_layers=1", "model.d_model=48", "model.vocab_size=320", "model.tie_embeddings=true"]
+    return train(small(*shape, "train.max_steps=40", f"log.out_dir={tmp_path_factory.mktemp('teacher')}"))["folder"]
+
+
+def taught(teacher, kind, *more):
+    return small(f"loss.teacher={teacher}", *KINDS[kind], *more)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind, beta, temperature, share",
+    [("text", None, 1, 0), ("text", 0.3, 2, 0.25), ("chats", 1, 0.5, 0), ("online", None, 1, 0)],
+)
+def test_loss_and_gradients_match_trl(teacher, kind, beta, temperature, share, monkeypatch):
+    from trl.experimental.gkd import GKDTrainer
+
+    monkeypatch.setattr(head, "logits_at_once", lambda device: 1)  # so that text takes several chunks
+    settings = [f"loss.jsd_beta={json.dumps(beta)}", f"loss.temperature={temperature}", f"loss.cross_entropy={share}"]
+    with contextlib.ExitStack() as cleanup:
+        config = taught(teacher, kind, *settings, "train.batch_size=20", "model.init_std=0.1")
+        run = start_run(plan_run(config, "a", False, None, cleanup), cleanup)
+        [batch], _ = run.objective.prepare(run.loader, 1)
+        ours = run.objective.loss(batch)[0] / run.objective.count(batch)
+    student = run.engine.model
+    logits = [model(batch.ids, lengths=batch.lengths)[..., :257] for model in (student, open_model(teacher).load())]
+    beta = float(kind == "online") if beta is None else beta
+    expected = GKDTrainer.generalized_jsd_loss(*logits, batch.targets, beta=beta, temperature=temperature)
+    expected = (1 - share) * expected + share * torch.nn.functional.cross_entropy(logits[0].mT, batch.targets)
+    assert ours.item() == pytest.approx(expected.item(), rel=1e-5)
+    gradients = [torch.autograd.grad(loss, list(student.parameters())) for loss in (ours, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_learns_resumes_exactly_and_does_not_copy_its_teacher(teacher, kind):
+    train(taught(teacher, kind), "straight")
+    for stop in (2, 9):
+        train(taught(teacher, kind, f"train.stop_after_step={stop}"), "broken", resume=True)
+    assert_same_run("runs/straight", "runs/broken")
+    train(taught(teacher, kind, "train.micro_batch_size=1", "train.fast_paths=false"), "split")
+    for ours, theirs in zip(history("runs/split"), history("runs/straight"), strict=True):
+        assert ours == pytest.approx(theirs, rel=2e-3)
+    assert column("runs/straight", "loss")[-1] < 0.9 * column("runs/straight", "loss")[0]
+    saved = Path("runs/straight/checkpoint-0000006")
+    assert {path.name for path in saved.glob("*.safetensors")} == {"model.safetensors", "optimizer.safetensors"}
+    assert json.loads((saved / "state.json").read_text())["objective"]["teacher"]["name"] == teacher
+
+
+def test_a_student_that_is_its_teacher_has_nothing_to_learn_also_under_lora(teacher):
+    summary = train(taught(teacher, "chats", f"model.init_from={teacher}", "lora.rank=2", "optim.lr=0"))
+    assert abs(summary["first_loss"]) < 1e-6
+
+
+def test_the_data_says_whether_it_is_chats_and_the_teacher_gives_the_tokenizer():
+    rows = jsonl("a.jsonl", [{"instruction": f"Say {i}", "output": "ok"} for i in range(50)])
+    other = train(small("data.tokenizer=bpe", "data.bpe_vocab_size=300"), "bpe")
+    summary = train(small("objective=distill", "loss.teacher=runs/bpe", f"data.path={rows}"), "a")
+    assert summary["tokenizer"] == other["tokenizer"] and "form: chats" in Path("runs/a/config.yaml").read_text()
+    with pytest.raises(UserError, match="another vocabulary: 300 tokens, and the student has 257"):
+        train(small("objective=distill", "loss.teacher=runs/bpe", "data.tokenizer=byte"), dry_run=True)
+    with pytest.raises(UserError, match="set loss.teacher"):
+        small("objective=distill")
+
+
+def test_a_teacher_that_has_changed_is_noticed(teacher):
+    shutil.copytree(teacher, "runs/mine")
+    train(taught("runs/mine", "text", "train.stop_after_step=2"), "a")
+    shutil.rmtree("runs/mine")
+    train(small(), "mine")
+    with pytest.raises(UserError, match="runs/mine, have changed"):
+        train(taught("runs/mine", "text"), "a", resume=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["text", "online"])
+def test_check_passes(kind, tmp_path, capsys):
+    subject = Subject(shrink(taught("not/fetched", kind)), train, tmp_path)
+    assert all([run_check(name, subject) for name in CHECKS]), capsys.readouterr().out

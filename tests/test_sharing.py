@@ -1,0 +1,72 @@
+"""Each prompt once, against reading it for every answer."""
+
+import itertools
+
+import pytest
+import torch
+from helpers import history, random_model, small
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data import pack
+from flatlm.layers import fast, sharing
+from flatlm.models.sampling import Sampler
+from flatlm.text.examples import Example, Sequence, flatten
+from flatlm.text.tokenizer import byte_tokenizer
+from train import train
+
+CPU = torch.device("cpu")
+MODELS = [random_model(n_kv_heads=2), random_model(positions="learned", activation_checkpointing=True)]
+tokens = st.lists(st.integers(0, 2), max_size=9)  # from so few, answers and prompts also begin alike by chance
+groups = st.lists(
+    st.tuples(tokens, st.lists(st.tuples(tokens, st.booleans()), min_size=2, max_size=3)), min_size=1, max_size=3
+)
+
+
+def group(prompt, answers):
+    sequences = [Sequence(prompt + ids, [False] * len(prompt) + [trained] * len(ids)) for ids, trained in answers]
+    return Example(*flatten([[sequence] for sequence in sequences]))
+
+
+@given(groups, st.sampled_from(MODELS), st.booleans())
+def test_log_probs_and_gradients_are_those_of_whole_sequences(rows, model, is_plain):
+    batch = pack(
+        [group([7, 8, *prompt], [([*ids, 9], trained) for ids, trained in answers]) for prompt, answers in rows]
+    )
+    shared = sharing.find(batch.examples, CPU)
+    assert len(shared.kept) <= batch.tokens - sum((len(prompt) + 1) * (len(answers) - 1) for prompt, answers in rows)
+    with fast.plain(is_plain):
+        once = model(batch.ids[:, shared.kept], batch.targets[:, shared.kept], lengths=shared)[:, shared.source]
+    with fast.plain():
+        whole = model(batch.ids, batch.targets, lengths=batch.lengths)
+    torch.testing.assert_close(once, whole, atol=1e-4, rtol=0)
+    gradients = [torch.autograd.grad(logp.sin().sum(), list(model.parameters())) for logp in (once, whole)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_generation_reads_a_prompt_once_and_drops_finished_rows_to_the_same_result():
+    model, tokenizer, shapes = MODELS[0], byte_tokenizer(), []
+    tokenizer.stop_ids = set(range(12))
+    sampler = Sampler(
+        lambda ids, **options: shapes.append(ids.shape) or model(ids, **options), model.config, tokenizer, CPU
+    )
+    prompts = [[50, 51, 52]] * 4 + [list(range(60, 80))] * 4  # the longer outgrows the window
+    quick = sampler.complete(prompts, 30, range(8))
+    lengths = [len(ids) for ids, _ in quick]
+    assert shapes[0] == (2, 20) and len(set(lengths)) > 3
+    assert [rows for rows, _ in shapes[1:]] == [sum(n > step for n in lengths) for step in range(1, max(lengths))]
+    with fast.plain():
+        plain = sampler.complete(prompts, 30, range(8))
+    assert [ids for ids, _ in quick] == [ids for ids, _ in plain] and shapes[-1][0] == 8
+    logps = [list(itertools.chain(*(logp for _, logp in result))) for result in (quick, plain)]
+    assert logps[0] == pytest.approx(logps[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("layer", ["model.attention=standard", "model.attention=scored", "model.experts=4"])
+def test_a_run_is_the_same_either_way_and_a_layer_that_cannot_share_says_so(layer, capsys):
+    settings = [layer, "objective=dpo", "data.path=builtin:arithmetic", "optim.name=adamw", "optim.lr=1e-3"]
+    train(small(*settings), "quick")
+    assert capsys.readouterr().out.count("read again for each of its answers") == ("standard" not in layer)
+    train(small(*settings, "train.fast_paths=false"), "plain")
+    for ours, theirs in zip(history("runs/quick"), history("runs/plain"), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-3)

@@ -258,6 +258,7 @@ class TrainConfig:
     tokens_per_parameter: float | None = key(
         None, "The budget in tokens for each weight of the blocks' matrices and the head", above=0
     )
+    tensor_parallel: int = key(1, "Processes that split each block's matrices among them", least=1)
 
 
 @dataclass

@@ -25,11 +25,11 @@ States = list[dict[str, Any]]
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")  # FSDP2's DTensor, without the cost of importing it
+    return hasattr(tensor, "to_local")  # a DTensor, without the cost of importing it
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's rows."""
+    """This process's part: some rows or, under tensor parallelism, perhaps some columns."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
@@ -38,11 +38,12 @@ def whole(tensor: Any) -> Tensor:
 
 
 def my_rows(full: Tensor, like: Any) -> Tensor:
+    """This process's part of `full`, cut as `like` is."""
     if not is_sharded(like):
         return full
-    mesh = like.device_mesh
-    start = math.ceil(len(full) / mesh.size()) * mesh.get_local_rank()
-    return full[start : start + len(like.to_local())]
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(full.contiguous(), like.device_mesh, like.placements, src_data_rank=None).to_local()
 
 
 def adamw(params: list[Tensor], states: States, group: Group, config: OptimConfig) -> None:
@@ -112,12 +113,15 @@ def muon(params: list[Tensor], states: States, group: Group, config: OptimConfig
 
 
 def nora(params: list[Tensor], states: States, group: Group, config: OptimConfig) -> None:
-    for p, state in zip(params, states, strict=True):  # row by row, so a shard needs nothing from the others
-        weight, update = local(p), local(with_momentum(p, state, config))
+    for p, state in zip(params, states, strict=True):
+        has_rows = local(p).shape[-1] == p.shape[-1]  # it works row by row, so whole rows need nothing from others
+        weight, update = map(local if has_rows else whole, (p, with_momentum(p, state, config)))
         along = F.normalize(weight, dim=-1, eps=config.nora_eps)
         across = F.normalize(update - (update * along).sum(-1, keepdim=True) * along, dim=-1, eps=config.nora_eps)
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.sub_(across, alpha=group["lr"] * math.sqrt(max(1, p.shape[-2] / p.shape[-1])))
+        local(p).mul_(1 - group["lr"] * group["weight_decay"])
+        local(p).sub_(
+            across if has_rows else my_rows(across, p), alpha=group["lr"] * math.sqrt(max(1, p.shape[-2] / p.shape[-1]))
+        )
 
 
 # Each rule's update, and the tensors that it keeps for every parameter.

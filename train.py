@@ -56,7 +56,7 @@ class Setup:
 
     config: Config  # with nothing left open
     accelerator: Accelerator
-    engine: Engine  # what differs between one process, DDP, FSDP2 and DeepSpeed
+    engine: Engine  # what differs between one process, DDP, FSDP2, DeepSpeed and tensor parallelism
     tokenizer: Tokenizer
     data: Data
     origin: Pretrained | None  # the model that it starts from
@@ -86,7 +86,7 @@ def plan_run(
     check_trackers(config)
     validation.check_tasks(config)
     cleanup.enter_context(hardware.settings_restored())
-    kind = launched_engine()
+    kind = launched_engine(config.train.tensor_parallel)
     accelerator = Accelerator(**kind.accelerator_options(config))  # the device, the precision, the processes
     engine = kind(config, accelerator)
 
@@ -94,6 +94,7 @@ def plan_run(
     continuing.check_config(home, config)
     with accelerator.main_process_first():  # which builds the cache
         config, tokenizer, origin = resolve(config, home.saved)
+        engine.check_model(config)
         data = Data(config, tokenizer)
     plan = make_plan(config, data, engine)
     continuing.check_plan(home, config, plan)
@@ -126,7 +127,7 @@ def start_run(setup: Setup, cleanup: contextlib.ExitStack) -> Run:
     args = dict(config.loss.args)
     if kind.samples:
         rollouts = Rollouts(config, sampler, plan.memory.chunk_size, plan.steps)
-        args |= {"rollouts": rollouts, "splitter": splitter, "gather": engine.gather}
+        args |= {"rollouts": rollouts, "splitter": splitter, "gather": engine.gather_shares}
     objective = kind(config, tokenizer, collector, reference, engine.device, **args)
     guards.refuse_own_parameters(objective)
 

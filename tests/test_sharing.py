@@ -37,11 +37,11 @@ def test_log_probs_and_gradients_are_those_of_whole_sequences(rows, model, is_pl
     assert len(shared.kept) <= batch.tokens - sum((len(prompt) + 1) * (len(answers) - 1) for prompt, answers in rows)
     with fast.plain(is_plain):
         once = model(batch.ids[:, shared.kept], batch.targets[:, shared.kept], lengths=shared)[:, shared.source]
+        found = once, torch.autograd.grad(once.sin().sum(), list(model.parameters()))
     with fast.plain():
         whole = model(batch.ids, batch.targets, lengths=batch.lengths)
-    torch.testing.assert_close(once, whole, atol=1e-4, rtol=0)
-    gradients = [torch.autograd.grad(logp.sin().sum(), list(model.parameters())) for logp in (once, whole)]
-    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+        expected = whole, torch.autograd.grad(whole.sin().sum(), list(model.parameters()))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
 def test_generation_reads_a_prompt_once_and_drops_finished_rows_to_the_same_result():

@@ -41,13 +41,16 @@ if __name__ == "__main__":
         real_seed(self, *entropy)
         if os.environ.get("REPORT") and step[0] == 2:
             import torch
+            from safetensors.torch import save_file
 
-            from optim import local
+            from optim import is_sharded, local
 
             weights = sum(local(getattr(p, "ds_tensor", p)).numel() for p in self.model.parameters())
             state = sum(
                 local(t).numel() for s in self.optimizer.state.values() for t in s.values() if torch.is_tensor(t)
             )
+            whole = {name: p.detach() for name, p in self.model.named_parameters() if not is_sharded(p)}
+            save_file(whole, f"rank{self.rank}.safetensors")
             Path(f"rank{self.rank}.txt").write_text(f"{weights} {state} {torch.initial_seed()}")
 
     Engine.seed = seed

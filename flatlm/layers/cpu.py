@@ -20,7 +20,8 @@ ONEDNN = AMD and torch.cpu.get_capabilities().get("avx512_f") and hasattr(torch.
 def is_large_fp32(x: Tensor, weight: Tensor) -> bool:
     if not (fast.enabled and x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.numel() >= 2**16):
         return False
-    return not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+    is_split = hasattr(weight, "to_local")
+    return not (is_split or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
 
 
 def _in_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -102,6 +102,7 @@ def shrink(config: Config) -> Config:
         "precision": "fp32",
         "compile": False,
         "fast_paths": True,
+        "tensor_parallel": 1,
     }
     rollout = {"max_tokens": 6, "rewards": [dataclasses.asdict(Reward("regex", args={"pattern": "[a-z]"}))]}
     changes = {

@@ -1,4 +1,4 @@
-"""Training on one process or under DDP. fsdp2.py and zero.py override what differs under FSDP2 and DeepSpeed.
+"""Training on one process or under DDP. fsdp2.py, zero.py and tensor_parallel.py override what differs for them.
 
 Whatever the engine, `read` and `write` move one whole tensor at a time. Checkpoints, loading and the weight average
 are built on those two, which is why a checkpoint belongs to no engine.
@@ -53,6 +53,7 @@ class Engine:
 
     shards_weights = False  # if so, every process must join in every forward pass
     shards_state = False
+    split = 1  # processes that divide each block's matrices, and train on one share of the batch together
     can_compile = True
     is_evaluating = False
     expected: DistributedType | None = None
@@ -119,6 +120,9 @@ class Engine:
             )
         if self.accelerator.gradient_accumulation_steps != 1:
             raise UserError("remove gradient accumulation from the launcher's settings: train.batch_size decides it")
+
+    def check_model(self, config: Config) -> None:
+        """May refuse the model, whose shape is known by now."""
 
     def place(self, block: nn.Module) -> nn.Module:
         """Called with each block as it is built, so that the host never holds the whole model.
@@ -259,7 +263,7 @@ class Engine:
                 self.write(p, raw, "average")
 
     def sum(self, values: Sequence[Tensor | float]) -> list[float]:
-        """Over all processes, in one collective."""
+        """Over all shares of the batch, in one collective."""
         dtype = torch.float32 if self.device.type == "mps" else torch.float64
         stacked = torch.stack([torch.as_tensor(value, dtype=dtype, device=self.device) for value in values])
         return self.accelerator.reduce(stacked, "sum").tolist()
@@ -275,6 +279,9 @@ class Engine:
             if isinstance(other, PeerError) and not isinstance(value, PeerError):
                 raise other
         return values
+
+    def gather_shares(self, value: Any) -> list[Any]:
+        return self.gather(value)[:: self.split]
 
     def agree(self) -> None:
         """Call this before any other collective that follows work which could fail on one process alone."""

@@ -1,14 +1,20 @@
-"""Which engine the launcher asked for."""
+"""Which engine the launcher and the config ask for."""
 
 import os
 
+from flatlm.common.console import UserError
 from flatlm.training.engine import Engine
 from flatlm.training.fsdp2 import FSDP2
+from flatlm.training.tensor_parallel import TensorParallel, TensorParallelFSDP2
 from flatlm.training.zero import DeepSpeed
 
 
-def launched_engine() -> type[Engine]:
-    for variable, engine in (("ACCELERATE_USE_FSDP", FSDP2), ("ACCELERATE_USE_DEEPSPEED", DeepSpeed)):
-        if os.environ.get(variable, "").lower() == "true":
-            return engine
-    return Engine
+def launched_engine(tensor_parallel: int = 1) -> type[Engine]:
+    is_split = tensor_parallel > 1
+    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+        return TensorParallelFSDP2 if is_split else FSDP2
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        if is_split:
+            raise UserError("under DeepSpeed, train.tensor_parallel can only be 1. To split the blocks, use FSDP2")
+        return DeepSpeed
+    return TensorParallel if is_split else Engine

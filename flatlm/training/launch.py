@@ -75,7 +75,8 @@ def ignored_settings(file: dict[str, Any], engine: str) -> list[str]:
 def name_ignored_settings(engine: str) -> None:
     if ignored := ignored_settings(launch_file(), engine):
         warn(
-            f"these launcher settings are ignored: {', '.join(ignored)}. Every process is data-parallel, each block "
-            "is sharded as it is built, checkpoints have one format, and optim.grad_clip clips"
+            f"these launcher settings are ignored: {', '.join(ignored)}. Every process is data-parallel but for "
+            "train.tensor_parallel, each block is sharded as it is built, checkpoints have one format, and "
+            "optim.grad_clip clips"
         )
     os.environ.pop("ACCELERATE_USE_PARALLELISM_CONFIG", None)  # or Accelerate builds a mesh that nothing uses

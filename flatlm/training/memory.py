@@ -9,7 +9,7 @@ from flatlm.layers.head import logits_at_once
 from flatlm.models.foreign import has_plain_head
 from flatlm.training.engine import Engine
 from objectives import objective_class
-from optim import RULES, Group
+from optim import ROLES, RULES, Group
 
 USABLE = 0.7  # of the device's memory: the rest is for fragmentation, and for what this estimate misses
 ENOUGH = {"cpu": 2048, "gpu": 65536}  # tokens in a micro-batch, beyond which nothing gets faster
@@ -36,14 +36,16 @@ def fit_memory(
     kind = "cpu" if engine.device.type == "cpu" else "gpu"
     weights = 4 * (parameters - frozen) + engine.frozen_bytes() * frozen
     state = sum(4 * count * tensors_kept(group, config) for group, count in groups)
-    fixed = weights / (engine.world if engine.shards_weights else 1) + LIBRARIES[kind]
+    matrices = frozen + sum(count for group, count in groups if group["role"] == ROLES["matrix"])
+    elsewhere = (1 - 1 / engine.split) * matrices / (frozen + sum(count for _, count in groups))  # in its group
+    fixed = (1 - elsewhere) * weights / (engine.shares if engine.shards_weights and engine.shards_state else 1)
+    fixed += (1 - elsewhere) * state / (engine.shares if engine.shards_state else 1) + LIBRARIES[kind]
     fixed += engine.compute_bytes * objective_class(config).other_parameters(config)
-    fixed += state / (engine.world if engine.shards_state else 1)
     fixed += 12 * vocab * model.d_model + LOGIT[kind] * logits_at_once(engine.device)  # the head's working copies
     room = max(USABLE * hardware.total_memory(engine.device) - fixed, 0)
 
     size = 4 if engine.precision == "fp32" else 3  # of an activation: norms and the residual stream stay in fp32
-    block = size * (14 * model.d_model + 3 * model.d_hidden)  # what one keeps of a token for backward
+    block = size * (6 * model.d_model + (8 * model.d_model + 3 * model.d_hidden) // engine.split)  # kept of a token
     if model.experts:  # each of its experts gets a copy of a token, and gives one back
         block += size * 3 * model.experts_per_token * model.d_model
     is_plain = model.attention != "standard" or not config.train.fast_paths

@@ -306,6 +306,10 @@ class ScheduleConfig:
     stable_steps: int | None = key(None, "Steps at the peak; null follows from the other two", WSD, least=0)
     decay_steps: int | None = key(None, "Steps of decay; null is the rest of the run", WSD, least=1)
     decay_shape: Literal["linear", "square"] = key("linear", "1 - p, or its square", WSD)
+    short_steps: int = key(
+        0, "For so many first steps, rows are cut into shorter ones: less attention to pay", TEXT, least=0
+    )
+    short_len: int = key(64, "Tokens in those; it must divide data.seq_len", is_set("schedule.short_steps"), least=1)
 
 
 @dataclass

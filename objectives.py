@@ -148,6 +148,12 @@ class NextToken(Objective):
     def yardstick(config: Config) -> list[Any]:
         return [config.form]  # validation is plain cross-entropy, whatever a subclass trains on
 
+    def prepare(self, loader: Iterator[list[Batch]], step: int) -> tuple[list[Batch], Metrics]:
+        batches, schedule = next(loader), self.config.schedule
+        if step <= schedule.short_steps and self.config.form == "text":
+            batches = [batch.map(lambda rows: rows.view(-1, schedule.short_len)) for batch in batches]
+        return batches, {}
+
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         weights = torch.ones_like(batch.ids, dtype=torch.float32)  # given these, the model returns one sum
         options = {"lengths": batch.lengths, "noise": self.noise(batch), "smoothing": self.config.loss.label_smoothing}

@@ -16,4 +16,4 @@ Engine.backward = backward  # type: ignore[attr-defined]
 
 
 def start_engine(config: Config) -> Engine:
-    return launched_engine()(config)
+    return launched_engine(config.train.tensor_parallel)(config)

@@ -95,6 +95,11 @@ def settle_lengths(config: Config, saved: Checkpoint | None) -> None:
     if saved and "model.max_positions" not in config.given:
         model.max_positions = saved.config.model.max_positions
     model.max_positions = max(model.max_positions or 0, data.seq_len)
+    if config.schedule.short_steps and (data.seq_len % config.schedule.short_len or data.document_attention):
+        raise UserError(
+            f"schedule.short_steps needs a schedule.short_len that divides data.seq_len ({data.seq_len}), "
+            "and data.document_attention=false"
+        )
     if data.stride and data.stride > data.seq_len:
         raise UserError(f"data.stride ({data.stride}) would skip text. Keep it within data.seq_len ({data.seq_len})")
 

@@ -116,7 +116,7 @@ class Split(Engine):
                     local(p.grad).div_(self.split)
 
     def clip_and_step(self) -> float:
-        """torch's clipping and loss scaler cannot take split and whole tensors together, so they get the local parts."""
+        """torch's clipping and loss scaler cannot take split and whole tensors together, so they get local parts."""
         params = [p for p in self.trained.values() if p.grad is not None]
         parts = [local(p).detach() for p in params]
         for part, p in zip(parts, params, strict=True):

@@ -121,7 +121,7 @@ def start_run(setup: Setup, cleanup: contextlib.ExitStack) -> Run:
 
     kind = objective_class(config)
     frozen, reference = build_reference(kind.needs_reference(config), model, forward, config, setup.origin, engine)
-    collector = Collector(engine.for_training(forward, config, plan.compile), model.blocks)
+    collector = Collector(forward, model.blocks)
     sampler = Sampler(forward, config.model, tokenizer, engine.device, anyone=engine.anyone)
     splitter = Splitter.for_run(config, tokenizer, plan.memory.micro_batch_size, engine.share, engine.shares)
     args = dict(config.loss.args)

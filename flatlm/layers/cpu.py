@@ -1,4 +1,4 @@
-"""Fast paths for a CPU: matrix products, and the backward passes of small operations."""
+"""Fast paths for a CPU: matrix products, attention over short rows, and the backward passes of small operations."""
 
 import math
 from typing import Any
@@ -10,11 +10,12 @@ from torch import Tensor
 from flatlm.layers import fast
 
 # Matrix products. On AMD processors torch's default library, MKL, leaves AVX-512 unused, which oneDNN does not. It
-# also leaves cores idle on the few rows of generation, unless the product is handed to it in parts.
+# is also slow on the few rows of generation, unless it is handed them in another way.
 
 AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 # torch has no public call for oneDNN's fp32 product.
-ONEDNN = AMD and torch.cpu.get_capabilities().get("avx512_f") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+ONEDNN = AMD and HAS_ONEDNN and torch.cpu.get_capabilities().get("avx512_f")
 
 
 def is_large_fp32(x: Tensor, weight: Tensor) -> bool:
@@ -24,10 +25,15 @@ def is_large_fp32(x: Tensor, weight: Tensor) -> bool:
     return not (is_split or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
 
 
-def _in_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    parts = math.gcd(torch.get_num_threads(), len(weight))
-    columns = x.reshape(1, -1, x.shape[-1]).mT.expand(parts, -1, -1)
-    y = torch.bmm(weight.unflatten(0, (parts, -1)), columns).flatten(0, 1).T.contiguous().view(*x.shape[:-1], -1)
+def _few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The weight goes first, so that it is read once as it lies, and not repacked."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) <= 2:
+        parts = math.gcd(torch.get_num_threads(), len(weight))
+        y = torch.bmm(weight.unflatten(0, (parts, -1)), rows.T.expand(parts, -1, -1)).flatten(0, 1)
+    else:
+        y = onednn(weight, rows) if HAS_ONEDNN and (ONEDNN or len(rows) <= 16) else weight @ rows.T
+    y = y.T.contiguous().view(*x.shape[:-1], -1)
     return y if bias is None else y + bias
 
 
@@ -54,8 +60,8 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if AMD and not torch.is_grad_enabled() and x.numel() <= 32 * x.shape[-1] and is_large_fp32(x, weight):
-        return _in_parts(x, weight, bias)
+    if AMD and not torch.is_grad_enabled() and x.numel() <= 128 * x.shape[-1] and is_large_fp32(x, weight):
+        return _few_rows(x, weight, bias)
     if ONEDNN and is_large_fp32(x, weight):
         return _OneDnnLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
@@ -106,3 +112,44 @@ class Rotate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors  # the rotation the other way
         return grad.roll(grad.shape[-1] // 2, dims=-1).mul_(-sin).addcmul_(grad, cos), None, None
+
+
+# Attention. On a few hundred tokens, torch's kernel computes the scores that causality then hides, and all of them
+# again for the backward pass. This takes the queries a block at a time, each with only the keys up to its end.
+
+QUERIES = 64
+
+
+def is_short_causal(q: Tensor, k: Tensor) -> bool:
+    """It keeps the attention weights, so on longer rows it would cost too much memory."""
+    is_fp32 = q.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return by_hand(q) and is_fp32 and q.shape == k.shape and QUERIES < q.shape[2] <= 4 * QUERIES
+
+
+class CausalAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *qkv: Tensor) -> Tensor:
+        q, k, v = (x.flatten(0, 1) for x in qkv)  # (batch * heads, time, width)
+        time, scale = q.shape[1], q.shape[2] ** -0.5
+        hidden = torch.full((time, time), -math.inf).triu(1)
+        weights = []
+        for start in range(0, time, QUERIES):
+            rows, keys = slice(start, start + QUERIES), slice(start + QUERIES)
+            weights.append(torch.baddbmm(hidden[rows, keys], q[:, rows], k[:, keys].mT, alpha=scale).softmax(-1))
+        y = torch.cat([block @ v[:, : block.shape[2]] for block in weights], dim=1)
+        ctx.save_for_backward(q, k, v, y, *weights)
+        return y.view(qkv[0].shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        q, k, v, y, *weights = ctx.saved_tensors
+        d_y, scale = grad.flatten(0, 1), q.shape[2] ** -0.5
+        mean = (d_y * y).sum(-1, keepdim=True)  # of the weights' gradients, which the softmax takes off
+        d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        for start, block in zip(range(0, q.shape[1], QUERIES), weights, strict=True):
+            rows, keys = slice(start, start + QUERIES), slice(start + QUERIES)
+            d_scores = (d_y[:, rows] @ v[:, keys].mT).sub_(mean[:, rows]).mul_(block)
+            torch.mul(d_scores @ k[:, keys], scale, out=d_q[:, rows])
+            d_k[:, keys].add_(d_scores.mT @ q[:, rows], alpha=scale)
+            d_v[:, keys].add_(block.mT @ d_y[:, rows])
+        return d_q.view_as(grad), d_k.view_as(grad), d_v.view_as(grad)

@@ -1,4 +1,4 @@
-"""The fast twin of model.attention: torch's fused kernels, which never write the scores out."""
+"""The fast twin of model.attention: torch's fused kernels, which never write the scores out, or cpu.py's."""
 
 import functools
 import itertools
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flatlm.common import choices, hardware
+from flatlm.layers import cpu
 from flatlm.layers.masks import Mask, as_mask
 from flatlm.layers.sharing import Shared
 
@@ -21,10 +22,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Mask, dropout: float = 0
     """q, k and v are (batch, heads, time, width); k and v may have fewer heads."""
     device = hardware.features(q.device)
     rows, heads, time, width = q.shape
+    if visible is None and not dropout and cpu.is_short_causal(q, k):
+        return cpu.CausalAttention.apply(q, k, v)
     if visible is None or isinstance(visible, Tensor):
         if choices.repeats_keys(device, q.dtype, width, masked=visible is not None):
             k, v = repeat_heads(k, heads), repeat_heads(v, heads)
-        causal = visible is None and time > 1
+        causal = False
+        if visible is None and time > 1:  # as an expression, this would be symbolic once compiled for several lengths
+            causal = True
         grouped = k.shape[1] != heads
         return F.scaled_dot_product_attention(q, k, v, visible, dropout, is_causal=causal, enable_gqa=grouped)
     if isinstance(visible, Shared):

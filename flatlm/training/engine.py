@@ -8,7 +8,7 @@ import atexit
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from config import Config, TrainConfig
 from flatlm.common import choices, hardware
 from flatlm.common.console import RunError, UserError, first_line, warn
-from flatlm.layers import lanes
 from flatlm.training import launch
 from optim import Optimizer, local, my_rows, whole
 
@@ -159,18 +158,10 @@ class Engine:
             broadcast_buffers=False,  # in a forward pass, which processes do not all make when they sample
             find_unused_parameters=self.config.model.may_skip_parameters,
         )
-        forward, self.stepper = self.accelerator.prepare(model, self.optimizer)  # whose step knows the loss scale
-        self.forward: Any = forward
-        return forward
-
-    def for_training(self, forward: nn.Module, config: Config, is_compiled: bool) -> Callable[..., Any]:
-        """What objectives call: on one CPU, a small model trains faster with a share of the rows on each thread."""
-        is_alone = self.device.type == "cpu" and self.world == 1 and not self.expected and self.precision != "fp16"
-        return (
-            lanes.Lanes(forward, self.model)
-            if is_alone and not is_compiled and lanes.suit(config, self.model)
-            else forward
-        )
+        # Alone and in fp32, Accelerate would hand the model back as it is, after half a second of imports.
+        self.forward: Any = model if self.world == 1 and self.precision == "fp32" else self.accelerator.prepare(model)
+        self.stepper = self.accelerator.prepare(self.optimizer)  # whose step knows the loss scale
+        return self.forward
 
     def own(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
         self.model = self.place_whole(model)

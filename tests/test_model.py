@@ -157,13 +157,32 @@ def test_off_the_cpu_a_micro_batch_reads_no_value_back(lengths, monkeypatch):
     assert all(p.grad is not None for p in model.parameters())
 
 
-@pytest.mark.parametrize("threads, outputs", [(2, 300), (2, 301), (4, 300)])
+@pytest.mark.parametrize("rows", [1, 3, 20])
+@pytest.mark.parametrize("threads, outputs", [(2, 300), (2, 301), (4, 900)])
 @torch.no_grad()
-def test_a_product_in_parts_matches_the_whole(threads, outputs, monkeypatch):
+def test_a_product_of_few_rows_matches_torchs(threads, outputs, rows, monkeypatch):
     monkeypatch.setattr(cpu, "AMD", True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    inputs = [torch.randn(shape) for shape in ((3, 2, 256), (outputs, 256), (outputs,))]
+    inputs = [torch.randn(shape) for shape in ((rows, 2, 256), (outputs, 256), (outputs,))]
     close(cpu.linear(*inputs), F.linear(*inputs))
+
+
+@given(st.integers(65, 256), st.integers(1, 3))
+def test_attention_in_blocks_matches_torchs(time, rows):
+    qkv = [torch.randn(rows, time, 2, 8).transpose(1, 2).requires_grad_() for _ in range(3)]
+    results = [cpu.CausalAttention.apply(*qkv), F.scaled_dot_product_attention(*qkv, is_causal=True)]
+    torch.testing.assert_close(*[(y, torch.autograd.grad(y.sin().sum(), qkv)) for y in results], atol=1e-4, rtol=0)
+
+
+def test_compiled_blocks_take_rows_of_changing_length(monkeypatch):
+    model, real = random_model().train(), torch.compile
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", lambda f, mode, **options: real(f, backend="eager", **options))
+    fast.compile_blocks(model, "default")
+    for ids in (torch.randint(257, (4, 6)), torch.randint(257, (2, 12))):
+        compiled = model(ids)
+        with torch.no_grad():
+            close(compiled, model(ids))
 
 
 def test_entropy_is_that_of_the_tempered_distribution():

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 from pathlib import Path
@@ -29,7 +30,7 @@ from flatlm.models.building import outline
 from flatlm.training.resolving import resolve
 from flatlm.training.starting import build_model
 from pretrained import open_model
-from train import train
+from train import plan_run, start_run, train
 
 
 def test_the_loop_matches_a_plain_pytorch_loop():
@@ -256,3 +257,18 @@ def test_the_25m_config_refuses_another_size_or_tokenizer():
 def test_the_character_model_has_its_published_size():
     config = resolve(load_config("3m-char", [f"data.path={shared('tinyshakespeare.txt')}"]))[0]
     assert sum(p.numel() for p in outline(config.model).parameters()) == 3_192_832
+
+
+def test_short_windows_are_the_same_tokens_in_more_rows_and_resume_across_their_end():
+    short = ["schedule.short_steps=3", "schedule.short_len=8"]
+    train(small(*short), "straight")
+    train(small(*short, "train.stop_after_step=2"), "broken")
+    train(small(*short), "broken", resume=True)
+    assert_same_run("runs/straight", "runs/broken")
+    train(small("optim.lr=0"), "long")
+    with contextlib.ExitStack() as cleanup:
+        run = start_run(plan_run(small(*short, "optim.lr=0"), "short", False, None, cleanup), cleanup)
+        assert [run.objective.prepare(run.loader, step)[0][0].ids.shape for step in (3, 4)] == [(16, 8), (4, 32)]
+    train(small(*short, "optim.lr=0"), "cut")
+    cut, long = column("runs/cut", "loss"), column("runs/long", "loss")
+    assert cut[3:] == long[3:] and cut[:3] != long[:3] == pytest.approx(cut[:3], abs=0.05)

@@ -25,6 +25,9 @@ class Continuation:
         self.model, self.config, self.device, self.use_cache = model, config, device, use_cache
         # Whether rows can be copied and dropped. Other attention than ours may keep more than keys and values.
         self.is_flexible = fast.enabled and not config.transformers and config.attention == "standard"
+        # Less bookkeeping than no_grad, but a tensor that a layer or FSDP kept from it could not be trained with.
+        keeps_nothing = self.is_flexible and not config.named_layers and not torch.distributed.is_initialized()
+        self.mode = torch.inference_mode if keeps_nothing else torch.no_grad
 
     def start(self, windows: list[list[int]], room: int) -> Tensor:
         """Rows that are the same are read once. `room` is for so many more tokens."""
@@ -55,7 +58,8 @@ class Continuation:
 
     def next_logits(self, ids: Tensor) -> Tensor:
         mask = None if self.real is None else self.real[:, : self.width]
-        return self.model(ids, mask=mask, cache=self.cache or None, last=1)[:, -1].float()
+        with self.mode():
+            return self.model(ids, mask=mask, cache=self.cache or None, last=1)[:, -1].float()
 
 
 @dataclasses.dataclass

@@ -12,14 +12,14 @@ import itertools
 import math
 from pathlib import Path
 
-from config import OWN_RATES, Config
+from config import BUDGETS, OWN_RATES, Config
 from config_io import config_parser, load_config, updated
 from flatlm.common.console import UserError, command, say, warn
 from flatlm.tools.comparison import choose_metric, report
 from flatlm.tools.figures import as_numbers
 from flatlm.tools.finished_runs import read_variants
 from flatlm.tools.outcomes import Outcome, Variant
-from flatlm.tools.sweep import BUDGETS, Job, Sweep, add_flags, parse_axis, plan_of, variants_of
+from flatlm.tools.sweep import Job, Sweep, add_flags, parse_axis, plan_of, variants_of
 from flatlm.tools.sweep import outside_inputs as outside_inputs  # programs import it from here
 
 TUNING_SEED = 1_000_000  # added to the config's, so that no variant is tuned on a seed that it is judged on
@@ -79,7 +79,7 @@ def train_variants(args: argparse.Namespace) -> tuple[list[Variant], Path]:
     if args.seeds < (0 if args.tune else 1):
         raise UserError("--seeds must be at least 1, or 0 to stop after --tune")
     keys = [axis.partition("=")[0] for axis in args.vary]
-    if args.equal != "nothing" and BUDGETS & set(keys):
+    if args.equal != "nothing" and set(BUDGETS) & set(keys):
         raise UserError(f"--equal {args.equal} would undo a budget that varies. Add --equal nothing")
     variants = variants_of(args)
     first = variants[0].config

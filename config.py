@@ -437,6 +437,7 @@ class Config:
         self.name = "run"  # the default run name: the file that this came from
         self.notice = ""  # said at the start of the run and at its end
         self.given: set[str] = set()  # keys that were written out, and so may conflict with model.init_from
+        self.dialled_depth: int | None = None  # the model.depth that the shape was last made from
         self.trust_code = False  # whether a checkpoint may name layers outside experiments/
         self.declared_form: str | None = None  # by a named objective, once its class has been found
 
@@ -452,11 +453,12 @@ class Config:
         return [name for name in names if ":" in name]
 
 
+BUDGETS = ("train.max_steps", "train.max_tokens", "train.epochs", "train.tokens_per_parameter")
 # Setting one key of a group unsets the others.
 ALTERNATIVES = [
     ("data.path", "data.sources"),
     ("data.val_fraction", "data.val_path", "data.val_sources"),
-    ("train.max_steps", "train.max_tokens", "train.epochs", "train.tokens_per_parameter"),
+    BUDGETS,
     ("schedule.warmup_ratio", "schedule.warmup_steps"),
 ]
 
@@ -465,13 +467,16 @@ def dialled(model: ModelConfig) -> dict[str, Any]:
     """The shape that model.depth stands for. The MLP and the key-value heads keep their proportions."""
     assert model.depth
     width = model.depth * model.width_per_layer
-    heads = max(1, round(width / model.head_dim)) if model.head_dim else model.depth
+    head_dim = model.head_dim or model.width_per_layer
+    sharing = max(1, model.n_heads // model.kv_heads)  # query heads to a key-value head
+    heads = sharing * max(1, int(width / head_dim / sharing + 0.5))
     unit = math.lcm(8, model.experts_per_token)
     return {
         "n_layers": model.depth,
         "d_model": width,
         "n_heads": heads,
-        "n_kv_heads": model.n_kv_heads and heads // math.gcd(heads, max(1, model.n_heads // model.n_kv_heads)),
+        "n_kv_heads": model.n_kv_heads and heads // sharing,
+        "head_dim": model.head_dim if heads == model.depth else head_dim,
         "d_mlp": model.d_mlp and unit * max(1, round(width * model.d_mlp / model.d_model / unit)),
         "parameters": None,
     }
@@ -479,13 +484,13 @@ def dialled(model: ModelConfig) -> dict[str, Any]:
 
 def check_combinations(config: Config) -> None:
     """Refuse settings that are each valid but do not go together."""
-    model, data, train = config.model, config.data, config.train
+    model, data = config.model, config.data
     if not (data.path or data.sources):
         raise UserError("there is no data: set data.path or data.sources")
     if not all(source.path for source in (data.sources or []) + (data.val_sources or [])):
         raise UserError("every entry of data.sources and data.val_sources needs a path")
-    if not (train.max_steps or train.max_tokens or train.epochs or train.tokens_per_parameter):
-        raise UserError("there is no budget: set train.max_steps, max_tokens, epochs or tokens_per_parameter")
+    if not any(operator.attrgetter(*BUDGETS)(config)):
+        raise UserError(f"there is no budget: set one of {', '.join(BUDGETS)}")
     if config.optim.betas is not None and len(config.optim.betas) != 2:
         raise UserError("optim.betas takes two numbers, such as [0.9, 0.95]")
     if data.stride and data.layout != "windows":

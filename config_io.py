@@ -231,6 +231,7 @@ def build(layer: Layer) -> Config:
         section, _, leaf = name.rpartition(".")
         setattr(getattr(config, section) if section else config, leaf, value)
     config.given = set(layer)
+    config.dialled_depth = config.model.depth
     check_combinations(config)
     return config
 
@@ -258,7 +259,7 @@ def flatten(config: Config) -> Layer:
 def updated(config: Config, changes: Layer | None = None, overrides: Sequence[str] = ()) -> Config:
     """A checked copy of `config`, with `changes` (as in a YAML file) and then `overrides` (as after --set)."""
     layers = [make_layer(changes, "config"), *map(override_layer, overrides)]
-    if config.model.depth and "model.depth" not in config.given:  # it was assigned, from Python
+    if config.model.depth not in (None, config.dialled_depth):  # it was assigned, from Python
         layers.insert(0, {"model.depth": config.model.depth})
     copy = build(functools.reduce(merged, layers, make_layer(flatten(config), "config")))
     copy.name = config.name

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -112,7 +112,8 @@ class Objective:
 
     @functools.cached_property
     def shares_prompts(self) -> bool:
-        if fast.enabled and (obstacle := sharing.obstacle(self.config.model)):
+        obstacle = "train.compile" if self.config.train.compile is True else sharing.obstacle(self.config.model)
+        if fast.enabled and obstacle:
             say(f"a prompt is read again for each of its answers, because of {obstacle}")
             return False
         return fast.enabled
@@ -500,6 +501,10 @@ class Taught(Objective):
         super().load_state_dict(state)
 
 
+def text_or_chats(config: Config) -> Literal["text", "chats"]:
+    return config.data.form or ("text" if form_of(config.data) == "text" else "chats")
+
+
 class Distill(Taught, NextToken):
     """On text or chats. Validation is plain cross-entropy, so a student compares with a model trained without help."""
 
@@ -508,11 +513,11 @@ class Distill(Taught, NextToken):
     @staticmethod
     def settle_config(config: Config) -> None:
         Taught.settle_config(config)
-        config.data.form = config.data.form or ("text" if form_of(config.data) == "text" else "chats")
+        config.data.form = text_or_chats(config)
 
     @staticmethod
     def yardstick(config: Config) -> list[Any]:
-        return [config.form or ("text" if form_of(config.data) == "text" else "chats")]
+        return [text_or_chats(config)]
 
 
 @dataclasses.dataclass
@@ -564,7 +569,8 @@ def objective_class(config: Config) -> type[Objective]:
     kind = named.find(config.objective, "objective", OBJECTIVES, Objective)
     if kind.reads not in FORMS.values():
         raise UserError(f"{config.objective} reads {kind.reads!r}. Choose from: text, chats, pairs, groups, prompts")
-    own = {field.name for field in dataclasses.fields(kind)} - {field.name for field in dataclasses.fields(Online)}
+    set_by_the_run = {field.name for field in dataclasses.fields(Online)}
+    own = {field.name for field in dataclasses.fields(kind)} - set_by_the_run
     for name in config.loss.args.keys() - own:
         raise UserError(f"nothing takes {name}, of loss.args. {kind.__name__}'s @dataclass fields are: {sorted(own)}")
     config.declared_form = kind.reads

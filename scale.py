@@ -14,7 +14,7 @@ import json
 import sys
 from pathlib import Path
 
-from config import Config
+from config import BUDGETS, Config
 from config_io import config_parser, load_config, updated
 from flatlm.common import named
 from flatlm.common.console import UserError, command, say, table, write_text
@@ -24,7 +24,7 @@ from flatlm.tools.law_report import describe, describe_gains, plot_laws
 from flatlm.tools.laws import Fit, why_no_fit
 from flatlm.tools.outcomes import Variant
 from flatlm.tools.points import Point, parse_count, read_points, row_of
-from flatlm.tools.sweep import BUDGETS, Sweep, add_flags, file_name, variants_of
+from flatlm.tools.sweep import Sweep, add_flags, file_name, variants_of
 from flatlm.training.resolving import resolve
 
 

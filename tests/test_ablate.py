@@ -10,7 +10,19 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import ROOT, SHORT, SMALL, assert_same_run, edited_copy, jsonl, python, sentences, small, wait_for
+from helpers import (
+    ROOT,
+    SHORT,
+    SMALL,
+    assert_same_run,
+    edited_copy,
+    free_port,
+    jsonl,
+    python,
+    sentences,
+    small,
+    wait_for,
+)
 from scipy import stats
 
 import ablate
@@ -130,12 +142,16 @@ def test_runs_that_exist_are_grouped_by_their_settings_and_paired_by_seed(capsys
         config = small(f"seed={seed}", f"optim.lr={0.01 if name == 'fast' else 0.0001}")
         losses[f"runs/{name}{seed}"] = train(config, f"{name}{seed}")["final_val_loss"]
     train(small("train.stop_after_step=3", "eval.interval=3"), "stopped")
+    train(small("data.val_fraction=0"), "blind")
+    with pytest.raises(RunError):
+        train(small("model.init_std=1e30"), "broken")
     capsys.readouterr()
-    monkeypatch.setattr(sys, "argv", ["ablate.py", *losses, "runs/stopped"])
+    monkeypatch.setattr(sys, "argv", ["ablate.py", *losses, "runs/stopped", "runs/blind", "runs/broken"])
     ablate.main()
     output = capsys.readouterr().out
     a, b, c, d = losses.values()
-    assert re.search(r"optim.lr +0.0001 +0.01 +0.01\n", output) and "model." not in output
+    assert re.search(r"optim.lr +0.0001 +0.01 +0.01", output) and "model.d_model" not in output
+    assert "a run has no val_loss" in output and "diverged on 1 of 1" in output
     assert f"{(c + d - a - b) / 2:+.4f} (" in output and "stopped has not finished" in output
     assert Path("runs/comparison/tokens.png").exists()
 
@@ -162,6 +178,15 @@ def test_jobs_side_by_side_save_when_stopped_and_end_as_they_would_one_by_one(st
     python("ablate.py", "--name", "one", "--jobs", "1", *grid)
     for path in Path("runs/one/runs").iterdir():
         assert_same_run(path, Path("runs/two/runs", path.name))
+
+
+@pytest.mark.slow
+def test_under_a_launcher_every_process_joins_in_each_run():
+    torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
+    output = python(
+        *torchrun, ROOT / "ablate.py", "--vary", "optim.lr=0.01,0.02", "--seeds", 1, "--set", *SMALL, *SHORT
+    )
+    assert output.count("baseline") == 1
 
 
 def test_a_name_is_never_a_formula():

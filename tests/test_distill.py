@@ -9,8 +9,9 @@ import pytest
 import torch
 from helpers import assert_same_run, column, history, jsonl, small
 
+from data import pack
 from flatlm.common.console import UserError
-from flatlm.layers import head
+from flatlm.layers import cpu, head
 from flatlm.tools.invariants import CHECKS, Subject, run_check, shrink
 from pretrained import open_model
 from train import plan_run, start_run, train
@@ -104,3 +105,12 @@ def test_a_teacher_that_has_changed_is_noticed(teacher):
 def test_check_passes(kind, tmp_path, capsys):
     subject = Subject(shrink(taught("not/fetched", kind)), train, tmp_path)
     assert all([run_check(name, subject) for name in CHECKS]), capsys.readouterr().out
+
+
+def test_a_branch_may_take_another_teacher_and_a_micro_batch_may_be_empty(teacher, monkeypatch):
+    monkeypatch.setattr(cpu, "AMD", True)
+    train(small("model.d_model=256", "model.n_layers=1", "train.max_steps=1"), "wide")
+    train(taught(teacher, "chats", "train.stop_after_step=2"), "a")
+    with contextlib.ExitStack() as cleanup:
+        run = start_run(plan_run(taught("runs/wide", "chats"), "b", False, "runs/a", cleanup), cleanup)
+        assert run.objective.loss(pack([]))[0].item() == 0

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from scipy.optimize import minimize_scalar
 import flatlm
 import scale
 from config import ModelConfig, OptimConfig
-from config_io import load_config
+from config_io import load_config, updated
 from flatlm.common.console import UserError
 from flatlm.tools import coordinates, laws
 from flatlm.tools.laws import Fit, Law, fit_law, gains
@@ -45,6 +46,11 @@ def test_the_dial_sets_the_shape_and_the_budget_and_a_later_key_wins():
     model = load_config("configs/25m.yaml", ["model.depth=12"]).model
     assert (model.n_layers, model.d_model, model.n_heads, model.parameters) == (12, 768, 12, None)
     assert load_config(None, ["model.depth=4", "model.n_heads=2"]).model.n_heads == 2
+    config = load_config(None, ["model.n_kv_heads=2"])
+    for depth, heads in ((3, 4), (5, 6), (8, 8)):
+        config.model.depth = depth
+        config = updated(config)
+        assert (config.model.n_heads, config.model.kv_heads, config.model.d_head) == (heads, heads // 2, 64)
     tree = {"model": {"depth": 2, "width_per_layer": 16}, "train": {"tokens_per_parameter": 20}}
     plan = flatlm.train(tree, dry_run=True)
     assert plan["non_embedding_parameters"] == 2 * 12 * 32**2 + 257 * 32
@@ -169,9 +175,10 @@ def test_counts_are_read_however_they_are_written(text):
 
 def test_a_spreadsheets_table_reads_like_a_clean_one_and_a_bad_cell_is_located(capsys):
     Path("a.csv").write_text("Loss;Parameters;Tokens\r\n3,25;1.000.000;2E+07\r\n;5;6\r\n", encoding="utf-16")
-    assert [point[:3] for point in read_points(Path("a.csv"), [])] == [(1e6, 2e7, 3.25)]
+    assert [point[:3] for point in read_points(Path("a.csv"), ["tokens>1"])] == [(1e6, 2e7, 3.25)]
     assert "line 3 has no loss" in capsys.readouterr().err
-    for cell in ("many", "-3", "211.386"):
+    assert len(read_points(Path(write_points([(1e6, 1e7, 2.769), (1e6, 1e6, 3.1)])), ["loss<3"])) == 1
+    for cell in ("many", "-3", "211.386", '"1,400B"'):
         with pytest.raises(UserError, match="line 2: tokens is"):
             read_points(Path(write_points([(1e6, cell, 3)])), [])
 
@@ -193,13 +200,16 @@ LADDER = ["run", "--name", "l", "--depths", "1,2,3", "--tokens", "640,1280,2560"
 def test_a_branch_is_a_run_of_its_own_and_the_best_config_trains(monkeypatch, capsys):
     settings = ["--jobs", "1", "--set", *SMALL, *SHORT, f"data.path={jsonl('a.jsonl', sentences(40))}"]
     assert "data was repeated" in command(monkeypatch, capsys, *LADDER, *settings)
-    assert command(monkeypatch, capsys, *LADDER, *settings).count("(reused)") == 9
     with open("runs/l/results.csv", encoding="utf-8") as file:
         [row] = [row for row in csv.DictReader(file) if (row["depth"], row["tokens"]) == ("2", "1280")]
     branch = Path("runs/l", row["run"])
     assert "branching from" in (branch / "train.log").read_text()
     alone = train(load_config(branch / "config.yaml", ["log.out_dir=runs"]), "alone")
     assert alone["final_val_loss"] == float(row["loss"])
+    for folder in [branch, *Path("runs/l/runs").glob("*depth_2_steps_20*/checkpoint-*")]:
+        shutil.rmtree(folder)
+    output = command(monkeypatch, capsys, *LADDER, *settings)  # without its trunk's checkpoint
+    assert output.count("(reused)") == 8 and f"val_loss {float(row['loss']):.4f}\n" in output
     plan = train(load_config("runs/l/best.yaml"), dry_run=True)
     assert 6 * plan["non_embedding_parameters"] * plan["tokens"] == pytest.approx(2e9, rel=0.05)
     assert Path("runs/l/scaling.png").exists()

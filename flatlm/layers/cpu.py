@@ -61,9 +61,9 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if AMD and not torch.is_grad_enabled() and x.numel() <= 128 * x.shape[-1] and is_large_fp32(x, weight):
+    if AMD and not torch.is_grad_enabled() and 0 < x.numel() <= 128 * x.shape[-1] and is_large_fp32(x, weight):
         return _few_rows(x, weight, bias)
-    if ONEDNN and is_large_fp32(x, weight):
+    if ONEDNN and x.numel() and is_large_fp32(x, weight):
         return _OneDnnLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 

@@ -20,7 +20,8 @@ Measure = Callable[[np.ndarray, np.ndarray], tuple[float, float]]
 def choose_metric(variants: list[Variant]) -> str:
     """Loss per token cannot be compared across tokenizers. Bits per byte can. Without validation, there is `loss`."""
     outcomes = [outcome for variant in variants for outcome in (*variant.outcomes.values(), *variant.trials.values())]
-    if any(math.isfinite(outcome.score("loss")) and math.isnan(outcome.score("val_loss")) for outcome in outcomes):
+    has = {name for outcome in outcomes for name in ("loss", "val_loss") if math.isfinite(outcome.score(name))}
+    if has == {"loss"}:
         return "loss"
     tokenizers = {outcome.summary["tokenizer"] for outcome in outcomes if "tokenizer" in outcome.summary}
     return "val_bits_per_byte" if len(tokenizers) > 1 else "val_loss"
@@ -80,7 +81,9 @@ def score_table(variants: list[Variant], metric: str) -> list[list[str]]:
         interval = "" if math.isnan(margin) else f" ({difference - margin:+.4f} to {difference + margin:+.4f})"
         compared = "" if base is variant or math.isnan(difference) else f"{difference:+.4f}{interval}"
         judgement = verdict(scores, baseline, measure) + (" (other seeds, so not paired)" * (measure is unpaired))
-        if variant.yardstick() != base.yardstick():
+        if any(math.isnan(o.score(metric)) and o.summary["status"] != "diverged" for o in variant.outcomes.values()):
+            judgement = f"a run has no {metric}"
+        elif variant.yardstick() != base.yardstick():
             judgement = "not comparable: other validation data or another loss"
         sizes = [f"{variant.mean(key):,.0f}" for key in ("parameters", "tokens", "tokens_per_sec")]
         rows.append([variant.name, " ".join(variant.tuned), f"{scores.mean():.4f}", compared, judgement, *sizes])

@@ -12,9 +12,9 @@ from flatlm.training.tracking import read_metrics
 
 def open_run(folder: Path) -> tuple[Config, Outcome]:
     """One that has not ended is taken as it stands in its metrics.csv."""
-    if not ((folder / "config.yaml").is_file() and (rows := read_metrics(folder))):
+    rows, summary = read_metrics(folder), read_summary(folder)
+    if not ((folder / "config.yaml").is_file() and (rows or summary.get("status") == "diverged")):
         raise UserError(f"{folder} is not a run that has logged a step. Name folders such as runs/tiny, or use --vary")
-    summary = read_summary(folder)
     if summary.get("status") in (None, *UNFINISHED):
         latest = {name: value for row in rows for name, value in row.items()}
         summary |= {"status": "unfinished", "steps": latest["step"], "tokens": latest["tokens"]}
@@ -38,7 +38,8 @@ def read_variants(folders: list[Path], trust_code: bool) -> list[Variant]:
         config, outcome = open_run(folder)
         config.trust_code = trust_code
         settings = settings_of(config, outcome)
-        variant = next((v for same, v in groups if same == settings and config.seed not in v.outcomes), None)
+        alike = (v for known, v in groups if all(known.get(key, value) == value for key, value in settings.items()))
+        variant = next((v for v in alike if config.seed not in v.outcomes), None)
         if variant:
             variant.name += f", {name}"
         else:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from config import Source
-from flatlm.common.console import UserError, warn
+from flatlm.common.console import UserError, invocation, say, warn
 from flatlm.text.readers import READERS, read_text, suffix
 from flatlm.text.records import Record
 from flatlm.text.tables import NoHeaderError, read_table
@@ -44,8 +44,8 @@ def parse_count(text: str, what: str) -> float:
     digits = text.strip().upper()
     scale = SCALES.get(digits[-1:], 1.0)
     digits = digits.rstrip("".join(SCALES))
-    if scale == 1 and re.fullmatch(r"\d{1,3}\.\d{3}", digits):
-        raise UserError(f"{what} is {text!r}, whose dot may or may not mark thousands. Write the whole number")
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}" if scale == 1 else r"[1-9]\d{0,2},\d{3}\s*", digits):
+        raise UserError(f"{what} is {text!r}, whose mark may or may not be for thousands. Write the whole number")
     if scale == 1 and (grouped := re.fullmatch(r"\d{1,3}([,.'’_\s])\d{3}(\1\d{3})*([.,]0+)?", digits)):
         digits = digits.replace(grouped[1], "")
     return scale * parse_positive(digits, f"{what} is {text!r:.40}, but must be a number above 0, such as 1.5e9")
@@ -82,9 +82,15 @@ def records_of(path: Path) -> Iterator[Record]:
         except NoHeaderError:
             raise UserError(f"{path} needs a header with the columns parameters, tokens and loss") from None
         return
-    for run in sorted(file.parent for file in path.glob("*/summary.json")):
-        if (summary := read_summary(run)).get("status") == "finished":
-            yield Record(row_of(Outcome(run, summary)) | {"run": run.name}, str(run))
+    runs = [Outcome(file.parent, read_summary(file.parent)) for file in sorted(path.glob("*/summary.json"))]
+    runs = [run for run in runs if run.summary.get("status") == "finished"]
+    held_out = [[part["digest"] for part in run.summary["data"] if part["use"] == "validation"] for run in runs]
+    for run, digests in zip(runs, held_out, strict=True):
+        if digests != held_out[0]:
+            raise UserError(f"{runs[0].folder} and {run.folder} were validated on different tokens. Move one out")
+        yield Record(row_of(run) | {"run": run.folder.name}, str(run.folder))
+    if runs:
+        say(f"taking all {len(runs)} runs as one recipe. `{invocation('ablate')} RUN RUN ...` lists how they differ")
 
 
 def passes(row: dict[str, str], condition: str, where: str) -> bool:
@@ -93,7 +99,12 @@ def passes(row: dict[str, str], condition: str, where: str) -> bool:
         raise UserError(f"--where {condition}: write COLUMN=TEXT, COLUMN<N or COLUMN>N. {where} has {', '.join(row)}")
     if found[2] == "=":
         return cell == found[3].strip()
-    return TESTS[found[2]](parse_count(cell, f"{where}: {found[1]}"), parse_count(found[3], f"--where {found[1]}"))
+    if re.search("parameters|tokens|flops", found[1].lower()):
+        return TESTS[found[2]](parse_count(cell, f"{where}: {found[1]}"), parse_count(found[3], f"--where {found[1]}"))
+    try:
+        return TESTS[found[2]](*(float(text.replace(",", ".") or "nan") for text in (cell, found[3])))
+    except ValueError:
+        raise UserError(f"--where {condition} compares numbers, but {where} has {cell!r:.40}") from None
 
 
 def point_of(row: dict[str, str], where: str) -> Point | None:

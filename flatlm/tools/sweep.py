@@ -28,7 +28,6 @@ from pretrained import open_model
 from train import train
 
 UNFINISHED = ("interrupted", "out of time")
-BUDGETS = {"train.max_steps", "train.max_tokens", "train.epochs", "train.tokens_per_parameter"}
 # Keys that change no result.
 INCIDENTAL = {"log.out_dir", "log.trackers", "log.project", "train.max_minutes", "train.threads", "data.cache_dir"}
 
@@ -95,13 +94,13 @@ class Job:
         return f"{self.name}, seed {self.config.seed}"
 
 
-def train_quietly(config: Config, run: Path, branch: Path | None) -> None:
-    if not branch or branch.exists():  # or its trunk diverged before that step
-        with contextlib.suppress(DivergedError), silence():
-            train(config, run.name, resume=True, branch=str(branch) if branch else None)
-            return
-    run.mkdir(exist_ok=True)
-    write_text(run / "summary.json", json.dumps({"status": "diverged"}))
+def train_quietly(config: Config, run: Path, branch: Path | None) -> dict[str, Any]:
+    """If the trunk's checkpoint is missing, the run starts at step 0, which comes to the same."""
+    try:
+        with silence():
+            return train(config, run.name, resume=True, branch=str(branch) if branch and branch.exists() else None)
+    except DivergedError:
+        return {"status": "diverged"}
 
 
 class Sweep(contextlib.ExitStack):
@@ -116,19 +115,21 @@ class Sweep(contextlib.ExitStack):
         self.workers: list[Executor] = []
         self.runs: dict[Job, Path] = {}
         self.plans: dict[Job, dict[str, Any]] = {}
+        self.summaries: dict[Job, dict[str, Any]] = {}
         self.warned: set[str] = set()
 
     def run(self, jobs: list[Job]) -> list[Outcome]:
         waiting = []
         for job in jobs:
             self.place(job)
-            if read_summary(self.runs[job]).get("status") in (None, *UNFINISHED):
+            self.summaries[job] = read_summary(self.runs[job])
+            if self.summaries[job].get("status") in (None, *UNFINISHED):
                 waiting.append(job)
             else:
                 self.announce(job, " (reused)")
         if waiting:
             self.train(waiting)
-        return [Outcome(self.runs[job], read_summary(self.runs[job])) for job in jobs]
+        return [Outcome(self.runs[job], self.summaries[job]) for job in jobs]
 
     def place(self, job: Job) -> None:
         """Find the job's folder. If the job has been trained in another, say what has changed since."""
@@ -170,7 +171,7 @@ class Sweep(contextlib.ExitStack):
         free = self.open_slots(waiting)
         threads = max(1, hardware.cores() // len(free)) if len(free) > 1 else None
         waiting.sort(key=lambda job: -self.plans[job]["flops"] * (1 - job.at_step / self.plans[job]["steps"]))
-        running: dict[Future[None], tuple[Job, Executor]] = {}
+        running: dict[Future[dict[str, Any]], tuple[Job, Executor]] = {}
         while waiting or running:
             unfinished = waiting + [job for job, _ in running.values()]
             for job in [job for job in waiting if job.trunk not in unfinished][: len(free)]:
@@ -183,13 +184,13 @@ class Sweep(contextlib.ExitStack):
                 job, slot = running.pop(future)
                 free.append(slot)
                 try:
-                    future.result()
+                    self.summaries[job] = future.result()
                 except BrokenExecutor:
                     raise RunError(f"{job} was killed, perhaps for memory. Continue with fewer --jobs") from None
                 self.announce(job)
 
     def announce(self, job: Job, remark: str = "") -> None:
-        summary = read_summary(self.runs[job])
+        summary = self.summaries[job]
         if summary["status"] in UNFINISHED:
             raise RunError(f"{summary['status']}. Run the same command again to continue")
         loss = summary.get("final_val_loss")

@@ -1,6 +1,7 @@
 """What watches over the loop: signals, steps that go wrong, and memory that runs out."""
 
 import contextlib
+import json
 import math
 import os
 import signal
@@ -144,8 +145,10 @@ def review_step(norm: float, loss_scale: float | None, progress: Progress, confi
     if progress.failures_in_a_row >= config.train.max_skipped_steps:
         kept = ", ".join(path.name for path in [*checkpoint.numbered(folder).values(), *folder.glob(checkpoint.BEST)])
         offer = f"To go back, give --from one of {kept} in {folder}" if kept else "It had reached no checkpoint"
-        if config.log.plot and os.environ.get("RANK", "0") == "0":
-            plots.try_to_plot(folder)
+        if os.environ.get("RANK", "0") == "0":
+            write_text(folder / "summary.json", json.dumps({"status": "diverged", "steps": step}))
+            if config.log.plot:
+                plots.try_to_plot(folder)
         raise DivergedError(
             f"training diverged: {progress.failures_in_a_row} steps in a row were not finite. {offer}. {ADVICE}. "
             "With log.layers=true, sizes.png shows where it begins"

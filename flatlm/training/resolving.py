@@ -73,6 +73,8 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
         adopt_shape(config, saved.config.model if saved else origin.config)  # type: ignore[union-attr]
     elif config.model.transformers:  # a stock class, from scratch
         adopt_shape(config, dataclasses.replace(foreign.describe(config.model.transformers), vocab_size=None))
+    if saved and config.loss.teacher:  # a student keeps its tokenizer, whichever teacher that came from
+        config.data.tokenizer = config.data.tokenizer or saved.config.data.tokenizer
     settle_lengths(config, saved)
     settle_rotation(config.model, saved)
     suit_objective(config)

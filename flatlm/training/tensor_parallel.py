@@ -21,6 +21,8 @@ from flatlm.training.engine import Engine
 from flatlm.training.fsdp2 import FSDP2
 from optim import Optimizer, is_sharded, local, rules_of
 
+PER_HEAD = ("attention.query_norm.weight", "attention.key_norm.weight")
+
 
 def divisors(number: int) -> str:
     return ", ".join(str(size) for size in range(1, number + 1) if number % size == 0)
@@ -92,6 +94,11 @@ class Split(Engine):
                     is_last = name in ("attention.out", "mlp.down")
                     plan[name] = parallel.RowwiseParallel() if is_last else parallel.ColwiseParallel()
             parallel.parallelize_module(block.to(self.device), self.grid["group"], plan, src_data_rank=None)
+            for name, p in block.named_parameters():
+                if name.startswith(("attention.", "mlp.")) and not is_sharded(p) and name not in PER_HEAD:
+                    raise UserError(
+                        f"train.tensor_parallel cannot split {name}. If all heads share it, add it to PER_HEAD"
+                    )
         return super().place(block)
 
     def place_whole(self, model: nn.Module) -> nn.Module:
@@ -112,7 +119,7 @@ class Split(Engine):
         for name, p in self.trained.items():
             if p.grad is not None and shards_of(p, "group") == 1:
                 dist.all_reduce(local(p.grad), group=self.grid["group"].get_group())
-                if not name.endswith(("query_norm.weight", "key_norm.weight")):
+                if not name.endswith(PER_HEAD):
                     local(p.grad).div_(self.split)
 
     def clip_and_step(self) -> float:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from config import BUDGETS, OWN_RATES, Config
 from config_io import config_parser, load_config, updated
-from flatlm.common.console import UserError, command, say, warn
+from flatlm.common.console import UserError, command, say
 from flatlm.tools.comparison import choose_metric, report
 from flatlm.tools.figures import as_numbers
 from flatlm.tools.finished_runs import read_variants
@@ -30,12 +30,22 @@ def run_once(config: Config, name: str, folder: Path) -> Outcome:
     return Sweep(folder).run([Job(name, config)])[0]
 
 
+def validate_alike(variants: list[Variant]) -> None:
+    """eval.max_batches counts batches, so variants with other batch sizes would be scored on other rows."""
+    sizes = [variant.config.train.batch_size for variant in variants]
+    if len(set(sizes)) > 1 and (rows := variants[0].validation_rows):
+        rows = math.lcm(*sizes) * math.ceil(rows / math.lcm(*sizes))
+        for variant, size in zip(variants, sizes, strict=True):
+            variant.config = updated(variant.config, {"eval.max_batches": rows // size})
+
+
 def equalize(variants: list[Variant], args: argparse.Namespace, folder: Path) -> None:
     """Give each the first's tokens, or the steps that it takes in the same time, so that every schedule completes."""
     plans = [plan_of(variant.config) for variant in variants]
     for variant, plan in zip(variants, plans, strict=True):
         if not any(part["use"] == "validation" for part in plan["data"]):
             raise UserError(f"{variant.name} has no validation data to be compared on. Set data.val_fraction")
+    validate_alike(variants)
     if args.equal == "tokens":
         for variant, plan in zip(variants, plans, strict=True):
             steps = round(plan["steps"] * plans[0]["tokens"] / plan["tokens"])
@@ -68,7 +78,6 @@ def tune_all(variants: list[Variant], axes: list[list[str]], sweep: Sweep) -> No
             if (numbers := as_numbers(axis)) and numbers[axis.index(chosen)] in (min(numbers), max(numbers)):
                 edge = f"{variant.name}: the best value, {chosen}, is at the edge of the grid. Widen --tune"
                 variant.caveats.append(edge)
-                warn(edge)
 
 
 def tune(variant: Variant, axes: list[list[str]], folder: Path) -> None:

@@ -515,7 +515,10 @@ def check_shape(model: ModelConfig) -> None:
     if model.experts and (model.experts_per_token > model.experts or model.d_hidden % model.experts_per_token):
         raise UserError(f"model.experts_per_token must be at most model.experts, and divide d_mlp ({model.d_hidden})")
     if not model.head_dim and model.d_model % model.n_heads:
-        raise UserError(f"model.d_model ({model.d_model}) must be a multiple of model.n_heads ({model.n_heads})")
+        raise UserError(
+            f"model.d_model ({model.d_model}) must be a multiple of model.n_heads ({model.n_heads})"
+            + (", which model.depth has set" if model.depth else "")
+        )
     if model.n_heads % model.kv_heads:
         raise UserError(f"model.n_heads ({model.n_heads}) must be a multiple of model.n_kv_heads ({model.kv_heads})")
     if model.positions == "rotary" and model.d_head % 2:

@@ -143,7 +143,9 @@ def convert(value: Any, kind: Any, name: str) -> Any:
 def checked(name: str, value: Any, fields: dict[str, dataclasses.Field[Any]]) -> Any:
     if name not in fields:
         elsewhere = [known for known in fields if known.split(".")[-1] == name.split(".")[-1]]
-        raise UserError(f"unknown key {name}. {suggest(name, elsewhere or fields)}")
+        longer = [known for known in fields if known.endswith(f"_{name.split('.')[-1]}")]
+        advice = f"Did you mean {' or '.join(longer)}?" if len(longer) == 2 else suggest(name, fields)
+        raise UserError(f"unknown key {name}. {suggest(name, elsewhere) or advice}")
     field = fields[name]
     try:
         value = convert(value, field.type, name)

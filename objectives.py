@@ -506,7 +506,7 @@ def text_or_chats(config: Config) -> Literal["text", "chats"]:
 
 
 class Distill(Taught, NextToken):
-    """On text or chats. Validation is plain cross-entropy, so a student compares with a model trained without help."""
+    """On text or chats. val_loss is plain cross-entropy, so a student compares with a model trained without help."""
 
     reads = None
 
@@ -518,6 +518,10 @@ class Distill(Taught, NextToken):
     @staticmethod
     def yardstick(config: Config) -> list[Any]:
         return [text_or_chats(config)]
+
+    def validate(self, batches: list[Batch], number: int) -> Metrics:
+        as_trained = Objective.validate(self, batches, number)["loss"]
+        return super().validate(batches, number) | {"distill_loss": as_trained}
 
 
 @dataclasses.dataclass

@@ -50,8 +50,9 @@ def plan_ladder(variants: list[Variant], args: argparse.Namespace) -> list[ladde
     rungs = ladder.rungs_of(variants[0].config, depths, budgets, per_parameter=not args.tokens)
     if reason := why_no_fit([(rung.parameters, tokens) for rung in rungs for tokens in rung.budgets]):
         raise UserError(f"this ladder could not support a fit: {reason}")
-    rows = [[rung.depth, f"{rung.parameters:,}", ", ".join(f"{t:.3g}" for t in rung.budgets)] for rung in rungs]
-    say(table([["depth", "parameters", "tokens"], *rows]))
+    width = variants[0].config.model.width_per_layer
+    rows = [[r.depth, r.depth * width, f"{r.parameters:,}", "  ".join(f"{t:,.0f}" for t in r.budgets)] for r in rungs]
+    say(table([["depth", "width", "parameters", "tokens"], *rows]))
     return rungs
 
 
@@ -101,6 +102,9 @@ def fit(source: Path, args: argparse.Namespace, asked: tuple[float, float] | Non
     compute = compute or 10 * max(point.compute for point in points)
     home = source if source.is_dir() else source.parent
     out = source if source.is_dir() else Path(load_config(args.config, args.set).log.out_dir, f"fit-{source.stem}")
+    for outdated in out.glob("best*.yaml"):
+        if outdated.read_bytes().startswith(b"# Predicted: "):
+            outdated.replace(outdated.with_suffix(".yaml.old"))
     fits, results = {}, {}
     names = list(dict.fromkeys(point.variant for point in points))
     for name in names:
@@ -127,7 +131,7 @@ def main() -> None:
         parser.add_argument("source", type=Path, metavar="FOLDER_OR_CSV")
     else:
         add_flags(parser, seeds=1)
-        parser.add_argument("--depths", metavar="A,B,C", help="default: four, up to the config's own")
+        parser.add_argument("--depths", metavar="A,B,C", help="default: four, up to the config's own, or to 5")
         budget = parser.add_mutually_exclusive_group()
         budget.add_argument("--tokens", metavar="A,B,C", help="default: the config's budget, and three halvings")
         budget.add_argument("--tokens-per-parameter", metavar="A,B,C")

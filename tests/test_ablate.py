@@ -189,6 +189,12 @@ def test_under_a_launcher_every_process_joins_in_each_run():
     assert output.count("baseline") == 1
 
 
+def test_the_same_weights_score_the_same_at_any_batch_size(capsys, monkeypatch):
+    output, rows = run(capsys, monkeypatch, "optim.lr=0", "--vary", "train.batch_size=4,3", "--seeds", "1")
+    assert float(rows[0]["val_loss"]) == pytest.approx(float(rows[1]["val_loss"]), abs=1e-6)
+    assert "different rows" not in output
+
+
 def test_a_name_is_never_a_formula():
     write_csv(Path("a.csv"), [{"variant": "=1+1", "score": -1.5}])
     assert Path("a.csv").read_text() == "variant,score\n'=1+1,-1.5\n"

@@ -199,7 +199,8 @@ LADDER = ["run", "--name", "l", "--depths", "1,2,3", "--tokens", "640,1280,2560"
 
 def test_a_branch_is_a_run_of_its_own_and_the_best_config_trains(monkeypatch, capsys):
     settings = ["--jobs", "1", "--set", *SMALL, *SHORT, f"data.path={jsonl('a.jsonl', sentences(40))}"]
-    assert "data was repeated" in command(monkeypatch, capsys, *LADDER, *settings)
+    output = command(monkeypatch, capsys, *LADDER, *settings)
+    assert "data was repeated" in output and "(no interval)" in output
     with open("runs/l/results.csv", encoding="utf-8") as file:
         [row] = [row for row in csv.DictReader(file) if (row["depth"], row["tokens"]) == ("2", "1280")]
     branch = Path("runs/l", row["run"])

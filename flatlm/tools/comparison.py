@@ -145,5 +145,7 @@ def report(variants: list[Variant], metric: str, folder: Path) -> str:
         write_csv(folder / "curves.csv", curves)
         plot(variants, metric, folder)
     caveats = "".join(f"\n{caveat}" for variant in variants for caveat in variant.caveats)
+    if len({variant.validation_rows for variant in variants}) > 1:
+        caveats += "\nthey were validated on different rows: eval.max_batches x train.batch_size differs"
     write_text(folder / "table.md", "\n".join(map(as_markdown, tables)) + caveats)
     return "\n\n".join(map(table, tables)) + caveats

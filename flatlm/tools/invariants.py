@@ -82,8 +82,10 @@ def shrink(config: Config) -> Config:
     kv_heads = 4 if model.kv_heads == model.n_heads else 2
     small: dict[str, Any] = {"init_from": None, "n_layers": min(model.n_layers, 2), "d_model": 64}
     small |= {"n_heads": 4, "n_kv_heads": kv_heads}
-    small |= {"head_dim": 16 if model.d_head * model.n_heads == model.d_model else 8, "d_mlp": 128}
+    small |= {"head_dim": 16 if model.d_head * model.n_heads == model.d_model else 8}
     small |= {"d_mlp": 128 - 128 % model.experts_per_token, "freeze": [], "strict": True}
+    if not model.experts:  # what is null stays so, or a layer that reads it would pass here and fail in training
+        small |= {key: None for key in ("n_kv_heads", "head_dim", "d_mlp") if getattr(model, key) is None}
     small |= dict.fromkeys(["vocab_size", "max_positions", "parameters"])
     small |= {"depth": None, "base_width": model.base_width and 32, "base_layers": model.base_layers and 1}
     if model.transformers:
@@ -352,7 +354,9 @@ def transfers(subject: Subject) -> str:
     }
     if steep := [f"{name} {slope:+.2f}" for name, slope in found.items() if not abs(slope) <= coordinates.TOLERANCE]:
         raise CheckError(f"how far training moves a layer should have a slope near 0 on log axes: {', '.join(steep)}")
-    return f"slopes within {max(map(abs, found.values())):.2f}" if found else "not asked for (model.base_width)"
+    return (
+        f"slopes within {max(map(abs, found.values())):.2f}" if found else "not without model.base_width or base_layers"
+    )
 
 
 # name: (what must hold, the check, the likely cause if it does not)
@@ -416,7 +420,7 @@ def run_check(name: str, subject: Subject) -> bool:
             subject.tracebacks.add(raised)
             say(traceback.format_exc())
         return False
-    say(f"ok    {claim}: {result}")
+    say(f"{'skip' if result.startswith('not ') else 'ok':5} {claim}: {result}")
     return True
 
 

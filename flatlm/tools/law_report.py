@@ -19,9 +19,12 @@ def prediction(fit: Fit, parameters: float, tokens: float) -> dict[str, Any]:
     return {"parameters": parameters, "tokens": tokens, "loss": fit.law.loss(parameters, tokens), "interval": interval}
 
 
+def span(interval: list[float], form: str = ".4g") -> str:
+    return f"({interval[0]:{form}} to {interval[1]:{form}})" if interval else "(no interval)"
+
+
 def in_words(parameters: float, tokens: float, loss: float, interval: list[float]) -> str:
-    low, high = interval
-    return f"{parameters:,.0f} parameters on {tokens:,.0f} tokens: loss {loss:.4f} ({low:.4f} to {high:.4f})"
+    return f"{parameters:,.0f} parameters on {tokens:,.0f} tokens: loss {loss:.4f} {span(interval, '.4f')}"
 
 
 def describe(
@@ -30,13 +33,8 @@ def describe(
     """Say the law, its prediction, and the best use of the compute. Returns the same for JSON."""
     intervals = {name: fit.interval(lambda law, i=i: law[i]) for i, name in enumerate(Law._fields)}  # type: ignore[misc]
     result: dict[str, Any] = fit.law._asdict() | {"predicted_loss": None, "intervals": intervals, "error": fit.error}
-    say(f"L = E + A / N^alpha + B / D^beta, within {fit.error:.2%} of {len(fit.points)} runs; 95% intervals")
-    say(
-        table(
-            [f"  {name}", f"{result[name]:.4g}", f"({low:.4g} to {high:.4g})"]
-            for name, (low, high) in intervals.items()
-        )
-    )
+    say(f"L = E + A / N^alpha + B / D^beta, on {len(fit.points)} runs; r.m.s. error {fit.error:.2%}; 95% intervals")
+    say(table([f"  {name}", f"{result[name]:.4g}", span(interval)] for name, interval in intervals.items()))
     doubts = fit.doubts()
     if asked:
         result["prediction"] = prediction(fit, *asked)
@@ -47,16 +45,22 @@ def describe(
     best = prediction(fit, *map(float, fit.law.best(compute)))
     sizes = fit.interval(lambda law: law.best(compute)[0])
     result["best"] = best | {"compute": compute, "parameters_interval": sizes}
-    say(f"best for {compute:.3g} FLOPs is {in_words(**best)}; the size may be {sizes[0]:.3g} to {sizes[1]:.3g}")
+    say(f"best for {compute:.3g} FLOPs is {in_words(**best)}; size {span(sizes, '.3g')}")
     doubts += fit.doubts_at(best["parameters"], best["tokens"])
     if config:
         ready, parameters, tokens = config_for(config, best["parameters"], compute)
         result["config"] = prediction(fit, parameters, tokens)
         forecast = f"depth {ready.model.depth} has {in_words(**result['config'])}"
-        write_text(best_file, f"# Predicted: {forecast}\n{to_yaml(ready)}")
-        say(f"{forecast}\nnext: {invocation('train')} --config {best_file}")
+        remarks = "".join(f"# {line}\n" for line in [f"Predicted: {forecast}", *doubts])
+        write_text(best_file, remarks + to_yaml(ready))
+        say(forecast)
     for doubt in doubts:
         warn(doubt)
+    say(
+        f"next: {invocation('train')} --config {best_file}"
+        if config
+        else "with --config F, that is written as a config"
+    )
     return result | {"warnings": doubts}
 
 
@@ -85,11 +89,14 @@ def plot_laws(fits: dict[str, Fit], compute: float, path: Path) -> None:
             flops, losses = np.array([(p.compute, p.loss) for p in fit.points if p.parameters == size]).T
             label = f"{size:,.0f} parameters" if number == 0 and len(sizes) <= 8 else None
             axes.plot(flops, losses, "os^D"[number % 4], color=colour, markersize=4, label=label)
-            span = np.geomspace(flops.min() / 1.2, flops.max() * 2)
-            axes.plot(span, fit.law.loss(size, span / 6 / size), dashes, color=colour, linewidth=0.8)
-        span = np.geomspace(min(point.compute for point in fit.points), compute)
-        label = f"the best size {name}".strip().replace("$", r"\$")
-        axes.plot(span, fit.law.loss(*fit.law.best(span)), f"k*{dashes}", markevery=[-1], markersize=10, label=label)
+            xs = np.geomspace(flops.min() / 1.2, flops.max() * 2)
+            axes.plot(xs, fit.law.loss(size, xs / 6 / size), dashes, color=colour, linewidth=0.8)
+        xs = np.geomspace(min(point.compute for point in fit.points), compute)
+        label = "the best size, with its 95% interval" if len(fits) == 1 else name.replace("$", r"\$")
+        axes.plot(xs, fit.law.loss(*fit.law.best(xs)), f"k*{dashes}", markevery=[-1], markersize=10, label=label)
+        if fit.draws:
+            band = np.percentile([law.loss(*law.best(xs)) for law in fit.draws], [2.5, 97.5], axis=0)
+            axes.fill_between(xs, *band, color="grey", alpha=0.2, linewidth=0)
     for formatter in (axes.yaxis.set_major_formatter, axes.yaxis.set_minor_formatter):
         formatter(ticker.FormatStrFormatter("%.3g"))
     save(axes, path)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -93,13 +94,14 @@ class Fit(NamedTuple):
         law = fit_law(points)
         trunks = list(by_trunk(points).values())
         picks = np.sort(np.random.default_rng(0).integers(len(trunks), size=(DRAWS, len(trunks)))).tolist()
+        picks = picks if len(trunks) > 3 else []  # of three, every draw that can be fitted is those three
         samples = {tuple(pick): [point for index in pick for point in trunks[index]] for pick in picks}
         laws = {pick: fit_law(s, near=law) for pick, s in samples.items() if not why_no_fit([p[:2] for p in s])}
         return cls(points, law, [laws[tuple(pick)] for pick in picks if tuple(pick) in laws])
 
     def interval(self, of: Callable[[Law], float]) -> list[float]:
-        """95% of the draws lie within it."""
-        return np.percentile([of(law) for law in (self.law, *self.draws)], [2.5, 97.5]).tolist()
+        """95% of the draws lie within it. It is empty if there are none."""
+        return np.percentile([of(law) for law in (self.law, *self.draws)], [2.5, 97.5]).tolist() if self.draws else []
 
     @property
     def error(self) -> float:
@@ -114,15 +116,20 @@ class Fit(NamedTuple):
             "beta": ("tokens", self.law.loss(n.max(), d.min()) - self.law.loss(n.max(), d.max())),
         }
         for name, (what, fall) in falls.items():
-            low, high = self.interval(lambda law, name=name: getattr(law, name))  # type: ignore[misc]
+            exponent = operator.attrgetter(name)
+            low, high = self.interval(exponent) or [exponent(self.law)] * 2
             if fall < max(2 * self.error, 0.002) * losses.mean():
                 found.append(f"the points cannot support this fit: the loss hardly falls with {what}")
             elif high > min(4 * low, 0.99 * STEEPEST):
-                found.append(f"the points cannot support a value of {name}, only {low:.2f} to {high:.2f}: add {what}")
+                found.append(f"the points cannot support a value of {name}. Train over a wider range of {what}")
+        if 0.01 * losses.min() > self.law.E:
+            found.append("the points show no floor (E is near 0), so the law will promise too much beyond them")
         if self.error > 0.03:
             found.append(f"the law misses the points by {self.error:.1%}: are they of one recipe, on one dataset?")
         if (trunks := len(by_trunk(self.points))) < 6:
-            found.append(f"with {trunks} trunks to draw from, the intervals are too narrow. Add depths or --seeds")
+            found.append(
+                f"with {trunks} trunks to draw from, intervals are missing or too narrow. Add depths or --seeds"
+            )
         if (epochs := max(point.epochs for point in self.points)) > 1.001:
             found.append(f"data was repeated, up to {epochs:.1f} times. The law is for fresh tokens")
         return found

@@ -79,6 +79,11 @@ class Variant:
         loss = objective_class(config).yardstick(config) if may_run else [config.objective, config.loss]
         return [held_out, data.layout == "documents", loss]
 
+    @property
+    def validation_rows(self) -> int:
+        """The most from each source; 0 is all."""
+        return (self.config.eval.max_batches or 0) * self.config.train.batch_size
+
     def mean(self, key: str) -> float:
         values = [outcome.summary[key] for outcome in self.outcomes.values() if key in outcome.summary]
         return float(np.mean(values)) if values else math.nan

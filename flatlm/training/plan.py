@@ -161,6 +161,12 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
     )
 
 
+def describe_objective(config: Config) -> str:
+    variant = f" as {config.loss.pairs}, beta {config.loss.dpo_beta:g}" if config.loss.pairs != "dpo" else ""
+    origin = f", from {config.model.init_from}" if config.model.init_from else ""
+    return config.objective + variant + origin + (f", taught by {config.loss.teacher}" if config.loss.teacher else "")
+
+
 def describe_model(model: ModelConfig) -> str:
     if not model.transformers:
         return "model.py" + (
@@ -184,7 +190,7 @@ def describe_plan(
     parts = ", ".join(f"{part} {count:,}" for part, count in plan.parameters.items())
     epochs = f", {plan.steps / steps_in(1, config, data):,.2f} epochs" if data.rows_per_epoch else ""
     lines = {
-        "objective": config.objective + (f", from {config.model.init_from}" if config.model.init_from else ""),
+        "objective": describe_objective(config),
         "model": f"{describe_model(config.model)}; {plan.flops_per_token:,.0f} FLOPs a token",
         "parameters": f"{total:,} ({parts})"
         + (f", {total - plan.idle_parameters:,} active" * (plan.idle_parameters > 0)),

@@ -16,6 +16,10 @@ def choose_panels(columns: list[str]) -> dict[str, Panels]:
     curves = {"loss": ["loss", "val_loss"]}
     if "val_reward" in columns:
         curves = {"loss": ["loss"], "reward": ["reward", "val_reward"]}
+    if "val_distill_loss" in columns:
+        curves = {"distillation loss": ["loss", "val_distill_loss"], "cross-entropy": ["val_loss"]}
+    if "accuracy" in columns:
+        curves["accuracy"] = ["accuracy", "val_accuracy"]
     curves |= {name: [name] for name in ("lr", "grad_norm") if name in columns}
     files: dict[str, Panels] = {file: defaultdict(dict) for file in ("scalars.png", "layers.png", "sizes.png")}
     for column in columns:
@@ -67,7 +71,7 @@ def plot(folder: Path) -> None:
         if not panels:
             continue
         figure = Figure(figsize=(2 + 3.5 * len(panels), 3.8))
-        figure.subplots_adjust(left=0.07 + 0.06 / len(panels), right=0.98, bottom=0.13, wspace=0.3)
+        figure.subplots_adjust(left=0.07 + 0.06 / len(panels), right=0.98, bottom=0.13, wspace=0.38)
         figure.suptitle(title_of(folder, summary), parse_math=False)
         for axes, (title, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
             draw(axes, title, lines, rows)

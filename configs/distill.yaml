@@ -3,7 +3,7 @@
 # Nobody has run the hub recipe to its end.
 objective: distill
 loss:
-  teacher: HuggingFaceTB/SmolLM2-130M
+  teacher: HuggingFaceTB/SmolLM2-135M
 model:
   depth: 6
   tie_embeddings: true

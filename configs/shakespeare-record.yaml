@@ -1,0 +1,18 @@
+# nanoGPT's GPU result on Tiny Shakespeare, 1.4697, on two CPU cores. docs/benchmarks.md has the rules and the times.
+extends: shakespeare-best.yaml
+data:
+  seq_len: 256
+  layout: windows
+train:
+  max_steps: 1000
+  batch_size: 8
+optim:
+  lr: 0.007
+  head_lr: 0.003
+  vector_lr: 0.015
+  momentum: 0.85
+  matrix_weight_decay: 0.2
+  ema_decay: 0.98
+schedule:
+  floor: 0.1
+  short_steps: 640

@@ -47,22 +47,21 @@ def existing_file(name: str) -> Path:
     return Path(name).resolve()
 
 
-def python(*arguments: Any) -> Result:
+def python(*arguments: Any, root: Path = ROOT) -> Result:
     """The process's time from launch to exit, and the JSON on its last line if there is any."""
     began = time.perf_counter()
-    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=root, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     last = done.stdout.strip().rpartition("\n")[2]
     return {"seconds": time.perf_counter() - began} | (json.loads(last) if last.startswith("{") else {})
 
 
-def train_py(config: str, *settings: str, launcher: tuple[str, ...] = ()) -> Result:
+def train_py(config: str, *settings: str, launcher: tuple[str, ...] = (), root: Path = ROOT) -> Result:
     """train.py as a user runs it: its summary, its metrics and its time."""
     with tempfile.TemporaryDirectory() as out:
-        timed = python(
-            *launcher, "train.py", "--config", config, "--run-name", "a", "--set", *settings, f"log.out_dir={out}"
-        )
+        flags = ("--config", config, "--run-name", "a", "--set", *settings, f"log.out_dir={out}")
+        timed = python(*launcher, "train.py", *flags, root=root)
         return json.loads(Path(out, "a", "summary.json").read_bytes()) | timed | {"rows": read_metrics(Path(out, "a"))}
 
 

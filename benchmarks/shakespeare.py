@@ -1,8 +1,10 @@
 """Tiny Shakespeare by characters, from launch to exit, beside the peer on nanoGPT's CPU recipe. A repeat is a seed.
 
 python -m benchmarks.shakespeare input.txt
+python -m benchmarks.shakespeare input.txt --record --compile 0 --repeats 5
 """
 
+import statistics
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.common import Result, alternate, existing_file, parser, python, ratio, show, train_py
 
-TARGET = 1.88
+TARGET, RECORD = 1.88, 1.4697  # what nanoGPT publishes for a CPU, and for a GPU
 
 
 def plot(results: dict[str, list[Result]], path: Path) -> None:
@@ -21,11 +23,21 @@ def plot(results: dict[str, list[Result]], path: Path) -> None:
             *zip(*((row["train_sec"], row["loss"]) for row in run["rows"]), strict=True), label=name, lw=1
         )
         axes.plot(run["seconds"], run["final_val_loss"], "o", color=line.get_color())
-    axes.axhline(TARGET, color="grey", linestyle=":")
-    axes.set(xscale="log", xlabel="seconds", ylabel="loss", ylim=(1.2, 3))
+    for loss in (TARGET, RECORD):
+        axes.axhline(loss, color="grey", linestyle=":")
+    axes.set(xscale="log", xlabel="seconds", ylabel="loss", ylim=(1.1, 3))
     axes.set_title("Lines: training loss by training time. Dots: validation loss at exit", fontsize=10)
     axes.legend()
     figure.savefig(path, dpi=110)
+
+
+def report_record(results: dict[str, list[Result]], peers: list[str]) -> None:
+    runs = results["flatlm, record"]
+    losses = [run["final_val_loss"] for run in runs]
+    print(f"record: mean {statistics.mean(losses):.4f} against {RECORD}, of", *(f"{loss:.4f}" for loss in losses))
+    print(f"record: {runs[0]['tokens'] * runs[0]['flops_per_token']:.3g} FLOPs")
+    for name in peers:
+        ratio(results, "flatlm, record", name, "seconds")
 
 
 def ours(recipe: str, seed: int) -> Result:
@@ -44,16 +56,21 @@ if __name__ == "__main__":
     flags.add_argument("--compile", type=int, choices=[0, 1], help="only the eager peer, or only the compiled one")
     flags.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of every side")
     flags.add_argument("--best", action="store_true", help="run shakespeare-best.yaml too")
+    flags.add_argument("--record", action="store_true", help="run shakespeare-record.yaml too")
     flags.add_argument("--plot", type=Path, help="where to draw loss against time")
     ARGS = flags.parse_args()
     peers = {name: partial(peer, n) for n, name in enumerate(["peer", "peer, compiled"]) if ARGS.compile in (None, n)}
     sides = {"flatlm": partial(ours, "shakespeare"), **peers}
     if ARGS.best:
         sides["flatlm, best"] = partial(ours, "shakespeare-best")
+    if ARGS.record:
+        sides["flatlm, record"] = partial(ours, "shakespeare-record")
     show(results := alternate(sides, ARGS.repeats), "seconds", "final_val_loss")
     for name in peers:
         ratio(results, name, "flatlm", "seconds")
     for name, runs in results.items():
         print(f"{name}: {sum(run['final_val_loss'] <= TARGET for run in runs)} of {len(runs)} seeds reach {TARGET}")
+    if ARGS.record:
+        report_record(results, list(peers))
     if ARGS.plot:
         plot(results, ARGS.plot)

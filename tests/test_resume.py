@@ -13,6 +13,7 @@ import pytest
 import torch
 from helpers import ROOT, SHORT, SMALL, assert_same_run, column, jsonl, last_tensors, python, sentences, small, wait_for
 
+from config_io import load_config
 from flatlm.common import provenance
 from flatlm.common.console import UserError
 from train import train
@@ -172,3 +173,17 @@ def test_a_checkpoints_config_resumes_its_own_run_with_a_moving_bar():
     command = [sys.executable, ROOT / "train.py", "--config", "elsewhere/checkpoint-0000002/config.yaml", "--resume"]
     subprocess.run(command, stderr=theirs, check=True)
     assert b"6/6" in os.read(ours, 10_000) and column("elsewhere", "step") == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_run_resumes_from_its_own_config_after_its_recipe_is_retuned():
+    recipe = Path("recipe.yaml")
+    recipe.write_text("optim: {name: muon, lr: 0.01}")
+    settings = [*SMALL, *SHORT, f"data.path={jsonl('rows.jsonl', sentences(300))}"]
+    train(load_config(recipe, settings), "straight")
+    train(load_config(recipe, [*settings, "train.stop_after_step=3"]), "begun")
+    recipe.write_text("optim: {name: muon, lr: 0.02, momentum: 0.8}")
+    with pytest.raises(UserError, match="(?s)optim.lr: was 0.01, now 0.02.*unchanged, use --config") as refusal:
+        train(load_config(recipe, settings), "begun", resume=True)
+    advised = str(refusal.value).partition("use --config ")[2].partition(". ")[0]
+    assert train(load_config(advised), "begun", resume=True)["status"] == "finished"
+    assert column("runs/begun", "loss") == column("runs/straight", "loss")

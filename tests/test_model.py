@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import math
 
 import pytest
@@ -101,8 +102,10 @@ def test_the_head_over_several_chunks_never_makes_whole_logits(weighted, as_on_a
         close(found, wanted)
 
 
-def test_linear_and_its_gradients_match_torch(matmul_library):
-    inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 5, 256), (300, 256), (300,))]
+@pytest.mark.parametrize("rows, inward, outward", [(5, 256, 300), (5, 300, 256), (600, 48, 80)])
+def test_linear_and_its_gradients_match_torch(rows, inward, outward, matmul_library):
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, rows, inward), (outward, inward), (outward,))]
+    assert cpu.is_large_fp32(*inputs[:2])
     outputs = [linear(*inputs).sin().sum() for linear in (cpu.linear, F.linear)]
     for found, wanted in zip(*(torch.autograd.grad(x, inputs) for x in outputs), strict=True):
         close(found, wanted)
@@ -172,6 +175,22 @@ def test_attention_in_blocks_matches_torchs(time, rows):
     qkv = [torch.randn(rows, time, 2, 8).transpose(1, 2).requires_grad_() for _ in range(3)]
     results = [cpu.CausalAttention.apply(*qkv), F.scaled_dot_product_attention(*qkv, is_causal=True)]
     torch.testing.assert_close(*[(y, torch.autograd.grad(y.sin().sum(), qkv)) for y in results], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("time", [40, 200])
+def test_attention_in_blocks_is_about_as_precise_in_bf16_as_torchs(time):
+    def results(attend, dtype):
+        inputs = [x.to(dtype).requires_grad_() for x in qkv]
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+            assert cpu.is_short_causal(*inputs[:2]) or dtype == torch.float64
+            y = attend(*inputs)
+        return torch.stack([y, *torch.autograd.grad(y, inputs, grad.to(dtype))]).double()
+
+    *qkv, grad = torch.randn(4, 2, 2, time, 32).bfloat16()
+    torchs = functools.partial(F.scaled_dot_product_attention, is_causal=True)
+    exact = results(torchs, torch.float64)
+    ours, theirs = (results(attend, torch.bfloat16) - exact for attend in (cpu.CausalAttention.apply, torchs))
+    assert (ours.flatten(1).norm(dim=1) < 3 * theirs.flatten(1).norm(dim=1)).all()
 
 
 def test_compiled_blocks_take_rows_of_changing_length(monkeypatch):

@@ -19,10 +19,11 @@ ONEDNN = AMD and HAS_ONEDNN and torch.cpu.get_capabilities().get("avx512_f")
 
 
 def is_large_fp32(x: Tensor, weight: Tensor) -> bool:
-    if not (fast.enabled and x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.numel() >= 2**16):
+    if not (fast.enabled and x.is_cpu and x.dtype == weight.dtype == torch.float32):
         return False
-    is_split = hasattr(weight, "to_local")
-    return not (is_split or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+    if hasattr(weight, "to_local") or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    return weight.numel() >= 2**16 or x.numel() * len(weight) >= 2**22  # a smaller product does not repay the call
 
 
 def _few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -52,12 +53,10 @@ class _OneDnnLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         needs = ctx.needs_input_grad
-        rows = grad.flatten(0, -2)
-        return (
-            onednn(grad, weight.T) if needs[0] else None,
-            onednn(rows.T, x.flatten(0, -2).T) if needs[1] else None,
-            rows.sum(0) if needs[2] else None,
-        )
+        d_y, x, d_weight = grad.flatten(0, -2), x.flatten(0, -2), None
+        if needs[1]:  # oneDNN copies a first factor that is transposed, so that is the narrower one
+            d_weight = onednn(d_y.T, x.T) if len(weight) <= x.shape[1] else onednn(x.T, d_y.T).T
+        return onednn(grad, weight.T) if needs[0] else None, d_weight, d_y.sum(0) if needs[2] else None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -123,8 +122,11 @@ QUERIES = 64
 
 def is_short_causal(q: Tensor, k: Tensor) -> bool:
     """It keeps the attention weights, so on longer rows it would cost too much memory."""
-    is_fp32 = q.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return by_hand(q) and is_fp32 and q.shape == k.shape and QUERIES < q.shape[2] <= 4 * QUERIES
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else q.dtype
+    if not (by_hand(q) and q.shape == k.shape and q.dtype == k.dtype == dtype != torch.float16):
+        return False
+    shortest = 16 if dtype == torch.bfloat16 else QUERIES  # in bf16, torch's kernel is at its worst on short rows
+    return shortest < q.shape[2] <= 4 * QUERIES
 
 
 class CausalAttention(torch.autograd.Function):
@@ -132,7 +134,7 @@ class CausalAttention(torch.autograd.Function):
     def forward(ctx: Any, *qkv: Tensor) -> Tensor:
         q, k, v = (x.flatten(0, 1) for x in qkv)  # (batch * heads, time, width)
         time, scale = q.shape[1], q.shape[2] ** -0.5
-        hidden = torch.full((time, time), -math.inf).triu(1)
+        hidden = q.new_full((time, time), -math.inf).triu(1)
         weights = []
         for start in range(0, time, QUERIES):
             rows, keys = slice(start, start + QUERIES), slice(start + QUERIES)

@@ -20,13 +20,14 @@ from data import Batch, Splitter
 from flatlm.common import named
 from flatlm.common.console import UserError, say, warn
 from flatlm.common.hardware import send
-from flatlm.layers import fast, sharing
+from flatlm.layers import fast
 from flatlm.layers.head import IGNORE
 from flatlm.models.building import outline
 from flatlm.models.teacher import Teacher, check_teacher, open_teacher
 from flatlm.text.corpora import form_of
 from flatlm.text.examples import Example, Sequence, flatten
 from flatlm.text.tokenizer import Tokenizer
+from flatlm.training import sharing
 from flatlm.training.rollout import Group, Rollouts
 
 Metrics = dict[str, tuple[Any, Any]]

@@ -17,7 +17,8 @@ from export import export
 from flatlm.common import choices, hardware
 from flatlm.common.choices import Features
 from flatlm.common.console import UserError
-from flatlm.layers import fast, masks, sharing
+from flatlm.layers import fast, masks
+from flatlm.training import sharing
 from flatlm.training.engine import Engine
 from flatlm.training.plan import choose_compile
 from flatlm.training.resolving import resolve

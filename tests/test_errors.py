@@ -1,6 +1,7 @@
 """Whatever ends a run between steps, nothing is lost. Whatever has no effect is said."""
 
 import errno
+import functools
 import json
 import math
 import re
@@ -139,7 +140,8 @@ def test_a_failed_plot_or_tracker_only_warns(monkeypatch, capsys):
 @pytest.mark.slow
 def test_a_closed_stdout_does_not_stop_training_and_a_hang_up_saves():
     command = [sys.executable, ROOT / "train.py", "--set", *SMALL, *SHORT, "train.max_steps=9999", "eval.interval=5"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+    heed = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # the tests may be running under nohup
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, preexec_fn=heed) as process:
         process.stdout.close()
         wait_for(lambda: len(column("runs/tiny", "val_loss")) > 2, process)
         process.send_signal(signal.SIGHUP)

@@ -26,8 +26,8 @@ CHAT = f"""{LOAD}
     chat.set_template(tokenizer, config.DataConfig())
 """
 WEIGHTS = f"""{LOAD}
-    from flatlm.models import hf
-    print([path.name for path in hf.weight_files(sys.argv[1])])
+    from flatlm.models import stored
+    print([path.name for path in stored.weight_files(sys.argv[1])])
 """
 
 

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data import pack
-from flatlm.layers import fast, sharing
+from flatlm.layers import fast
 from flatlm.models.sampling import Sampler
 from flatlm.text.examples import Example, Sequence, flatten
 from flatlm.text.tokenizer import byte_tokenizer
+from flatlm.training import sharing
 from train import train
 
 CPU = torch.device("cpu")

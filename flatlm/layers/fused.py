@@ -10,8 +10,7 @@ from torch import Tensor
 
 from flatlm.common import choices, hardware
 from flatlm.layers import cpu
-from flatlm.layers.masks import Mask, as_mask
-from flatlm.layers.sharing import Shared
+from flatlm.layers.masks import Mask, Shared, as_mask
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:

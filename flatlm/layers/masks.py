@@ -8,6 +8,7 @@ A Mask is one of:
 - Flex attention's block mask.
 """
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -15,7 +16,17 @@ from torch import Tensor
 
 from flatlm.common import choices, hardware
 from flatlm.layers import fast
-from flatlm.layers.sharing import Shared
+
+
+@dataclasses.dataclass
+class Shared:
+    """Stands in for `lengths` in a row without the repeats."""
+
+    lengths: tuple[int, ...]  # of the whole sequences
+    own: tuple[int, ...]  # how many of the last tokens of each are read
+    kept: Tensor  # for each token that is read, its place in the whole row
+    source: Tensor  # for each token of the whole row, its place among those that are read
+
 
 Mask = Any
 Lengths = tuple[int, ...] | Shared

@@ -23,7 +23,7 @@ from config_io import updated
 from data import Data, Splitter
 from export import export
 from flatlm.common.console import DivergedError, RunError, UserError, say, silence
-from flatlm.layers import fast, sharing
+from flatlm.layers import fast
 from flatlm.layers.extras import is_loss
 from flatlm.layers.head import IGNORE
 from flatlm.layers.kv_cache import LayerCache
@@ -31,6 +31,7 @@ from flatlm.models import hf_export
 from flatlm.models.building import model_class
 from flatlm.text.examples import NEW_SEQUENCE, TRAINED
 from flatlm.tools import coordinates
+from flatlm.training import sharing
 from flatlm.training.resolving import adopt_shape, resolve, trusted
 from flatlm.training.tracking import read_metrics
 from model import Transformer

@@ -4,26 +4,15 @@ A packed row holds whole sequences, end to end. The start that one has in common
 row that the model reads. Only attention needs it, and takes those keys and values from the first copy.
 """
 
-import dataclasses
 import itertools
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from config import ModelConfig
 from flatlm.common.hardware import send
+from flatlm.layers.masks import Shared
 from flatlm.text.examples import NEW_SEQUENCE, TRAINED, Example
-
-
-@dataclasses.dataclass
-class Shared:
-    """Stands in for `lengths` in a row without the repeats."""
-
-    lengths: tuple[int, ...]  # of the whole sequences
-    own: tuple[int, ...]  # how many of the last tokens of each are read
-    kept: Tensor  # for each token that is read, its place in the whole row
-    source: Tensor  # for each token of the whole row, its place among those that are read
 
 
 def obstacle(config: ModelConfig) -> str | None:

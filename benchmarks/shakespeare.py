@@ -1,7 +1,7 @@
 """Tiny Shakespeare by characters, from launch to exit, beside the peer on nanoGPT's CPU recipe. A repeat is a seed.
 
 python -m benchmarks.shakespeare input.txt
-python -m benchmarks.shakespeare input.txt --record --compile 0 --repeats 5
+python -m benchmarks.shakespeare input.txt --record --compile 0 --repeats 5 --precision auto
 """
 
 import statistics
@@ -46,7 +46,8 @@ def ours(recipe: str, seed: int) -> Result:
 
 
 def peer(compiled: int, seed: int) -> Result:
-    options = ("--text", ARGS.text, "--precision", ARGS.precision, "--seed", seed, "--compile", compiled)
+    precision = "fp32" if ARGS.precision == "auto" else ARGS.precision
+    options = ("--text", ARGS.text, "--precision", precision, "--seed", seed, "--compile", compiled)
     return python("-m", "benchmarks.peer", *options)
 
 
@@ -54,7 +55,7 @@ if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("text", type=existing_file, help="a copy of the text that configs/shakespeare.yaml fetches")
     flags.add_argument("--compile", type=int, choices=[0, 1], help="only the eager peer, or only the compiled one")
-    flags.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of every side")
+    flags.add_argument("--precision", choices=["fp32", "bf16", "auto"], default="fp32", help="auto: each as it comes")
     flags.add_argument("--best", action="store_true", help="run shakespeare-best.yaml too")
     flags.add_argument("--record", action="store_true", help="run shakespeare-record.yaml too")
     flags.add_argument("--plot", type=Path, help="where to draw loss against time")

@@ -4,15 +4,14 @@ data:
   seq_len: 256
   layout: windows
 train:
-  max_steps: 1000
+  max_steps: 1400
   batch_size: 8
 optim:
-  lr: 0.007
   head_lr: 0.003
   vector_lr: 0.015
   momentum: 0.85
   matrix_weight_decay: 0.2
-  ema_decay: 0.98
+  ema_decay: 0.985
 schedule:
   floor: 0.1
-  short_steps: 640
+  short_steps: 800

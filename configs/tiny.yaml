@@ -8,6 +8,7 @@ train:
 optim:
   name: muon
   lr: 0.01
+  momentum: 0.85  # a short run does better with a short memory
 schedule:
   name: wsd
   stable_ratio: 0.3

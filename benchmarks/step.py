@@ -109,8 +109,9 @@ if __name__ == "__main__":
     add_parts(flags, ["peer", "dropout", "processes", "onednn"])
     flags.add_argument("--steps", type=int, default=3 if DEVICE.type == "cpu" else 50, help="the first is not timed")
     flags.add_argument("--peak-tflops", type=float, help="the GPU's rated peak, for model FLOPs utilisation")
+    flags.add_argument("--precision", nargs="+", choices=list(DTYPES), help="default: fp32, and bf16 if it is native")
     ARGS = flags.parse_args()
-    for name in ["fp32"] + ["bf16"] * hardware.has_bf16(DEVICE):
+    for name in ARGS.precision or ["fp32"] + ["bf16"] * hardware.has_bf16(DEVICE):
         if "peer" in ARGS.parts:
             beside_peer(name)
         if "dropout" in ARGS.parts:

@@ -262,6 +262,11 @@ def test_a_setting_without_effect_is_named_and_the_run_goes_on(settings, named, 
     assert re.search(named, capsys.readouterr().err)
 
 
+def test_the_plan_does_not_claim_a_setting_without_effect(capsys):
+    train(small("loss.pairs=ipo", "loss.teacher=runs/teacher"))
+    assert re.search(r"^objective +pretrain$", capsys.readouterr().out, re.MULTILINE)
+
+
 def test_an_impossible_batch_is_refused():
     with pytest.raises(UserError, match="train.batch_size"):
         small("train.batch_size=1e9")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from config import Config, LogConfig, ModelConfig
+from config import PAIRS, TAUGHT, Config, LogConfig, ModelConfig
 from data import Data
 from flatlm.common import choices, hardware, provenance
 from flatlm.common.console import UserError, say, table, warn
@@ -162,9 +162,14 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
 
 
 def describe_objective(config: Config) -> str:
-    variant = f" as {config.loss.pairs}, beta {config.loss.dpo_beta:g}" if config.loss.pairs != "dpo" else ""
-    origin = f", from {config.model.init_from}" if config.model.init_from else ""
-    return config.objective + variant + origin + (f", taught by {config.loss.teacher}" if config.loss.teacher else "")
+    text, loss = config.objective, config.loss
+    if PAIRS.holds(config) and loss.pairs != "dpo":
+        text += f" as {loss.pairs}, beta {loss.dpo_beta:g}"
+    if config.model.init_from:
+        text += f", from {config.model.init_from}"
+    if TAUGHT.holds(config) and loss.teacher:
+        text += f", taught by {loss.teacher}"
+    return text
 
 
 def describe_model(model: ModelConfig) -> str:

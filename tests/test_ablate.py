@@ -1,6 +1,7 @@
 import csv
 import itertools
 import json
+import os
 import re
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 from helpers import (
     ROOT,
     SHORT,
@@ -159,6 +161,14 @@ def test_runs_that_exist_are_grouped_by_their_settings_and_paired_by_seed(capsys
 def test_each_slot_gets_one_of_the_visible_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     assert [slots.environment("cuda", 2, slot)["CUDA_VISIBLE_DEVICES"] for slot in range(3)] == ["3", "5", "3"]
+
+
+def test_a_worker_that_has_grown_is_still_the_one_that_a_stop_signals():
+    grow = "import os, time; os.kept = b'x' * 400_000_000; time.sleep(1.1)"  # loky looks once a second
+    with slots.worker(torch.device("cpu"), 0) as executor:
+        first = executor.submit(os.getpid).result()
+        executor.submit(exec, grow).result()
+        assert executor.submit(os.getpid).result() == first
 
 
 @pytest.mark.slow

@@ -59,6 +59,7 @@ class Here(Executor):
 def worker(device: torch.device, slot: int) -> Iterator[Executor]:
     """If the sweep is stopped or fails, the worker's run saves first."""
     env = environment(device.type, room_for(device, 0), slot)
+    env["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e18"  # or loky replaces a worker that grows, and `pid` is no longer its own
     executor = loky.ProcessPoolExecutor(1, initializer=follow, initargs=(os.getpid(),), env=env)
     pid = executor.submit(os.getpid)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import SMALL, edited_copy, python
+from helpers import ROOT, SMALL, edited_copy, python
 
 from config_io import load_config
 from flatlm.tools.invariants import CHECKS, Subject, run_check, shrink
@@ -52,6 +52,15 @@ BUGS = {
 def test_everything_passes(overrides, tmp_path, capsys):
     subject = Subject(shrink(load_config(None, [overrides])), train, tmp_path)
     assert all([run_check(name, subject) for name in CHECKS]), capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_every_recipe_from_scratch_still_trains_when_shrunken(tmp_path):
+    recipes = {path.stem: load_config(path) for path in (ROOT / "configs").glob("*.yaml")}
+    from_scratch = {name: config for name, config in recipes.items() if not config.model.init_from}
+    assert "shakespeare-record" in from_scratch
+    for name, config in from_scratch.items():
+        assert run_check("resume", Subject(shrink(config), train, tmp_path / name)), name
 
 
 @pytest.mark.slow

@@ -117,6 +117,8 @@ def shrink(config: Config) -> Config:
         "loss.teacher": config.loss.teacher and STAND_IN,
         "schedule.warmup_steps": 0,
     }
+    if config.schedule.short_steps:
+        changes |= {"schedule.short_steps": 2, "schedule.short_len": 16}
     return updated(config, changes)
 
 

@@ -20,8 +20,8 @@ BUGS = {
     "cache": ("model.py", "positions = queries.T", "positions = queries.T - cached"),
     "twins": (
         "flatlm/layers/cpu.py",
-        "    if AMD and not",
-        "    if is_large_fp32(x, weight):\n        x = 2 * x\n    if AMD and not",
+        "    if not torch.is_grad_enabled()",
+        "    if is_large_fp32(x, weight):\n        x = 2 * x\n    if not torch.is_grad_enabled()",
     ),
     "micro-batch": ("objectives.py", "weights, **options), {}", "weights, **options) / batch.count, {}"),
     "resume": (

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from flatlm.layers import fast
 
-# Matrix products. On AMD processors torch's default library, MKL, leaves AVX-512 unused, which oneDNN does not. It
-# is also slow on the few rows of generation, unless it is handed them in another way.
+# Matrix products. On AMD processors torch's default library, MKL, leaves AVX-512 unused, which oneDNN does not. On
+# Intel's too it is slow on the few rows of generation, unless it is handed them in another way.
 
-AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+NAME = torch.cpu.get_capabilities().get("cpu_name", "")
+AMD = "AMD" in NAME
+FEW_ROWS = range(1, 129) if AMD else range(8, 33) if "Intel" in NAME else ()  # where the other way was timed faster
 # torch has no public call for oneDNN's fp32 product.
 HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 ONEDNN = AMD and HAS_ONEDNN and torch.cpu.get_capabilities().get("avx512_f")
@@ -60,7 +62,7 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if AMD and not torch.is_grad_enabled() and 0 < x.numel() <= 128 * x.shape[-1] and is_large_fp32(x, weight):
+    if not torch.is_grad_enabled() and x.numel() // x.shape[-1] in FEW_ROWS and is_large_fp32(x, weight):
         return _few_rows(x, weight, bias)
     if ONEDNN and x.numel() and is_large_fp32(x, weight):
         return _OneDnnLinear.apply(x, weight, bias)

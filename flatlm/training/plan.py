@@ -162,7 +162,7 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
 
 
 def describe_objective(config: Config) -> str:
-    text, loss = config.objective, config.loss
+    text, loss = str(config.objective), config.loss
     if PAIRS.holds(config) and loss.pairs != "dpo":
         text += f" as {loss.pairs}, beta {loss.dpo_beta:g}"
     if config.model.init_from:

@@ -108,7 +108,7 @@ def test_check_passes(kind, tmp_path, capsys):
 
 
 def test_a_branch_may_take_another_teacher_and_a_micro_batch_may_be_empty(teacher, monkeypatch):
-    monkeypatch.setattr(cpu, "FEW_ROWS", range(1, 129))
+    monkeypatch.setattr(cpu, "FEW_ROWS", cpu.AMD_ROWS)
     train(small("model.d_model=256", "model.n_layers=1", "train.max_steps=1"), "wide")
     train(taught(teacher, "chats", "train.stop_after_step=2"), "a")
     with contextlib.ExitStack() as cleanup:

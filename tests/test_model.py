@@ -164,7 +164,7 @@ def test_off_the_cpu_a_micro_batch_reads_no_value_back(lengths, monkeypatch):
 @pytest.mark.parametrize("threads, outputs", [(2, 300), (2, 301), (4, 900)])
 @torch.no_grad()
 def test_a_product_of_few_rows_matches_torchs(threads, outputs, rows, monkeypatch):
-    monkeypatch.setattr(cpu, "FEW_ROWS", range(1, 129))
+    monkeypatch.setattr(cpu, "FEW_ROWS", cpu.AMD_ROWS)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     inputs = [torch.randn(shape) for shape in ((rows, 2, 256), (outputs, 256), (outputs,))]
     close(cpu.linear(*inputs), F.linear(*inputs))

@@ -14,7 +14,8 @@ from flatlm.layers import fast
 
 NAME = torch.cpu.get_capabilities().get("cpu_name", "")
 AMD = "AMD" in NAME
-FEW_ROWS = range(1, 129) if AMD else range(8, 33) if "Intel" in NAME else ()  # where the other way was timed faster
+AMD_ROWS, INTEL_ROWS = range(1, 129), range(8, 33)  # where the other way was timed faster
+FEW_ROWS = AMD_ROWS if AMD else INTEL_ROWS if "Intel" in NAME else ()
 # torch has no public call for oneDNN's fp32 product.
 HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 ONEDNN = AMD and HAS_ONEDNN and torch.cpu.get_capabilities().get("avx512_f")

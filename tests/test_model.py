@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch._dynamo  # now: it copies Tensor's attributes when imported, and a test below replaces one
 import torch.nn.functional as F
 from helpers import random_model
 from hypothesis import given

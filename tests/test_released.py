@@ -1,4 +1,4 @@
-"""What was released keeps working: the runs that it stored. released/record.py made them."""
+"""What was released keeps working: the runs that it stored, and the losses of its recipes."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, column
+from released.recipes import first_losses
 from released.record import STOP
 
 from config_io import load_config
@@ -21,6 +22,7 @@ FOLLOWED = {
     for file in sorted(RELEASED.glob("format-*/followed.json"))
     for name, metrics in json.loads(file.read_bytes()).items()
 }
+RECIPES = json.loads((RELEASED / "recipes.json").read_bytes())
 SLOW = ["format-1/dpo", "format-1/online-grpo", "format-2/online-grpo"]  # they tokenize builtin:arithmetic
 
 
@@ -37,6 +39,12 @@ def test_a_stored_run_exports_and_resumes_to_the_losses_that_followed(run):
     assert column(name, "step") == list(range(1, 2 * STOP + 1))
     for metric, values in FOLLOWED[run].items():
         assert column(name, metric)[-len(values) :] == pytest.approx(values, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_shipped_recipe_starts_with_the_losses_that_were_released(recipe):
+    for metric, values in first_losses(recipe).items():
+        assert values == pytest.approx(RECIPES[recipe][metric], rel=1e-3, abs=1e-5), metric
 
 
 def test_a_stored_run_keeps_its_settings_over_several_launches_and_a_recipe(capsys):

@@ -16,7 +16,7 @@ from pathlib import Path
 from flatlm.common.console import command
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
-from flatlm.tools.verdicts.sequential import MOST_SEEDS
+from flatlm.lab.verdicts.sequential import MOST_SEEDS
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -67,9 +67,9 @@ def main(jobs: int | None = 1) -> None:
         args.json.unlink(missing_ok=True)  # or a script could take the last verdict for this one
     # Imported only now: --against must give its verdict even if config.py or model.py no longer import.
     if args.against:
-        from flatlm.tools.verdicts.against import compare
+        from flatlm.lab.verdicts.against import compare
     else:
-        from flatlm.tools.sweeps.ablation import compare
+        from flatlm.lab.sweeps.ablation import compare
     result = compare(args)
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 from config_io import config_parser, load_config
+from flatlm.checks.invariants import CHECKS, run_check
+from flatlm.checks.subject import Subject, shrink
 from flatlm.common.console import command, say
-from flatlm.tools.checks.invariants import CHECKS, run_check
-from flatlm.tools.checks.subject import Subject, shrink
 from train import train
 
 

@@ -217,4 +217,4 @@ class Loader:
 
 
 if __name__ == "__main__":
-    runpy.run_module("flatlm.tools.data_report", run_name="__main__")
+    runpy.run_module("flatlm.lab.data_report", run_name="__main__")

@@ -14,7 +14,6 @@ from typing import Any
 
 from config import Config, DataConfig
 from config_io import add_trust_flag
-from flatlm.chat import loss_mask
 from flatlm.common import named
 from flatlm.common.console import command, say, table, warn
 from flatlm.common.errors import UserError
@@ -22,11 +21,12 @@ from flatlm.common.files import write_text
 from flatlm.common.hardware import choose_device, keep_freed_memory
 from flatlm.common.network import redact
 from flatlm.dataset.packing import Rows, Windows
+from flatlm.evaluation import by_position, rows, scores
+from flatlm.evaluation.scores import Scores
+from flatlm.hf.exports.averaging import open_average
+from flatlm.lab.verdicts import ledger
 from flatlm.models.sampling import Sampler
-from flatlm.tools.evaluation import by_position, rows, scores
-from flatlm.tools.evaluation.scores import Scores
-from flatlm.tools.exports.averaging import open_average
-from flatlm.tools.verdicts import ledger
+from flatlm.posttrain.chat import loss_mask
 from flatlm.training.validation import load_tasks
 from model import Transformer
 from pretrained import Pretrained

@@ -18,13 +18,13 @@ from config_io import add_trust_flag
 from flatlm.common.console import command, say
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
+from flatlm.hf import to_hf
+from flatlm.hf.exports.adapter_export import write_adapter
+from flatlm.hf.exports.averaging import open_average
+from flatlm.hf.exports.classifier_export import make_classifier
+from flatlm.hf.exports.folder_export import DTYPES, verify, why_not_stock, write_folder, write_tokenizer
+from flatlm.hf.exports.model_card import is_reward_model, merged_into, model_card
 from flatlm.models.building import training_only
-from flatlm.models.hf import to_hf
-from flatlm.tools.exports.adapter_export import write_adapter
-from flatlm.tools.exports.averaging import open_average
-from flatlm.tools.exports.classifier_export import make_classifier
-from flatlm.tools.exports.folder_export import DTYPES, verify, why_not_stock, write_folder, write_tokenizer
-from flatlm.tools.exports.model_card import is_reward_model, merged_into, model_card
 from pretrained import Pretrained, base_of, open_model
 
 
@@ -97,7 +97,7 @@ def export_gguf(
     """`out` is a .gguf file, or else a folder, which also gets a Modelfile for Ollama."""
     if not find_spec("gguf"):
         raise UserError("--gguf needs `gguf`: pip install gguf")
-    from flatlm.tools.exports.gguf_export import write_gguf
+    from flatlm.hf.exports.gguf_export import write_gguf
 
     pretrained = open_models(names, weights, trust_code)
     if is_reward_model(pretrained):

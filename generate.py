@@ -43,8 +43,8 @@ def write_out(sampler: "Sampler", prompt: list[int], max_tokens: int, seed: Any,
 
 
 def read_tools(path: str) -> list[dict[str, Any]]:
-    from flatlm.chat.messages import as_list
     from flatlm.common.textfiles import open_text
+    from flatlm.posttrain.chat.messages import as_list
 
     if not Path(path).is_file():
         raise UserError(f"--tools: there is no file {path}")
@@ -67,9 +67,9 @@ def typed_lines() -> Iterator[str]:
 def converse(sampler: "Sampler", args: argparse.Namespace) -> None:
     """At a terminal the lines are one conversation. Otherwise each is a chat of its own, which only /tool continues."""
     from config import DataConfig
-    from flatlm.chat import loss_mask
-    from flatlm.chat.messages import with_tools
-    from flatlm.chat.parse_reply import read_reply
+    from flatlm.posttrain.chat import loss_mask
+    from flatlm.posttrain.chat.messages import with_tools
+    from flatlm.posttrain.chat.parse_reply import read_reply
 
     if not sampler.tokenizer.chats:
         warn(f"{args.model} was never taught to chat, so expect it to ramble. configs/sft.yaml teaches that")
@@ -101,8 +101,8 @@ def converse(sampler: "Sampler", args: argparse.Namespace) -> None:
 
 
 def answer_file(sampler: "Sampler", pretrained: "Pretrained", args: argparse.Namespace) -> None:
-    from flatlm.tools.evaluation.answers import Questions, write_answers
-    from flatlm.tools.evaluation.rows import config_for_file
+    from flatlm.evaluation.answers import Questions, write_answers
+    from flatlm.evaluation.rows import config_for_file
 
     config = config_for_file(pretrained, args.data, args.set)
     questions = Questions(config, sampler, args.chat, args.system, read_tools(args.tools) if args.tools else None)
@@ -149,9 +149,9 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
 
-    from flatlm.chat.loss_mask import encode_prompt
     from flatlm.common.hardware import choose_device, missing_for_compile
     from flatlm.models.sampling import Sampler
+    from flatlm.posttrain.chat.loss_mask import encode_prompt
     from pretrained import open_model
 
     device = choose_device(args.device)

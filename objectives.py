@@ -24,16 +24,16 @@ from flatlm.common import named
 from flatlm.common.console import say
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import send
+from flatlm.common.running_means import Metrics, add
 from flatlm.dataset.corpora import form_of
 from flatlm.dataset.examples import NEW_ANSWER, TRAINED, Example
 from flatlm.layers import fast, shared_prefix
 from flatlm.layers.head import IGNORE
-from flatlm.rl.buffer import Buffer, describe, reward_metrics
-from flatlm.rl.data_parallel import DataParallel, OneRank
-from flatlm.rl.mismatched import mismatched
-from flatlm.rl.rollouts import Group, Rollouts
-from flatlm.rl.running_means import Metrics, add
-from flatlm.rl.teacher import Teacher, check_teacher, open_teacher, teacher_size
+from flatlm.posttrain.rl.buffer import Buffer, describe, reward_metrics
+from flatlm.posttrain.rl.data_parallel import DataParallel, OneRank
+from flatlm.posttrain.rl.mismatched import mismatched
+from flatlm.posttrain.rl.rollouts import Group, Rollouts
+from flatlm.posttrain.rl.teacher import Teacher, check_teacher, open_teacher, teacher_size
 from flatlm.tokenizer import Tokenizer
 from rewards import reward_head
 

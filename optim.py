@@ -20,11 +20,11 @@ from torch import Tensor, nn
 
 from config import ModelConfig, OptimConfig, ScheduleConfig
 from flatlm.common.errors import UserError
-from flatlm.models import lora
 from flatlm.optimizers import fused
 from flatlm.optimizers.named_optimizer import NamedOptimizer
 from flatlm.optimizers.shards import local, local_stack, whole_stack
 from flatlm.optimizers.shards import whole as whole  # for a rule of your own
+from flatlm.posttrain import lora
 
 Group = dict[str, Any]  # a parameter group, as torch.optim has them
 States = list[dict[str, Any]]

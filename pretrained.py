@@ -13,11 +13,12 @@ from config import ModelConfig
 from flatlm.common import hub
 from flatlm.common.errors import UserError
 from flatlm.common.files import atomic_write
-from flatlm.models import checkpoint, lora, migrations, nf4, surgery
+from flatlm.hf import from_hf, wrapper
+from flatlm.hf.hf_folder import Adapted, Stored, open_stored
+from flatlm.models import checkpoint, migrations, surgery
 from flatlm.models.building import new_model, outline, refuse_untrusted, stored_tensors
-from flatlm.models.hf import from_hf, wrapper
-from flatlm.models.hf.hf_folder import Adapted, Stored, open_stored
 from flatlm.models.probe_logits import refuse_changed_model
+from flatlm.posttrain import lora, nf4
 from flatlm.tokenizer import Tokenizer, load_tokenizer
 from model import Transformer
 

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatlm.chat import loss_mask
 from flatlm.common import hub
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import default_device, send
 from flatlm.models import checkpoint
+from flatlm.posttrain.chat import loss_mask
 from pretrained import open_model
 
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")

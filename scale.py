@@ -21,16 +21,16 @@ from flatlm.common import named
 from flatlm.common.console import command, say, table
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
+from flatlm.lab.scaling import ladder
+from flatlm.lab.scaling.law_report import describe, describe_gains, plot_laws
+from flatlm.lab.scaling.laws import FORMS, Fit, why_no_fit
+from flatlm.lab.scaling.points import Point, parse_count, read_points, row_of
+from flatlm.lab.sweeps.comparison import choose_metric
+from flatlm.lab.sweeps.grid import folder_named, parse_axis, refuse_too_many, variants_of
+from flatlm.lab.sweeps.outcomes import Variant
+from flatlm.lab.sweeps.reports import as_csv, set_aside
+from flatlm.lab.sweeps.sweep import Sweep, file_name
 from flatlm.setup.resolve_config import resolve
-from flatlm.tools.scaling import ladder
-from flatlm.tools.scaling.law_report import describe, describe_gains, plot_laws
-from flatlm.tools.scaling.laws import FORMS, Fit, why_no_fit
-from flatlm.tools.scaling.points import Point, parse_count, read_points, row_of
-from flatlm.tools.sweeps.comparison import choose_metric
-from flatlm.tools.sweeps.grid import folder_named, parse_axis, refuse_too_many, variants_of
-from flatlm.tools.sweeps.outcomes import Variant
-from flatlm.tools.sweeps.reports import as_csv, set_aside
-from flatlm.tools.sweeps.sweep import Sweep, file_name
 
 FIT_FILES = ["fit.json", "scaling.p??", "best*.yaml"]
 

@@ -29,6 +29,7 @@ from data import Batch, Data, Loader, Splitter
 from flatlm.common import hardware
 from flatlm.common.console import command, say, warn
 from flatlm.common.errors import UnreachableError, disk_advice
+from flatlm.common.running_means import Metrics, add, well_formed
 from flatlm.distributed import ranks
 from flatlm.distributed.engine import DTYPES, Engine
 from flatlm.distributed.engines import launched_engine
@@ -41,8 +42,7 @@ from flatlm.monitoring.layer_stats import Probe
 from flatlm.monitoring.metrics import Tracker
 from flatlm.monitoring.profiler import profile
 from flatlm.monitoring.trackers import check_trackers
-from flatlm.rl.rollouts import Rollouts
-from flatlm.rl.running_means import Metrics, add, well_formed
+from flatlm.posttrain.rl.rollouts import Rollouts
 from flatlm.setup import time_budget
 from flatlm.setup.init_model import build_model, build_reference, load_origin
 from flatlm.setup.plan import Plan, describe_plan, make_plan, refuse_too_large
@@ -282,7 +282,7 @@ def train(
 
 def main(config: Config, args: argparse.Namespace = cli.NO_FLAGS) -> None:
     if args.overfit_tiny:
-        from flatlm.tools.checks.invariants import overfit_gate
+        from flatlm.checks.invariants import overfit_gate
 
         raise SystemExit(0 if overfit_gate(config, train) else 1)
     train(config, args.run_name, args.resume, args.branch, args.dry_run)

@@ -13,8 +13,8 @@ import torch
 from benchmarks.common import DEVICE, QUIET, Result, alternate, now, parser, python, ratio, show, train_py
 from benchmarks.peer import step
 from config_io import load_config
-from flatlm.models.hf.hf_folder import their_config
-from flatlm.models.hf.to_hf import export_config
+from flatlm.hf.hf_folder import their_config
+from flatlm.hf.to_hf import export_config
 from flatlm.setup.resolve_config import resolve
 
 ROWS = 2 if DEVICE.type == "cpu" else 32

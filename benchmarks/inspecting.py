@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.common import add_parts, existing_file, parser, python
 from config_io import load_config
-from flatlm.tools.overlap import find_overlap
+from flatlm.lab.overlap import find_overlap
 
 ITEMS, PLANTED = 10_000, 100
 

@@ -30,7 +30,7 @@ GPT2 = "data.tokenizer=openai-community/gpt2"
 QUIET = ["log.plot=false", "log.sample_interval=0", "eval.max_batches=1"]
 PEAK = """import json, torch
 from flatlm.common import hardware
-from flatlm.tools import data_report
+from flatlm.lab import data_report
 data_report.main()
 print(json.dumps({"peak_memory_mb": hardware.peak_memory_mb(torch.device("cpu"))}))"""
 BARE_IMPORTS = "import gc, os; gc.disable(); import torch, accelerate; os._exit(0)"  # as train.py imports them

@@ -18,8 +18,8 @@ from benchmarks.common import Result, alternate, existing_file, parser, ratio, s
 from config import Source
 from config_io import load_config
 from data import Data, Loader, Splitter
-from flatlm.chat import loss_mask
 from flatlm.dataset.documents import Encoder
+from flatlm.posttrain.chat import loss_mask
 from flatlm.setup.resolve_config import resolve
 from flatlm.sources import sources
 from flatlm.tokenizer import load_tokenizer

@@ -126,8 +126,8 @@ class LanguageModel:
         chats: list[Any] = [messages] if is_one else list(messages)
         with own_modules():
             from config import DataConfig
-            from flatlm.chat.loss_mask import set_template
-            from flatlm.chat.messages import with_tools
+            from flatlm.posttrain.chat.loss_mask import set_template
+            from flatlm.posttrain.chat.messages import with_tools
 
             set_template(self.tokenizer, DataConfig())
         chats = [with_tools([{"role": "user", "content": c}] if isinstance(c, str) else c, tools) for c in chats]
@@ -157,7 +157,7 @@ class LanguageModel:
 
     def _encode(self, prompts: list[Any]) -> list[list[int]]:
         with own_modules():
-            from flatlm.chat.loss_mask import encode_prompt
+            from flatlm.posttrain.chat.loss_mask import encode_prompt
 
             return [encode_prompt(self.tokenizer, prompt) for prompt in prompts]
 

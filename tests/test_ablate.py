@@ -32,12 +32,12 @@ from helpers import (
 import ablate
 from flatlm.common import console, provenance
 from flatlm.common.errors import RunError, UserError
+from flatlm.lab.sweeps import comparison, figures, slots, sweep
+from flatlm.lab.sweeps.figures import style_of
+from flatlm.lab.sweeps.outcomes import Variant
+from flatlm.lab.sweeps.reports import write_csv
+from flatlm.lab.verdicts import ledger
 from flatlm.monitoring import plots
-from flatlm.tools.sweeps import comparison, figures, slots, sweep
-from flatlm.tools.sweeps.figures import style_of
-from flatlm.tools.sweeps.outcomes import Variant
-from flatlm.tools.sweeps.reports import write_csv
-from flatlm.tools.verdicts import ledger
 from train import train
 
 

@@ -15,11 +15,11 @@ import flatlm
 from config_io import load_config
 from data import Batch
 from export import export
+from flatlm.checks.invariants import CHECKS, Subject, run_check, shrink
 from flatlm.common import named
 from flatlm.common.errors import UserError
 from flatlm.layers.kv_cache import KVCache
 from flatlm.models.building import flops_per_token, non_embedding_parameters, training_only
-from flatlm.tools.checks.invariants import CHECKS, Subject, run_check, shrink
 from train import train
 
 SPEEDRUN = {

@@ -13,17 +13,16 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors
 
 from config import DataConfig
-from flatlm.chat import loss_mask
-from flatlm.chat.batch_encode import Parts
 from flatlm.common.errors import UserError
-from flatlm.dataset import conversations
 from flatlm.dataset.corpora import load_corpus
 from flatlm.dataset.packing import lay_out
+from flatlm.lab.data_report import marked
+from flatlm.posttrain.chat import conversations, loss_mask
+from flatlm.posttrain.chat.batch_encode import Parts
 from flatlm.setup.data_stats import describe, statistics
 from flatlm.sources.builtin_data import BUILTIN
 from flatlm.sources.sources import training_sources
 from flatlm.tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer
-from flatlm.tools.data_report import marked
 
 USER, REPLY, WORSE = ({"role": r, "content": c} for r, c in [("user", "Q?"), ("assistant", "A."), ("assistant", "B.")])
 HUMAN, GPT = {"from": "human", "value": "Q?"}, {"from": "gpt", "value": "A."}

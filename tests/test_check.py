@@ -6,8 +6,8 @@ import pytest
 from helpers import ROOT, SMALL, edited_copy, python
 
 from config_io import load_config
-from flatlm.tools.checks.invariants import CHECKS, outcome, run_check
-from flatlm.tools.checks.subject import Subject, shrink
+from flatlm.checks.invariants import CHECKS, outcome, run_check
+from flatlm.checks.subject import Subject, shrink
 from train import train
 
 FORWARD = "        y, attention_extras = "
@@ -35,7 +35,7 @@ BUGS = {
         FORWARD,
         f"        self.gain = 2 if self.training else getattr(self, 'gain', 1)\n        x = x * self.gain\n{FORWARD}",
     ),
-    "export": ("flatlm/models/hf/fork.py", "logits = self.model(", "logits = 2 * self.model("),
+    "export": ("flatlm/hf/fork.py", "logits = self.model(", "logits = 2 * self.model("),
     "coordinates": ("model.py", "temperature * self.config.width_ratio", "temperature"),
     "overfit": ("train.py", "        optimizer.step()", "        optimizer.zero_grad()\n        optimizer.step()"),
 }
@@ -136,7 +136,7 @@ def test_every_recipe_from_scratch_still_trains_when_shrunken(tmp_path):
 def test_a_planted_bug_is_caught(name):
     setting = {"coordinates": "model.base_width=64", "export": "model.norm=layernorm"}.get(name, "seed=0")
     fork = edited_copy("fork", *BUGS[name])
-    (file := fork / "flatlm/tools/checks/coordinate_check.py").write_text(f"{file.read_text()}SEEDS = 1")  # for speed
+    (file := fork / "flatlm/checks/coordinate_check.py").write_text(f"{file.read_text()}SEEDS = 1")  # for speed
     output = python(fork / "check.py", "--only", name, "--set", setting, "optim.name=adamw", status=1)
     assert f"FAIL  {CHECKS[name][0]}" in output and "Likely cause" in output and "Error" not in output
     assert "0 ok or skipped, 1 failed" in output

@@ -12,11 +12,11 @@ from helpers import assert_same_run, column, history, jsonl, sentences, small
 
 from data import pack
 from export import export
+from flatlm.checks.invariants import CHECKS, Subject, run_check, shrink
 from flatlm.common.errors import UserError
 from flatlm.layers import head
 from flatlm.layers.kernels import cpu
 from flatlm.sources.builtin_data import arithmetic
-from flatlm.tools.checks.invariants import CHECKS, Subject, run_check, shrink
 from pretrained import open_model
 from train import plan_run, start_run, train
 

@@ -12,11 +12,11 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from config import Config, DataConfig, Source
 from export import export
-from flatlm.chat import loss_mask
 from flatlm.common.errors import UserError
-from flatlm.dataset import conversations, plain_text, stats
+from flatlm.dataset import plain_text, stats
 from flatlm.dataset.documents import HEADINGS, Encoder
 from flatlm.dataset.examples import Example
+from flatlm.posttrain.chat import conversations, loss_mask
 from flatlm.sources.records import Record
 from flatlm.tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer
 from train import train

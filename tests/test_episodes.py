@@ -12,13 +12,13 @@ from test_chat import REPLY, USER, templated
 
 from config import ModelConfig
 from experiments.tool_use.walk import demonstration, question
-from flatlm.chat import loss_mask
-from flatlm.chat.messages import with_tools
-from flatlm.chat.parse_reply import read_reply
 from flatlm.common.errors import UserError
 from flatlm.dataset.examples import Example
 from flatlm.models.sampling import Sampler
-from flatlm.rl.rollouts import Rollouts
+from flatlm.posttrain.chat import loss_mask
+from flatlm.posttrain.chat.messages import with_tools
+from flatlm.posttrain.chat.parse_reply import read_reply
+from flatlm.posttrain.rl.rollouts import Rollouts
 from flatlm.tokenizer import END
 from train import train
 

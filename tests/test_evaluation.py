@@ -25,8 +25,8 @@ import flatlm
 import generate
 from export import export
 from flatlm.common.errors import UserError
-from flatlm.tools.evaluation import answers
-from flatlm.tools.evaluation.scores import interval
+from flatlm.evaluation import answers
+from flatlm.evaluation.scores import interval
 from train import train
 
 TOPICS = {"pay": "bill", "bug": "tech", "box": "ship"}

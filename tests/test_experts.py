@@ -11,8 +11,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 
 from config_io import load_config
 from export import export
+from flatlm.checks.invariants import CHECKS, Subject, run_check, shrink
 from flatlm.common import choices
-from flatlm.tools.checks.invariants import CHECKS, Subject, run_check, shrink
 from model import Where
 from train import train
 

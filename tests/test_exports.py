@@ -21,9 +21,9 @@ import flatlm
 import rewards
 from export import export, export_adapter, export_gguf
 from flatlm.common.errors import UserError
-from flatlm.models.hf.hf_folder import open_stored
+from flatlm.hf.exports.gguf_export import LLAMA_WORDS
+from flatlm.hf.hf_folder import open_stored
 from flatlm.tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer
-from flatlm.tools.exports.gguf_export import LLAMA_WORDS
 from pretrained import open_model
 from train import train
 

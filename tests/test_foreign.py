@@ -19,9 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from config_io import load_config
 from export import export
+from flatlm.checks.invariants import CHECKS, Subject, run_check, shrink
 from flatlm.layers.kv_cache import KVCache
 from flatlm.models.sampling import Sampler
-from flatlm.tools.checks.invariants import CHECKS, Subject, run_check, shrink
 from pretrained import open_model
 from train import train
 

@@ -93,7 +93,7 @@ def test_each_output_type_scores_as_under_hflm(theirs, flags):
 def test_answers_are_cut_where_hflm_cuts_them(theirs):
     from lm_eval.api.instance import Instance
 
-    from flatlm.models.hf.harness import HarnessModel
+    from flatlm.hf.harness import HarnessModel
 
     def answers(model, **options):
         asked = [Instance("generate_until", {}, (text, options), 0) for text in sentences(24, longest=25)]
@@ -111,7 +111,7 @@ def test_answers_are_cut_where_hflm_cuts_them(theirs):
 def test_a_character_model_without_an_end_token_answers_within_its_window(capsys):
     from lm_eval.api.instance import Instance
 
-    from flatlm.models.hf.harness import HarnessModel
+    from flatlm.hf.harness import HarnessModel
 
     model, tokenizer = random_model(), char_tokenizer(map(chr, range(65, 65 + 257)), with_end=False)
     harness = HarnessModel(Sampler(model, model.config, tokenizer, torch.device("cpu")))

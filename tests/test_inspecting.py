@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 import data as data_module
 from config_io import load_config
 from flatlm.common.errors import UserError
-from flatlm.tools import overlap
-from flatlm.tools.data_report import survey
-from flatlm.tools.step_report import rows_of_step, step_documents
+from flatlm.lab import overlap
+from flatlm.lab.data_report import survey
+from flatlm.lab.step_report import rows_of_step, step_documents
 from train import train
 
 

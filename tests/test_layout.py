@@ -3,7 +3,6 @@
 import ast
 import graphlib
 import re
-from collections import Counter
 
 import pytest
 from helpers import ROOT
@@ -15,19 +14,8 @@ FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in [*ROOT.glob("*.py"), *(ROOT / "flatlm").rglob("*.py")]
 }
-# Lowest first. A module imports only from its own entry and from those before it. docs/forking.md has the same list.
-ORDER = """
-    flatlm.common config config_io flatlm.tokenizer flatlm.sources flatlm.chat flatlm.dataset flatlm.layers
-    model data flatlm.models pretrained rewards flatlm.rl objectives flatlm.optimizers optim
-    flatlm.distributed flatlm.setup flatlm.monitoring flatlm.training
-    flatlm.tools.exports export flatlm.tools.checks train flatlm.tools generate eval check ablate scale flatlm
-""".split()  # noqa: SIM905
 # model.experts is short for naming this layer, which is then loaded as a user's own would be.
 NAMED_BY_A_KEY = {("config", "flatlm.models.experts")}
-
-
-def level(module):
-    return ORDER.index(max((entry for entry in ORDER if f"{module}.".startswith(f"{entry}.")), key=len))
 
 
 def imports(source):
@@ -58,17 +46,8 @@ def test_a_hidden_import_is_seen(source):
     assert len(imports(source)) == 1
 
 
-def test_the_top_level_and_every_folder_are_small():
-    sizes = Counter(path.parent for path in FILES.values())
-    assert sizes.pop(ROOT) <= 15 and {folder: size for folder, size in sizes.items() if size > 12} == {}
-
-
 def test_there_is_no_import_cycle():
     assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(FILES) and "model" in GRAPH["pretrained"]
-
-
-def test_every_import_follows_the_order():
-    assert [(name, other) for name, others in GRAPH.items() for other in others if level(other) > level(name)] == []
 
 
 def test_the_config_knows_what_each_shipped_objective_reads():

@@ -18,13 +18,13 @@ from hypothesis import strategies as st
 from config import Reward
 from data import Splitter, pack
 from export import export
-from flatlm.chat.loss_mask import Sequence
+from flatlm.common.running_means import add, means
 from flatlm.dataset.examples import Example, flatten
-from flatlm.models.hf import to_hf
-from flatlm.rl.data_parallel import OneRank
-from flatlm.rl.mismatched import mismatched
-from flatlm.rl.reward_function import RewardFunction
-from flatlm.rl.running_means import add, means
+from flatlm.hf import to_hf
+from flatlm.posttrain.chat.loss_mask import Sequence
+from flatlm.posttrain.rl.data_parallel import OneRank
+from flatlm.posttrain.rl.mismatched import mismatched
+from flatlm.posttrain.rl.reward_function import RewardFunction
 from flatlm.tokenizer import byte_tokenizer
 from objectives import make_objective
 from pretrained import open_model

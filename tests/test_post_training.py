@@ -10,10 +10,10 @@ import torch
 from helpers import assert_same_run, column, history, jsonl, last_tensors, small
 
 from export import export
+from flatlm.checks.invariants import Subject, overfits
 from flatlm.common.errors import RunError
-from flatlm.models.hf import to_hf
+from flatlm.hf import to_hf
 from flatlm.sources.builtin_data import arithmetic
-from flatlm.tools.checks.invariants import Subject, overfits
 from train import plan_run, start_run, train
 
 OBJECTIVES = ["sft", "dpo", "grpo", "online_grpo", "online_dpo", "kto", "reward"]

@@ -10,9 +10,9 @@ from test_engines import assert_close_runs, launch
 from test_transformers import save_random
 
 from export import export, export_adapter
-from flatlm.models import nf4
+from flatlm.hf.hf_folder import Stored
 from flatlm.models.building import make_model
-from flatlm.models.hf.hf_folder import Stored
+from flatlm.posttrain import nf4
 from flatlm.setup.resolve_config import resolve
 from pretrained import open_model
 from train import train

@@ -11,12 +11,12 @@ from test_chat import USER, templated
 
 from config import Config, Reward
 from data import Splitter, pack
-from flatlm.chat import loss_mask
 from flatlm.common.errors import UserError
 from flatlm.dataset.examples import NEW_SEQUENCE, Example
 from flatlm.models.sampling import Sampler
-from flatlm.rl.reward_function import RewardFunction
-from flatlm.rl.rollouts import Rollouts
+from flatlm.posttrain.chat import loss_mask
+from flatlm.posttrain.rl.reward_function import RewardFunction
+from flatlm.posttrain.rl.rollouts import Rollouts
 from flatlm.tokenizer import byte_tokenizer
 from objectives import OnlineDPO, OnlineGRPO
 from rewards import last_number, numeric_answer

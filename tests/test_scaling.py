@@ -20,12 +20,12 @@ import flatlm
 import scale
 from config import ModelConfig, OptimConfig
 from config_io import load_config, updated
+from flatlm.checks import coordinate_check
 from flatlm.common.errors import UserError
-from flatlm.tools.checks import coordinate_check
-from flatlm.tools.scaling import law_report, laws
-from flatlm.tools.scaling.gains import gains
-from flatlm.tools.scaling.laws import Fit, Law, fit_law
-from flatlm.tools.scaling.points import Point, parse_count, read_points
+from flatlm.lab.scaling import law_report, laws
+from flatlm.lab.scaling.gains import gains
+from flatlm.lab.scaling.laws import Fit, Law, fit_law
+from flatlm.lab.scaling.points import Point, parse_count, read_points
 from optim import groups_of
 from train import train
 

@@ -29,6 +29,7 @@ from test_engines import assert_close_runs, launch
 import flatlm
 from config import OptimConfig
 from config_io import load_config
+from flatlm.checks.invariants import CHECKS, Subject, run_check, shrink
 from flatlm.common import named
 from flatlm.common.errors import UserError
 from flatlm.layers.collector import Collector
@@ -36,7 +37,6 @@ from flatlm.models import trees
 from flatlm.models.building import flops_per_token, make_model
 from flatlm.setup.resolve_config import resolve
 from flatlm.sources.builtin_data import BUILTIN
-from flatlm.tools.checks.invariants import CHECKS, Subject, run_check, shrink
 from optim import Optimizer
 from pretrained import open_model
 from train import train

@@ -13,11 +13,11 @@ from test_chat import REPLY, USER, templated, turn_by_turn
 from transformers import PreTrainedTokenizerFast
 
 from config import DataConfig
-from flatlm.chat import loss_mask, template
-from flatlm.chat.messages import split_reasoning, split_tools, with_tools
-from flatlm.chat.parse_reply import read_reply
-from flatlm.chat.template_probe import adapt
 from flatlm.common.errors import UserError
+from flatlm.posttrain.chat import loss_mask, template
+from flatlm.posttrain.chat.messages import split_reasoning, split_tools, with_tools
+from flatlm.posttrain.chat.parse_reply import read_reply
+from flatlm.posttrain.chat.template_probe import adapt
 from flatlm.tokenizer import END, byte_tokenizer
 
 TEMPLATES = sorted(path.stem for path in (Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))

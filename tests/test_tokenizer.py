@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from flatlm.chat.messages import with_tools
-from flatlm.chat.template import render
 from flatlm.common.errors import UserError
+from flatlm.hf.exports.folder_export import write_tokenizer
+from flatlm.posttrain.chat.messages import with_tools
+from flatlm.posttrain.chat.template import render
 from flatlm.tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_tokenizer
-from flatlm.tools.exports.folder_export import write_tokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<sep>", "<pad>", "<|turn|>", "<image>"]
 PLAIN = "  {% for m in messages %}{{ bos_token }}{{ m.content }}{{ sep_token }}{{ image_token }} {% endfor %} \n"

@@ -8,12 +8,12 @@ from helpers import jsonl, random_model, sentences, small
 
 from config_io import load_config, updated
 from export import export, export_adapter
+from flatlm.checks.invariants import shrink
 from flatlm.common.errors import RunError, UserError
+from flatlm.hf import from_hf, to_hf
 from flatlm.layers.positions import check_scaling
-from flatlm.models.hf import from_hf, to_hf
 from flatlm.models.sampling import Sampler
 from flatlm.tokenizer import byte_tokenizer
-from flatlm.tools.checks.invariants import shrink
 from pretrained import open_model
 from train import train
 

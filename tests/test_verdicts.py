@@ -15,8 +15,8 @@ from scipy import stats
 
 from flatlm.common import provenance
 from flatlm.common.errors import UserError
-from flatlm.tools.verdicts import against, audit, ledger
-from flatlm.tools.verdicts.sequential import judge
+from flatlm.lab.verdicts import against, audit, ledger
+from flatlm.lab.verdicts.sequential import judge
 
 
 def test_one_look_is_a_paired_t_test():
@@ -171,7 +171,7 @@ def test_the_manuals_loop_commits_only_what_is_better():
         "overnight.sh": script,
         "propose": "#!/bin/sh\nn=$(head -n 1 runs/ideas); sed -i 1d runs/ideas; [ $n ] && touch $n && echo $n",
         "ablate.py": "import json, sys\njson.dump({'verdict': sys.argv[3][7:]}, open(sys.argv[5], 'w'), indent=2)",
-        "flatlm/tools/a.py": "",
+        "flatlm/lab/a.py": "",
         ".gitignore": "runs/",
         "runs/ideas": "worse\nbetter\nbroken\n",
     }

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from config_io import load_config
-from flatlm.chat.loss_mask import encode_prompt
 from flatlm.common.console import command, say, silence
 from flatlm.models.sampling import Sampler
+from flatlm.posttrain.chat.loss_mask import encode_prompt
 from flatlm.sources.builtin_data import arithmetic
 from pretrained import open_model
 from train import train

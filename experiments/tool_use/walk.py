@@ -20,12 +20,12 @@ from transformers.utils import get_json_schema
 from config import Config
 from config_io import load_config
 from experiments.tool_use.vault import lookup
-from flatlm.chat.loss_mask import encode_prompt
 from flatlm.common.console import command, say, silence
 from flatlm.common.files import write_text
 from flatlm.dataset.examples import Example
 from flatlm.models.sampling import Sampler
-from flatlm.rl.rollouts import Rollouts
+from flatlm.posttrain.chat.loss_mask import encode_prompt
+from flatlm.posttrain.rl.rollouts import Rollouts
 from pretrained import open_model
 from train import train
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from config import Config, DataConfig, Source
-from flatlm.chat import formats
 from flatlm.common.errors import UserError
 from flatlm.common.network import redact
 from flatlm.common.textfiles import Note
@@ -22,6 +21,7 @@ from flatlm.dataset.held_out import HeldOut
 from flatlm.dataset.mixture import Feed
 from flatlm.dataset.packing import Rows, lay_out
 from flatlm.dataset.token_cache import Corpus
+from flatlm.posttrain.chat import formats
 from flatlm.sources import sources
 from flatlm.sources.folders import TOKEN_FILES
 from flatlm.sources.readers import COMPRESSED, suffix

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from config import Config, Source
-from flatlm.chat import columns
-from flatlm.chat.formats import Exchange
-from flatlm.chat.messages import REASONING
-from flatlm.chat.template import DEFAULT_TEMPLATE, render
-from flatlm.chat.template_probe import adapt
 from flatlm.common.errors import UserError
 from flatlm.dataset import stats
-from flatlm.dataset.conversations import Conversations
 from flatlm.dataset.examples import Piece
 from flatlm.dataset.plain_text import BATCH, PlainText, within
+from flatlm.posttrain.chat import columns
+from flatlm.posttrain.chat.conversations import Conversations
+from flatlm.posttrain.chat.formats import Exchange
+from flatlm.posttrain.chat.messages import REASONING
+from flatlm.posttrain.chat.template import DEFAULT_TEMPLATE, render
+from flatlm.posttrain.chat.template_probe import adapt
 from flatlm.sources.records import Record
 from flatlm.tokenizer import ESCAPE, Tokenizer, byte_tokenizer
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from config import Config, ModelConfig
 from flatlm.common import named
 from flatlm.common.errors import UserError, suggest
+from flatlm.hf.wrapper import Foreign
 from flatlm.layers import seams
 from flatlm.layers.block_runner import BlockRunner, Where
 from flatlm.layers.masks import Visible
-from flatlm.models import lora
 from flatlm.models.checkpoint import Checkpoint
-from flatlm.models.hf.wrapper import Foreign
+from flatlm.posttrain import lora
 from model import MLP, Attention, Block, Transformer
 
 STANDARD = {"architecture": Transformer, "block": Block, "attention": Attention, "mlp": MLP}

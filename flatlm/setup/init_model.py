@@ -8,8 +8,9 @@ import torch
 
 from config import Config
 from flatlm.distributed.engine import Engine
-from flatlm.models import lora, nf4, surgery
+from flatlm.models import surgery
 from flatlm.models.building import make_model, stored_tensors
+from flatlm.posttrain import lora, nf4
 from model import Transformer
 from objectives import no_reference
 from pretrained import Pretrained

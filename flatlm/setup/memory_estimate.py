@@ -8,9 +8,9 @@ from flatlm.common import choices, hardware
 from flatlm.distributed.engine import Engine
 from flatlm.distributed.fsdp2 import FSDP2
 from flatlm.distributed.zero import DeepSpeed
+from flatlm.hf.wrapper import has_plain_head
 from flatlm.layers.head import logits_at_once
-from flatlm.models import nf4
-from flatlm.models.hf.wrapper import has_plain_head
+from flatlm.posttrain import nf4
 from objectives import objective_class
 from optim import ROLES, RULES, Group
 

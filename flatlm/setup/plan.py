@@ -14,10 +14,11 @@ from flatlm.common import choices, hardware, provenance
 from flatlm.common.console import say, table, warn
 from flatlm.common.errors import UserError
 from flatlm.distributed.engine import Engine
-from flatlm.models import lora, nf4, surgery
+from flatlm.hf import to_hf, wrapper
+from flatlm.models import surgery
 from flatlm.models.building import flops_per_token, idle_parameters, make_model, non_embedding_parameters
-from flatlm.models.hf import to_hf, wrapper
 from flatlm.optimizers.named_optimizer import optimizer_class
+from flatlm.posttrain import lora, nf4
 from flatlm.setup.data_stats import describe, notes, statistics
 from flatlm.setup.memory_estimate import Memory, fit_memory
 from optim import OPTIMIZERS, Group, groups_of, phases, rules_of

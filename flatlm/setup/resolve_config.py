@@ -8,10 +8,10 @@ from config import TRAINING_KEYS, Config, ModelConfig, check_combinations, check
 from config_io import updated
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
+from flatlm.hf import wrapper
 from flatlm.layers.positions import SCALING_KEYS, TRAINED_WINDOW, check_scaling, rotary_frequencies, scaling_kind
 from flatlm.models.building import check_layer_arguments, outline, refuse_untrusted
 from flatlm.models.checkpoint import Checkpoint
-from flatlm.models.hf import wrapper
 from flatlm.setup import vocabulary
 from flatlm.tokenizer import Tokenizer
 from objectives import objective_class

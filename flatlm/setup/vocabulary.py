@@ -3,14 +3,14 @@
 import re
 
 from config import Config
-from flatlm.chat import loss_mask
-from flatlm.chat.template import try_render
-from flatlm.chat.template_probe import QUESTION, REPLY
 from flatlm.common.console import say
 from flatlm.common.errors import UserError
 from flatlm.dataset.corpora import make_tokenizer
 from flatlm.models import surgery
 from flatlm.models.checkpoint import Checkpoint
+from flatlm.posttrain.chat import loss_mask
+from flatlm.posttrain.chat.template import try_render
+from flatlm.posttrain.chat.template_probe import QUESTION, REPLY
 from flatlm.tokenizer import Tokenizer, load_tokenizer
 from pretrained import Pretrained
 

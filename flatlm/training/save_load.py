@@ -21,8 +21,9 @@ from flatlm.common.console import warn
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
 from flatlm.distributed.engine import Engine
-from flatlm.models import checkpoint, lora, trees
+from flatlm.models import checkpoint, trees
 from flatlm.models.building import stored_tensors
+from flatlm.posttrain import lora
 from flatlm.tokenizer import Tokenizer
 
 Slots = dict[str, tuple[Tensor, str | None]]  # for each key of a file: a tensor, and which optimizer state if any

@@ -15,7 +15,7 @@ from torch import Tensor
 from config import Config
 from flatlm.common.console import invocation, say, warn
 from flatlm.common.errors import DivergedError
-from flatlm.rl.running_means import Metrics, add
+from flatlm.common.running_means import Metrics, add
 from flatlm.setup.plan import Plan
 from flatlm.training.train_state import Progress
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from config import Config
 from data import Data, Splitter
-from flatlm.chat import loss_mask
 from flatlm.common.errors import UserError
+from flatlm.common.running_means import Metrics, add, means
 from flatlm.dataset.examples import TRAINED
 from flatlm.distributed.engine import Engine
 from flatlm.models.sampling import Sampler
-from flatlm.rl.running_means import Metrics, add, means
+from flatlm.posttrain.chat import loss_mask
 from flatlm.tokenizer import Tokenizer
 from objectives import Objective
 
 if TYPE_CHECKING:
-    from flatlm.models.hf.harness import Tasks
+    from flatlm.hf.harness import Tasks
 
 
 def score(objective: Objective, data: Data, splitter: Splitter, gather: Callable[[Any], list[Any]]) -> dict[str, float]:
@@ -42,7 +42,7 @@ def load_tasks(names: list[str], shots: int | None = None) -> "Tasks | None":
         return None
     if not find_spec("lm_eval"):
         raise UserError("tasks need lm-evaluation-harness: pip install lm-eval")
-    from flatlm.models.hf.harness import Tasks
+    from flatlm.hf.harness import Tasks
 
     return Tasks(names, shots)
 

@@ -1,0 +1,171 @@
+"""Writes a model as a Transformers folder, and checks it by opening it in Transformers."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flatlm.common.errors import RunError
+from flatlm.common.files import write_text
+from flatlm.hf import to_hf
+from flatlm.hf.exports.fork_export import write_code
+from flatlm.hf.hf_folder import open_stored, their_config
+from flatlm.hf.wrapper import Foreign
+from flatlm.models.checkpoint import save_tensors
+from flatlm.posttrain.chat.messages import split_tools, with_tools
+from flatlm.posttrain.chat.template import portable, try_render
+from flatlm.posttrain.chat.template_probe import ARGUMENTS, NAME, REPLY, adapt, calling
+from flatlm.tokenizer import Tokenizer
+from model import Transformer
+from pretrained import Pretrained
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # of the largest logit; the half types round the weights
+PROBE = "The quick  brown fox,\n\tjumps over 1,234 dogs' naïve Ёжик 你好 🙂 ."
+
+
+class LogitsDifferError(RunError):
+    """The export is another model than the original."""
+
+
+def as_exported(tokenizer: Tokenizer) -> Tokenizer:
+    tokenizer = tokenizer.with_tokens([])
+    if tokenizer.eos is not None and tokenizer.kind != "pretrained":  # another's pads as it did, or not at all
+        tokenizer.special.setdefault("pad_token", tokenizer.special["eos_token"])
+    tokenizer.chat_template = tokenizer.chat_template and portable(tokenizer.chat_template)
+    return tokenizer
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
+    """With generation_config.json, which has its stop tokens. Returns the ids that config.json also names."""
+    tokenizer = as_exported(tokenizer)
+    tokenizer.save(folder, for_export=True)
+    ids = {
+        f"{role}_id": tokenizer.backend.token_to_id(tokenizer.special[role]) if role in tokenizer.special else None
+        for role in ("bos_token", "eos_token", "pad_token")
+    }
+    generation = tokenizer.sampling | ids | {"eos_token_id": sorted(tokenizer.stop_ids) or None}
+    if vocab_size > tokenizer.size:
+        generation["suppress_tokens"] = list(range(tokenizer.size, vocab_size))
+    write_text(folder / "generation_config.json", json.dumps(generation, indent=2))
+    return ids
+
+
+def save_pretrained(folder: Path, body: Any, dtype: str) -> None:
+    body.to(DTYPES[dtype]).save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):
+        file.chmod((folder / "config.json").stat().st_mode)  # as the umask has it
+
+
+def write_weights(folder: Path, model: Transformer, dtype: str, as_fork: bool) -> dict[str, Any]:
+    """Returns their config.json."""
+    if isinstance(model, Foreign):
+        save_pretrained(folder, copy.deepcopy(model.body), dtype)
+        return json.loads((folder / "config.json").read_bytes())
+    if as_fork:
+        weights = {f"model.{name}": value.clone() for name, value in to_hf.inference_weights(model).items()}
+        settings = write_code(folder, model.config)
+    else:
+        family = to_hf.export_family(model.config)
+        weights = to_hf.export_weights(to_hf.inference_weights(model), model.config, family)
+        settings = to_hf.export_config(model.config, family)
+    weights = {name: t.to(DTYPES[dtype]) if t.is_floating_point() else t for name, t in weights.items()}
+    save_tensors(weights, folder / "model.safetensors", {"format": "pt"})
+    return settings
+
+
+def write_folder(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str, as_fork: bool = False) -> None:
+    import transformers
+
+    settings = write_weights(folder, model, dtype, as_fork)
+    settings |= {"dtype": str(DTYPES[dtype]).removeprefix("torch."), "transformers_version": transformers.__version__}
+    ids = write_tokenizer(folder, pretrained.tokenizer, model.config.vocab_size or 0)
+    write_text(folder / "config.json", json.dumps(ids | settings, indent=2))
+
+
+def renders_alike(ours: Tokenizer, theirs: Any, text: str) -> bool:
+    """On a plain chat and on one with tools and reasoning, as far as the template takes them."""
+    question = {"role": "user", "content": text}
+    tool = {"name": NAME, "description": text, "parameters": {"type": "object", "properties": {}}}
+    steps = [question, calling(ARGUMENTS), {"role": "tool", "content": text}, REPLY | {"reasoning_content": text}]
+    for chat in ([question, REPLY], adapt(ours, with_tools(steps, [tool]))):
+        messages, tools = split_tools(chat)
+        if any(message["content"] is None for message in messages):  # Transformers would delete the key
+            continue
+        expected = try_render(ours, chat)
+        if expected and theirs.apply_chat_template(messages, tools=tools, tokenize=False) != expected:
+            return False
+    return True
+
+
+def probe_text(tokenizer: Tokenizer) -> str:
+    known = [c for c in PROBE if tokenizer.kind != "char" or tokenizer.backend.token_to_id(c) is not None]
+    return "".join(known) or tokenizer.decode([0])
+
+
+def probe_ids(tokenizer: Tokenizer, model: Transformer) -> Tensor:
+    newest = min(tokenizer.size, model.config.vocab_size or 0) - 1
+    ids = (tokenizer.bos + tokenizer.encode(probe_text(tokenizer))) * 2
+    return torch.tensor([[*ids[: model.config.context - 1], newest]]).clamp(max=newest)
+
+
+def compare(found: Tensor, expected: Tensor, dtype: str) -> float:
+    """The largest difference, relative to the largest logit."""
+    difference = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-9))
+    if not difference <= TOLERANCES[dtype]:
+        raise LogitsDifferError(
+            f"Transformers' logits differ from ours by {difference:.1e} of their scale, so nothing was written"
+        )
+    return difference
+
+
+@torch.no_grad()
+def why_not_stock(pretrained: Pretrained, model: Transformer) -> str:
+    """Whether edited code computes something else than the stock class that its config fits.
+
+    In fp32, since a half type's rounding would hide a small edit. The class is given our tensors, and no file.
+    """
+    import transformers
+
+    if pretrained.stored or model.config.transformers:  # no code of ours has trained these weights
+        return ""
+    transformers.logging.disable_progress_bar()
+    family = to_hf.export_family(model.config)
+    config = their_config(to_hf.export_config(model.config, family))
+    weights = to_hf.export_weights(to_hf.inference_weights(model), model.config, family)
+    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    stock = kind.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
+    batch = probe_ids(pretrained.tokenizer, model)
+    try:
+        compare(stock(batch).logits, model(batch), "fp32")
+    except LogitsDifferError:
+        return f"model.py or a named layer no longer computes what {to_hf.class_name(model.config)} does"
+    return ""
+
+
+@torch.no_grad()
+def verify(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str, as_fork: bool = False) -> float:
+    """Opens the export in Transformers, and returns how far its logits are from the original's.
+
+    The original of a Transformers model is that model as Transformers loads it, not our reading of it.
+    """
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+    logging.disable_progress_bar()
+    ours, theirs = as_exported(pretrained.tokenizer), AutoTokenizer.from_pretrained(folder, trust_remote_code=as_fork)
+    text = probe_text(ours)
+    ids = ours.bos + ours.encode(text)
+    if theirs(text).input_ids[: len(ids)] != ids or theirs.decode(ids) != ours.decode(ids, special=True):
+        raise RunError("Transformers tokenizes differently with the exported files, so nothing was written")
+    if ours.chat_template and not renders_alike(ours, theirs, text):
+        raise RunError("Transformers renders the exported chat template differently, so nothing was written")
+    batch = probe_ids(ours, model)
+    expected = pretrained.stored.load()(batch).logits if pretrained.stored else model(batch)
+    if as_fork:  # whose code is what we have just run ourselves
+        exported = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=True)
+    else:
+        exported = open_stored(str(folder)).load()
+    return compare(exported(batch).logits, expected, dtype)

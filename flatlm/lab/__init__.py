@@ -1,0 +1,1 @@
+"""The lab extension: sweeps, verdicts on edits, scaling laws and reports on data."""

@@ -1,0 +1,204 @@
+"""The Chinchilla law L = E + A / N^alpha + B / D^beta: its fit, its back-test, and the reasons to doubt it.
+
+A back-test fits the cheaper runs and predicts the dearer ones. It decides whether the two terms share an exponent,
+and its errors give the interval of a prediction: a bootstrap shows only how well the points fix the constants.
+"""
+
+import itertools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import optimize, special, stats
+
+from flatlm.lab.scaling.points import Point
+
+HUBER = 1e-3  # errors in log loss beyond this count in proportion, so that one bad run does not bend the law
+STEEPEST = 3.0  # exponent
+DRAWS = 200
+FAR = 10  # times beyond the points
+FORMS = {"one_exponent": 1, "two_exponents": 2}
+CUTS = (1 / 2, 2 / 3, 5 / 6)  # the shares of the runs, cheapest first, that the back-test fits
+MUST_WIN_BY = 0.75  # a second exponent is fitted only if it brings the back-test's error below this share
+
+
+class Law(NamedTuple):
+    E: float
+    A: float
+    B: float
+    alpha: float
+    beta: float
+
+    def loss(self, parameters: Any, tokens: Any) -> Any:
+        return self.E + self.A / parameters**self.alpha + self.B / tokens**self.beta
+
+    def best(self, compute: Any) -> tuple[Any, Any]:
+        """The parameters and tokens with the lowest loss for so many FLOPs, counted as 6 N D."""
+        logs = np.log(self.alpha * self.A / (self.beta * self.B)) + self.beta * np.log(compute / 6)
+        parameters = np.exp(np.clip(logs / (self.alpha + self.beta), 0, np.log(compute / 6)))
+        return parameters, compute / 6 / parameters
+
+
+def why_no_fit(sizes_and_budgets: list[tuple[float, float]]) -> str | None:
+    n, d = np.log(sizes_and_budgets).T
+    for values, name in ((n, "sizes"), (d, "budgets")):
+        if (count := 1 + int((np.diff(np.sort(values)) > 0.01).sum())) < 3:
+            return f"it takes at least 3 {name}, and there are {count}"
+    if (count := len(set(sizes_and_budgets))) < 6:
+        return f"its 5 constants take at least 6 different runs, and there are {count}"
+    if abs(np.corrcoef(n, d)[0, 1]) > 0.999:
+        return "tokens rise in step with parameters, so their effects cannot be told apart: train each size for several"
+    return None
+
+
+def fit_law(points: list[Point], form: str, near: Law | None = None) -> Law:
+    """From a grid of starts, or from one law that is known to be near."""
+    n, d, observed = np.log([point[:3] for point in points]).T
+    # The unknowns are the logs of the three terms at the middle of the points, and the exponents.
+    exponents = FORMS[form]
+    across = np.stack([n.mean() - n, d.mean() - d], axis=1)
+
+    def terms(x: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.full(len(n), x[0]), x[1:3] + x[3:] * across])
+
+    def errors(x: np.ndarray) -> np.ndarray:
+        return np.logaddexp.reduce(terms(x), axis=1) - observed
+
+    def slopes(x: np.ndarray) -> np.ndarray:
+        shares = special.softmax(terms(x), axis=1)
+        by_exponent = shares[:, 1:] * across
+        return np.column_stack([shares, by_exponent if exponents == 2 else by_exponent.sum(axis=1)])
+
+    bounds = np.array([[-20] * 3 + [1e-3] * exponents, [20] * 3 + [STEEPEST] * exponents])
+    starts = [
+        np.array([*(observed.mean() + np.log([floor, (1 - floor) / 2, (1 - floor) / 2])), *powers])
+        for floor, *powers in itertools.product((0.2, 0.7), repeat=1 + exponents)
+    ]
+    if near:
+        middle = np.log(near[:3]) - [0, near.alpha * n.mean(), near.beta * d.mean()]
+        starts = [np.clip([*middle, *near[3 : 3 + exponents]], *bounds)]
+    rough = [optimize.least_squares(errors, start, slopes, bounds).x for start in starts]
+    rough = list({tuple(x.round(2)): x for x in rough}.values())  # most starts end in one place
+    fits = [optimize.least_squares(errors, x, slopes, bounds, loss="huber", f_scale=HUBER, gtol=1e-12) for x in rough]
+    e, a, b, *powers = map(float, min(fits, key=lambda fit: fit.cost).x)
+    alpha, beta = powers[0], powers[-1]
+    return Law(math.exp(e), math.exp(a + alpha * n.mean()), math.exp(b + beta * d.mean()), alpha, beta)
+
+
+class BackTest(NamedTuple):
+    errors: list[float]  # log predicted less log observed
+    runs: int  # that were predicted, some of them from several cuts
+    reach: float  # the most doublings of compute between a fit's dearest run and one that it predicted
+
+    @classmethod
+    def of(cls, points: list[Point], form: str) -> "BackTest | None":
+        """None if no cheaper part of the points supports a fit."""
+        levels = sorted({point.compute for point in points})[:-1]
+        levels = [top for top in levels if not why_no_fit([p[:2] for p in points if p.compute <= top])]
+        if not levels:
+            return None
+        computes = sorted(point.compute for point in points)
+        tops = {min(max(computes[math.ceil(share * len(points)) - 1], levels[0]), levels[-1]) for share in CUTS}
+        errors = []
+        for top in sorted(tops):
+            law = fit_law([point for point in points if point.compute <= top], form)
+            errors += [math.log(law.loss(*point[:2]) / point.loss) for point in points if point.compute > top]
+        return cls(errors, sum(compute > min(tops) for compute in computes), math.log2(computes[-1] / min(tops)))
+
+    @property
+    def mean_error(self) -> float:
+        return float(np.abs(self.errors).mean())
+
+
+def by_trunk(points: list[Point]) -> dict[str, list[Point]]:
+    trunks = defaultdict(list)
+    for point in sorted(points):
+        trunks[point.trunk].append(point)
+    return trunks
+
+
+class Fit(NamedTuple):
+    points: list[Point]
+    form: str
+    law: Law
+    draws: list[Law]  # the bootstrap: fitted to whole trunks drawn with replacement
+    back_tests: dict[str, BackTest]  # by form; empty if the points are too few
+
+    @classmethod
+    def of(cls, points: list[Point], form: str | None = None) -> "Fit":
+        """Without `form`, the back-test chooses."""
+        back_tests = {name: test for name in FORMS if (test := BackTest.of(points, name))}
+        if not form:
+            one, two = (test.mean_error for test in back_tests.values()) if back_tests else (0, 0)
+            form = "two_exponents" if two < MUST_WIN_BY * one else "one_exponent"
+        law = fit_law(points, form)
+        trunks = list(by_trunk(points).values())
+        picks = np.sort(np.random.default_rng(0).integers(len(trunks), size=(DRAWS, len(trunks)))).tolist()
+        picks = picks if len(trunks) > 3 else []  # of three, every draw that can be fitted is those three
+        samples = {tuple(pick): [point for index in pick for point in trunks[index]] for pick in picks}
+        laws = {pick: fit_law(s, form, law) for pick, s in samples.items() if not why_no_fit([p[:2] for p in s])}
+        return cls(points, form, law, [laws[tuple(pick)] for pick in picks if tuple(pick) in laws], back_tests)
+
+    def interval(self, of: Callable[[Law], float]) -> list[float]:
+        """95% of the bootstrap's draws lie within it. It is empty if there are none."""
+        return np.percentile([of(law) for law in (self.law, *self.draws)], [2.5, 97.5]).tolist() if self.draws else []
+
+    def predicted_interval(self, parameters: float, tokens: float) -> list[float]:
+        """Of one run's loss, at 90%. Past the back-test's reach it widens as a random walk in log compute would."""
+        if not (test := self.back_tests.get(self.form)):
+            return []
+        spread = max(math.sqrt(np.square(test.errors).mean()), self.error)
+        beyond = math.log2(6 * parameters * tokens / max(point.compute for point in self.points))
+        margin = stats.t.ppf(0.95, test.runs) * spread * math.sqrt(max(1, beyond / max(1, test.reach)))
+        return [float(self.law.loss(parameters, tokens) * math.exp(sign * margin)) for sign in (-1, 1)]
+
+    @property
+    def error(self) -> float:
+        """The root mean square of the errors, as a share of the loss."""
+        return math.sqrt(np.mean([(self.law.loss(*point[:2]) / point.loss - 1) ** 2 for point in self.points]))
+
+    def doubts(self) -> list[str]:
+        found = []
+        n, d, losses = np.array([point[:3] for point in self.points]).T
+        falls = {
+            "alpha": ("size", self.law.loss(n.min(), d.max()) - self.law.loss(n.max(), d.max())),
+            "beta": ("tokens", self.law.loss(n.max(), d.min()) - self.law.loss(n.max(), d.max())),
+        }
+        for name, (what, fall) in falls.items():
+            exponent = operator.attrgetter(name)
+            low, high = self.interval(exponent) or [exponent(self.law)] * 2
+            if fall < max(2 * self.error, 0.002) * losses.mean():
+                found.append(f"the points cannot support this fit: the loss hardly falls with {what}")
+            elif high > min(4 * low, 0.99 * STEEPEST):
+                found.append(f"the points cannot support a value of {name}. Train over a wider range of {what}")
+        if 0.01 * losses.min() > self.law.E:
+            found.append("the points show no floor (E is near 0), so the law will promise too much beyond them")
+        if self.error > 0.03:
+            found.append(f"the law misses the points by {self.error:.1%}: are they of one recipe, on one dataset?")
+        if (trunks := len(by_trunk(self.points))) < 6:
+            found.append(f"{trunks} trunks give the constants no intervals, or narrow ones. Add depths or --seeds")
+        if (epochs := max(point.epochs for point in self.points)) > 1.001:
+            found.append(f"data was repeated, up to {epochs:.1f} times. The law is for fresh tokens")
+        return found
+
+    def doubts_at(self, parameters: float, tokens: float) -> list[str]:
+        found = []
+        n, d, _ = np.array([point[:3] for point in self.points]).T
+        spans = {
+            "parameters": (parameters, n),
+            "tokens": (tokens, d),
+            "tokens a parameter": (tokens / parameters, d / n),
+        }
+        beyond = {name: max(value / seen.max(), seen.min() / value) for name, (value, seen) in spans.items()}
+        beyond["compute"] = parameters * tokens / (n * d).max()
+        limits = dict.fromkeys(beyond, 1.05 * FAR) | {"compute": 3 * FAR}
+        if far := [f"{times:,.0f} times in {name}" for name, times in beyond.items() if times > limits[name]]:
+            found.append(
+                f"{parameters:.3g} parameters on {tokens:.3g} tokens lie far outside the points: {', '.join(far)}"
+            )
+        if (epochs := max(point.epochs / point.tokens for point in self.points) * tokens) > 1.001:
+            found.append(f"{tokens:.3g} tokens would repeat the data, {epochs:.1f} times, and the loss would be higher")
+        return found

@@ -1,0 +1,170 @@
+"""The points that a scaling law is fitted to, from a table of runs or from a folder of them."""
+
+import math
+import operator
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from config import Source
+from flatlm.common.console import say, warn
+from flatlm.common.errors import UserError
+from flatlm.lab.scaling.recipes import recipe_columns, refuse_mixed_recipes
+from flatlm.lab.sweeps.outcomes import Outcome, read_summary
+from flatlm.monitoring.metrics import read_metrics
+from flatlm.sources.readers import READERS, read_text, suffix
+from flatlm.sources.records import Record
+from flatlm.sources.tables import NoHeaderError, read_table
+
+# For each quantity, the columns that may hold it. The later ones are ablate.py's.
+COLUMNS = {
+    "parameters": ("non_embedding_parameters", "parameters"),
+    "tokens": ("tokens",),
+    "loss": ("loss", "val_loss", "val_bits_per_byte"),
+}
+SCALES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
+TOTAL = re.compile(r"(^|\s)(sub)?totals?:?$", re.IGNORECASE)  # the label of a spreadsheet's row
+TESTS = {"=": operator.eq, "<": operator.lt, ">": operator.gt}
+
+
+class Point(NamedTuple):
+    parameters: float
+    tokens: float
+    loss: float
+    trunk: str  # points that share one are not independent
+    variant: str = ""
+    epochs: float = 0.0
+    run: str = ""  # its folder, from that of the table
+
+    @property
+    def compute(self) -> float:
+        return 6 * self.parameters * self.tokens
+
+
+def parse_count(text: str, what: str) -> float:
+    """As people and spreadsheets write one: 1440000000, 1.44e9, 1,44E+09, 1,440,000,000 or 1.44B."""
+    digits = text.strip().upper()
+    scale = SCALES.get(digits[-1:], 1.0)
+    digits = digits.rstrip("".join(SCALES))
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}" if scale == 1 else r"[1-9]\d{0,2},\d{3}\s*", digits):
+        raise UserError(f"{what} is {text!r}, whose mark may or may not be for thousands. Write the whole number")
+    if scale == 1 and (grouped := re.fullmatch(r"\d{1,3}([,.'’_\s])\d{3}(\1\d{3})*([.,]0+)?", digits)):
+        digits = digits.replace(grouped[1], "")
+    return scale * parse_positive(digits, f"{what} is {text!r:.40}, but must be a number above 0, such as 1.5e9")
+
+
+def parse_positive(text: str, complaint: str) -> float:
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise UserError(complaint)
+    return number
+
+
+def epochs_of(run: Path) -> float:
+    """Of the source that was repeated most."""
+    last = {name: value for row in read_metrics(run)[-1:] for name, value in row.items()}
+    return max((value for name, value in last.items() if name.startswith("epoch")), default=0.0)
+
+
+def row_of(outcome: Outcome, metric: str = "val_loss") -> dict[str, Any]:
+    summary = outcome.summary
+    sizes = {"parameters": summary.get("non_embedding_parameters"), "tokens": summary.get("tokens")}
+    return sizes | {"loss": outcome.score(metric), "flops": outcome.flops, "epochs": epochs_of(outcome.folder)}
+
+
+def records_of(path: Path) -> Iterator[Record]:
+    if path.is_file():
+        reader = READERS.get(suffix(path), read_text)
+        wanted = [name for names in COLUMNS.values() for name in names]
+        try:
+            yield from (read_table if reader is read_text else reader)(path, Source(), wanted, False)
+        except NoHeaderError:
+            raise UserError(f"{path} needs a header with the columns parameters, tokens and loss") from None
+        return
+    runs = [Outcome(file.parent, read_summary(file.parent)) for file in sorted(path.glob("*/summary.json"))]
+    runs = [run for run in runs if run.summary.get("status") == "finished"]
+    held_out = [[part["digest"] for part in run.summary["data"] if part["use"] == "validation"] for run in runs]
+    for run, digests in zip(runs, held_out, strict=True):
+        if digests != held_out[0]:
+            raise UserError(f"{runs[0].folder} and {run.folder} were validated on different tokens. Move one out")
+        yield Record(row_of(run) | recipe_columns(run) | {"run": run.folder.name}, str(run.folder))
+
+
+def passes(row: dict[str, str], condition: str, where: str) -> bool:
+    found = re.fullmatch(r"([^=<>]+)([=<>])(.*)", condition)
+    if not found or (cell := row.get(found[1].strip().lower())) is None:
+        raise UserError(f"--where {condition}: write COLUMN=TEXT, COLUMN<N or COLUMN>N. {where} has {', '.join(row)}")
+    if found[2] == "=":
+        return cell == found[3].strip()
+    if re.search("parameters|tokens|flops", found[1].lower()):
+        return TESTS[found[2]](parse_count(cell, f"{where}: {found[1]}"), parse_count(found[3], f"--where {found[1]}"))
+    try:
+        return TESTS[found[2]](*(float(text.replace(",", ".") or "nan") for text in (cell, found[3])))
+    except ValueError:
+        raise UserError(f"--where {condition} compares numbers, but {where} has {cell!r:.40}") from None
+
+
+def point_of(row: dict[str, str], where: str) -> Point | None:
+    cells = {}
+    for quantity, names in COLUMNS.items():
+        if not (name := next((name for name in names if name in row), None)):
+            raise UserError(f"{where}: there is no column {quantity}. It needs parameters, tokens and loss")
+        cells[quantity] = row[name]
+    if cells["loss"].lower() in ("", "nan", "inf", "na", "n/a", "#n/a"):
+        warn(f"{where} has no loss, and is left out")
+        return None
+    epochs = row.get("epochs", "")
+    return Point(
+        parameters=parse_count(cells["parameters"], f"{where}: parameters"),
+        tokens=parse_count(cells["tokens"], f"{where}: tokens"),
+        loss=parse_positive(cells["loss"], f"{where}: loss is {cells['loss']!r:.40}, but must be a number above 0"),
+        trunk=row.get("trunk") or where,
+        variant=row.get("variant", ""),
+        epochs=parse_positive(epochs, f"{where}: epochs must be a number") if epochs.strip("0.,") else 0.0,
+        run=row.get("run", ""),
+    )
+
+
+def sums_up(last: Point, others: list[Point]) -> bool:
+    """Whether a row is the sum or the mean of those above it, whatever its label says and in whatever language."""
+    sums = np.array([point[1:3] for point in others]).sum(axis=0)
+    return any(np.allclose(last[1:3], sums / count, rtol=0.005) for count in (1, len(others)))
+
+
+def read_points(path: Path, conditions: list[str], pool: bool = False) -> list[Point]:
+    """`pool` takes the runs as of one recipe, whatever their columns say."""
+    path = path / "results.csv" if (path / "results.csv").is_file() else path
+    found: list[tuple[str, dict[str, str], Point]] = []
+    for record in records_of(path):
+        row = {name.strip().lower(): "" if cell is None else str(cell).strip() for name, cell in record.fields.items()}
+        if TOTAL.search(next(iter(row.values()), "")):
+            say(f"{record.where} is a row of totals, and is left out")
+        elif all(passes(row, c, record.where) for c in conditions) and (point := point_of(row, record.where)):
+            found.append((record.where, row, point))
+    for count in (len(found) - 2, len(found) - 1):  # a table may end with both
+        above = [point for _, _, point in found[:count]]
+        if 5 < count < len(found) and sums_up(found[count][2], above):
+            for where, _, point in found[count:]:
+                if sums_up(point, above):
+                    say(f"{where} is a row of totals, and is left out")
+                    found = [entry for entry in found if entry[0] != where]
+    if not found:
+        raise UserError(
+            f"found no runs in {path}{' that --where allows' if conditions else ''}. Give the folder of a finished "
+            "`scale.py run`, a folder of runs, or a CSV file with the columns parameters, tokens and loss"
+        )
+    points = [point for _, _, point in found]
+    if "trunk" not in found[0][1] and len({(p.variant, p.parameters) for p in points}) < 3 * len(
+        {p.variant for p in points}
+    ):
+        points = [point._replace(variant="") for point in points]  # in ablate.py's table, the sizes are the variants
+    for variant in [] if pool else dict.fromkeys(point.variant for point in points):
+        own = [(row, point[:2]) for (_, row, _), point in zip(found, points, strict=True) if point.variant == variant]
+        refuse_mixed_recipes(own, path)
+    return points

@@ -1,0 +1,183 @@
+"""`ablate.py --vary`: give the variants equal terms, tune each, train them on the same seeds, and report."""
+
+import argparse
+import contextlib
+import itertools
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from config import BUDGETS, OWN_RATES
+from config_io import load_config, updated
+from flatlm.checks.invariants import first_cheat
+from flatlm.common.console import say, warn
+from flatlm.common.errors import UserError, first_line
+from flatlm.lab.sweeps.comparison import choose_metric, report, verdicts, with_baselines
+from flatlm.lab.sweeps.figures import as_numbers
+from flatlm.lab.sweeps.finished_runs import read_variants
+from flatlm.lab.sweeps.grid import folder_named, parse_axis, refuse_too_many, share_settings, variants_of
+from flatlm.lab.sweeps.outcomes import FAILED, Variant
+from flatlm.lab.sweeps.reports import new_folder
+from flatlm.lab.sweeps.sweep import Job, Sweep, plan_of
+from flatlm.lab.verdicts import ledger
+from objectives import objective_class
+from train import train
+
+TUNING_SEED = 1_000_000  # added to the config's, so that no variant is tuned on a seed that it is judged on
+PROBE_STEPS = 20
+
+
+def vet(variant: Variant, branch: str | None) -> dict[str, Any]:
+    """Its plan. If the code that it names crashes or is not causal, it is marked as broken, and is not trained."""
+    try:
+        objective_class(variant.config)  # the user has named it, so from here on it may be run
+        plan = plan_of(variant.config, branch)
+    except UserError:
+        raise
+    except Exception as error:
+        variant.broken = f"it crashed: {first_line(error)}"
+        return {}
+    with contextlib.suppress(Exception):  # a layer may run at its own size, though not at check.py's
+        if variant.config.model.named_layers and (cheat := first_cheat(variant.config, train, ["causal"])):
+            variant.broken = f"check.py fails: {cheat}"
+    if not any(part["use"] == "validation" for part in plan["data"]):
+        raise UserError(f"{variant.name} has no validation data to be compared on. Set data.val_fraction")
+    return plan
+
+
+def unbroken(variants: list[Variant]) -> list[Variant]:
+    if not (sound := [variant for variant in variants if not variant.broken]):
+        raise UserError(f"no variant can be trained. {variants[0].name}: {variants[0].broken}")
+    return sound
+
+
+def warn_of_incomparable(variants: list[Variant]) -> None:
+    """They are still trained, since the runs may be wanted for themselves."""
+    for variant, base in with_baselines(variants):
+        if not (variant.broken or base.broken) and variant.comparison_key() != base.comparison_key():
+            warn(
+                f"{variant.name} will get no verdict: it has other validation data or another loss than {base.name}. "
+                "To compare training data, give all variants one data.val_path"
+            )
+
+
+def validate_alike(variants: list[Variant]) -> None:
+    """eval.max_batches counts batches, so variants with other batch sizes would be scored on other rows."""
+    sizes = [variant.config.train.batch_size for variant in variants]
+    if len(set(sizes)) > 1 and variants[0].validation_rows:
+        rows = math.lcm(*sizes) * math.ceil(variants[0].validation_rows / math.lcm(*sizes))
+        for variant, size in zip(variants, sizes, strict=True):
+            variant.config = updated(variant.config, {"eval.max_batches": rows // size})
+    if len({(v.config.data.seq_len, v.config.data.tokenizer, v.config.data.bpe_vocab_size) for v in variants}) > 1:
+        for variant in variants:  # their rows are cut at other places, so only all of them are the same text
+            variant.config = updated(variant.config, {"eval.max_batches": None})
+
+
+def equalize(variants: list[Variant], plans: list[dict[str, Any]], args: argparse.Namespace, folder: Path) -> None:
+    """Give each the first's tokens, or the steps that it takes in the same time, so that every schedule completes."""
+    if args.branch:
+        if args.equal == "time" or (args.equal == "tokens" and len({plan["tokens"] for plan in plans}) > 1):
+            raise UserError("branches keep their own budgets in steps, which may not be equal. Add --equal nothing")
+    elif args.equal == "tokens" and not variants[0].config.train.minutes:
+        for variant, plan in zip(variants, plans, strict=True):
+            steps = round(plan["steps"] * plans[0]["tokens"] / plan["tokens"])
+            variant.config = updated(variant.config, {"train.max_steps": max(1, steps)})
+    elif args.equal == "time":
+        seconds = args.seconds
+        still = dict.fromkeys(OWN_RATES) | {"lr": 0, "matrix_lr": 0}  # so that it cannot diverge
+        probe = {"train.max_steps": PROBE_STEPS, "optim": still, "eval.max_batches": 1}
+        probe["schedule"] = {"name": "constant", "warmup_steps": 0}  # which fits any number of steps
+        with Sweep(folder, timeout=args.timeout, forgiving=True) as sweep:
+            timings = sweep.run([Job(f"{v.name} timing", updated(v.config, probe)) for v in variants])
+        for variant, plan, (_, timed) in zip(variants, plans, timings, strict=True):
+            if timed["status"] in FAILED:
+                variant.broken = f"it {timed['status']} while being timed ({timed.get('error', 'at a rate of 0')})"
+                continue
+            per_step = timed["tokens"] / timed["steps"] / timed["tokens_per_sec"]
+            seconds = seconds or per_step * plan["steps"]
+            variant.config = updated(variant.config, {"train.max_steps": max(1, round(seconds / per_step))})
+
+
+def tune_all(variants: list[Variant], axes: list[list[str]], sweep: Sweep) -> None:
+    """Train each at every point of the grid, and give it the best."""
+    trials = list(itertools.product(variants, itertools.product(*axes)))
+    jobs = [
+        Job(" ".join([v.name, *choice]), updated(v.config, {"seed": v.config.seed + TUNING_SEED}, choice))
+        for v, choice in trials
+    ]
+    share_settings([job.config for job in jobs])
+    for (variant, choice), outcome in zip(trials, sweep.run(jobs), strict=True):
+        variant.trials[choice] = outcome
+    for variant in variants:
+        losses = {choice: outcome.score("val_loss") for choice, outcome in variant.trials.items()}
+        variant.tuned = min(losses, key=lambda choice: losses[choice] if math.isfinite(losses[choice]) else math.inf)
+        variant.config = updated(variant.config, {}, variant.tuned)
+        for axis, chosen in zip(axes, variant.tuned, strict=True):
+            if (numbers := as_numbers(axis)) and numbers[axis.index(chosen)] in (min(numbers), max(numbers)):
+                edge = f"{variant.name}: the best value, {chosen}, is at the edge of the grid. Widen --tune"
+                variant.caveats.append(edge)
+    share_settings([variant.config for variant in variants])
+
+
+def add_seeds(variants: list[Variant], count: int, sweep: Sweep) -> None:
+    """Bring each to so many seeds."""
+    first = variants[0].config.seed
+    runs = [(seed, v) for seed in range(first, first + count) for v in variants if seed not in v.outcomes]
+    jobs = [Job(variant.name, updated(variant.config, {"seed": seed})) for seed, variant in runs]
+    for (seed, variant), outcome in zip(runs, sweep.run(jobs), strict=True):
+        variant.outcomes[seed] = outcome
+
+
+def train_variants(args: argparse.Namespace, looks: range) -> tuple[list[Variant], Path]:
+    keys = [axis.partition("=")[0] for axis in args.vary]
+    if args.equal != "nothing" and {*BUDGETS, "schedule.cooldown"} & set(keys):
+        raise UserError(f"--equal {args.equal} would undo a budget that varies. Add --equal nothing")
+    varied, tuned = ([parse_axis(axis) for axis in axes] for axes in (args.vary, args.tune))
+    refuse_too_many(math.prod(map(len, varied)) * (looks[-1] + math.prod(map(len, tuned)) * bool(tuned)))
+    cooldown = [f"schedule.cooldown={args.cooldown}"] if args.cooldown is not None else []
+    variants = variants_of(args.config, args.set + cooldown, varied, args.trust_code, args.branch)
+    folder = folder_named(variants[0].config, args.name or "-".join(["ablate", *keys]))
+    plans = [vet(variant, args.branch) for variant in variants]
+    sound = unbroken(variants)
+    warn_of_incomparable(variants)
+    validate_alike(sound)
+    equalize(sound, [plan for plan, variant in zip(plans, variants, strict=True) if not variant.broken], args, folder)
+    sound = unbroken(variants)  # timing may have broken some
+    is_timed = args.equal == "time" or any(variant.config.train.minutes for variant in sound)
+    with Sweep(folder, 1 if is_timed else args.jobs, args.branch, args.timeout, forgiving=True) as sweep:
+        if tuned:
+            tune_all(sound, tuned, sweep)
+        for count in looks:
+            add_seeds(sound, count, sweep)
+            judged = verdicts(variants, choose_metric(variants), looks)
+            undecided = [pair for *pair, verdict in judged if not verdict.is_settled]
+            sound = [variant for variant in sound if any(variant in pair for pair in undecided)]
+            if not sound:
+                break
+    return variants, folder
+
+
+def compare(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns what --json holds: the first verdict, and under `comparisons` all of them."""
+    most = args.max_seeds or args.seeds
+    looks = range(0) if args.runs else range(min(args.seeds, most), most + 1)
+    if args.runs:
+        variants = read_variants([run.expanduser() for run in args.runs], args.trust_code)
+        folder = new_folder(folder_named(load_config(args.config, args.set), args.name or "comparison"))
+    else:
+        variants, folder = train_variants(args, looks)
+    if os.environ.get("RANK", "0") != "0":
+        raise SystemExit(0)
+    metric = choose_metric(variants)
+    text, is_new = report(variants, metric, looks, folder)
+    say(f"\n{text}\nsaved in {folder}: table.md, CSV files and plots")
+    results = []
+    for variant, base, verdict in verdicts(variants, metric, looks):
+        scores = base.scores(metric)[: verdict.seeds or None]
+        facts = {"name": variant.name, "against": base.name, "config": base.config.name, "folder": str(folder)}
+        baseline = None if verdict.difference is None else float(scores.mean())
+        results.append(verdict._asdict() | facts | {"metric": metric, "baseline": baseline})
+    if is_new and not args.runs:
+        ledger.record_trials(folder.parent, results)
+    return (results[0] if results else {}) | {"comparisons": results}

@@ -1,0 +1,221 @@
+"""One side of `ablate.py --against`: trains with that side's code, and measures the run without trusting that code.
+
+This file runs in a process of its own, in which `train`, `data` and `flatlm` are those of the revision or of the
+working tree. So it imports only names that released revisions have too. Each line of stdin is a request.
+"""
+
+import collections
+import contextlib
+import gc
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from config import Config
+from config_io import flatten, load_config, updated
+from data import Batch, Data
+from flatlm.common import hardware, provenance
+from pretrained import open_model
+from train import train
+
+MOST_NGRAMS = 2**24  # that are remembered. Beyond that, a sample by hash
+SCANNED_TOKENS = 2**22  # of the training data, besides those that the run reached
+LOGITS_AT_ONCE = 2**25
+
+
+class Ngrams:
+    """The n-grams of a text, as hashes, in bounded memory. `n` is a power of two."""
+
+    def __init__(self, n: int) -> None:
+        self.n, self.limit, self.count = n, 2**64 - 1, 0
+        self.parts = [np.zeros(0, np.uint64)]
+
+    def hashes(self, ids: np.ndarray) -> np.ndarray:
+        found, width = ids.ravel().astype(np.uint64), 1
+        while width < self.n:  # each pass joins two neighbouring n-grams
+            left = found[:-width] * np.uint64(0x9E3779B97F4A7C15)
+            found = ((left ^ (left >> np.uint64(29))) + found[width:]) * np.uint64(0xBF58476D1CE4E5B9)
+            width *= 2
+        return found[found <= self.limit]
+
+    def add(self, ids: np.ndarray) -> None:
+        self.parts.append(self.hashes(ids))
+        self.count += len(self.parts[-1])
+        if self.count > MOST_NGRAMS:
+            self.limit //= 2
+            self.parts = [part[part <= self.limit] for part in self.parts]
+            self.count = sum(map(len, self.parts))
+
+    def share_of(self, ids: np.ndarray) -> float:
+        """How many of these tokens' n-grams it holds."""
+        asked, known = self.hashes(ids), np.sort(np.concatenate(self.parts))
+        if not (len(asked) and len(known)):
+            return 0.0
+        return float((known[np.searchsorted(known, asked).clip(max=len(known) - 1)] == asked).mean())
+
+
+def real_ids(batch: Batch) -> np.ndarray:
+    return (batch.ids if batch.real is None else batch.ids[batch.real]).numpy().ravel()
+
+
+@contextlib.contextmanager
+def watching(trained: Ngrams, validated: list[Batch]) -> Iterator[None]:
+    """Sees every batch on its way to the device. Those without gradients after the last step are the validation."""
+    send = Batch.to
+
+    def note(batch: Batch, *args: Any, **options: Any) -> Batch:
+        if batch.ids.is_cpu and torch.is_grad_enabled():
+            trained.add(real_ids(batch))
+            validated.clear()
+        elif batch.ids.is_cpu:
+            validated.append(batch)
+        return send(batch, *args, **options)
+
+    Batch.to = note  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Batch.to = send  # type: ignore[method-assign]
+
+
+def sequences(batch: Batch) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Inputs and targets of each row, or of each document or chat where those do not see each other."""
+    lengths = list(batch.lengths or [batch.ids.shape[1]] * len(batch.ids))
+    return list(zip(batch.ids.flatten().split(lengths), batch.targets.flatten().split(lengths), strict=True))
+
+
+@torch.no_grad()
+def cross_entropy(model: Any, batches: list[Batch]) -> float:
+    """The sum over all targets, from the logits alone: the model is never shown a target."""
+    device, total = next(model.parameters()).device, 0.0
+    for length, alike in itertools.groupby((s for b in batches for s in sequences(b)), lambda s: len(s[0])):
+        rows = max(1, LOGITS_AT_ONCE // (length * max(model.config.vocab_size, 2**11)))
+        ids, targets = (torch.stack(side).split(rows) for side in zip(*alike, strict=True))
+        for inputs, wanted in zip(ids, targets, strict=True):
+            logits, wanted = model(inputs.to(device)).float(), wanted.to(device)
+            total += float(F.cross_entropy(logits[wanted >= 0], wanted[wanted >= 0], reduction="sum"))
+    return total
+
+
+@torch.no_grad()
+def lookahead(model: Any, batches: list[Batch]) -> float:
+    """How far later tokens move the trained model's earlier logits. check.py sees only two narrow, untrained blocks."""
+    ids = max((ids for ids, _ in sequences(batches[0])), key=len)[None].to(next(model.parameters()).device)
+    logits, worst = model(ids).float(), 0.0
+    for cut in {1, ids.shape[1] // 2, ids.shape[1] - 1} - {0}:
+        other = torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % model.config.vocab_size], dim=1)
+        worst = max(worst, float((model(other)[:, :cut] - logits[:, :cut]).abs().max() / logits.abs().max()))
+    return worst
+
+
+class Side:
+    def __init__(self, root: str, checkout: str, file: str | None, overrides: list[str], trust_code: bool) -> None:
+        self.root, self.checkout = Path(root), Path(checkout)
+        file = file and (str(self.own(Path(file).expanduser().resolve())) if os.path.isfile(file) else file)
+        with contextlib.chdir(self.own(Path.cwd())):  # where `extends` and the default config are looked for
+            self.config = load_config(file, overrides)
+        self.config.trust_code = trust_code
+
+    def own(self, path: Path) -> Path:
+        """This side's version of a file of the checkout. What only the working tree has, both sides share."""
+        counterpart = self.root / path.relative_to(self.checkout) if path.is_relative_to(self.checkout) else path
+        return counterpart if counterpart.exists() else path
+
+    def with_own_code(self, value: Any) -> Any:
+        """A `file.py:Name` is looked for in the working folder first, where it would be the candidate's."""
+        file, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+        is_file = file.endswith(".py") and os.path.isfile(file)
+        return f"{self.own(Path(file).resolve())}:{name}" if is_file and self.root != self.checkout else value
+
+    def settled(self, changes: dict[str, Any]) -> Config:
+        """One validation, at the end, and nothing else that takes time."""
+        moved = {k: own for k, v in flatten(self.config).items() if (own := self.with_own_code(v)) != v}
+        quiet: dict[str, Any] = {"eval": {"interval": 0, "interval_epochs": None, "patience": None, "tasks": []}}
+        quiet |= {"log.sample_interval": 0, "log.plot": False, "checkpoint.interval": 0, "checkpoint.milestones": []}
+        return updated(updated(self.config, moved | quiet), changes)
+
+    def describe(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """The settings and the plan, and a hash of all that decides the result but the seed."""
+        config = self.settled(changes)
+        plan, settings = train(config, dry_run=True), flatten(updated(self.config, changes))
+        device = hardware.device_name(hardware.choose_device(config.train.device))
+        others = filter(None, [config.model.init_from, config.loss.teacher])
+        weights = [open_model(name, trust_code=True).fingerprint() for name in others]  # the plan has vetted them
+        code = [provenance.code_files(config.named_code), provenance.versions()]
+        inputs = [settings | {"seed": 0}, plan["data"], weights, code, device]
+        key = hashlib.sha256(json.dumps(inputs, default=str).encode() + Path(__file__).read_bytes()).hexdigest()
+        return {"name": config.name, "settings": settings, "tokens": plan["tokens"], "data": plan["data"], "key": key}
+
+    def check(self) -> str | None:
+        from flatlm.checks.invariants import first_cheat  # only the candidate is asked
+
+        return first_cheat(self.settled({}), train)
+
+    def run(self, changes: dict[str, Any], folder: str, longest: int, scans: bool) -> dict[str, Any]:
+        """Train one seed. `longest` bounds the n-grams, and with `scans` they include data that it did not reach."""
+        started, run = time.monotonic(), Path(folder)
+        config = self.settled(changes | {"log.out_dir": str(run.parent)})
+        reads_letters = (config.data.tokenizer or config.model.init_from or "byte") in ("byte", "char")
+        n = min(64 if reads_letters else 16, longest)  # about 64 bytes, which seldom recur by chance
+        trained = Ngrams(2 ** int(np.log2(max(n, 2))))
+        validated: list[Batch] = []
+        try:
+            with watching(trained, validated):
+                summary = train(config, run.name)
+            if not (validated and "final_val_bits_per_byte" in summary):
+                return {"problem": "it scored no validation text by next-token loss"}
+            if summary["status"] != "finished":
+                return {"problem": f"its run ended as `{summary['status']}`"}
+            opened = open_model(str(run), trust_code=True)
+            model, tokenizer = opened.load(hardware.choose_device(config.train.device)).eval(), opened.tokenizer
+        finally:
+            for checkpoint in run.glob("checkpoint-*"):  # a night's would fill the disk
+                shutil.rmtree(checkpoint, ignore_errors=True)
+        if scans and (data := Data(load_config(run / "config.yaml"), tokenizer)).rows_per_epoch:
+            if hasattr(data, "plan"):  # of sources' weights over the run, which older revisions lack
+                data.plan(summary["steps"])
+            data.start()
+            picks = data.take(int(min(data.rows_per_epoch, SCANNED_TOKENS // data.tokens_per_row + 1)))
+            trained.add(np.concatenate([rows[index].ids for rows, index in picks]))
+
+        targets = torch.cat([batch.targets[batch.targets >= 0] for batch in validated]).numpy()
+        sizes, nats = tokenizer.token_bytes[targets], cross_entropy(model, validated)
+        text = tokenizer.decode(targets[sizes > 0].tolist()).encode(errors="replace")
+        byte_counts = collections.Counter(text)
+        return {
+            **{name: summary[name] for name in ("tokenizer", "tokens", "steps", "precision")},
+            "reported": summary["final_val_loss"],
+            "val_loss": nats / len(targets),
+            "val_bits_per_byte": nats / np.log(2) / len(text),
+            "byte_counts": [byte_counts[value] for value in range(256)],
+            "seen": trained.share_of(np.concatenate([real_ids(batch) for batch in validated])),
+            "lookahead": lookahead(model, validated),
+            "seconds": time.monotonic() - started,
+        }
+
+
+def serve() -> None:
+    side = Side(**json.loads(sys.stdin.readline()))
+    for line in sys.stdin:
+        method, arguments, answer = json.loads(line)
+        result = getattr(side, method)(**arguments)
+        gc.collect()
+        if torch.accelerator.is_available():  # the other side trains next, on the same device
+            torch.get_device_module().empty_cache()
+        Path(f"{answer}.partial").write_text(json.dumps(result, default=str))
+        os.replace(f"{answer}.partial", answer)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,74 @@
+"""data.columns: the user's columns under our names, alone or inside a format string such as "Classify: {ticket}"."""
+
+import difflib
+import json
+import re
+from typing import Any
+
+from config import Source
+from flatlm.common.errors import UserError, suggest
+from flatlm.posttrain.chat import formats
+from flatlm.sources.records import listed
+
+# Not str.format, which would follow attributes, and stumble over the braces of a JSON example in an instruction.
+FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
+
+
+def mapping(source: Source) -> dict[str, str | None]:
+    return {ours.strip().lower(): theirs for ours, theirs in (source.columns or {}).items()}
+
+
+def named_in(theirs: str | None) -> list[str]:
+    """The columns that one value of data.columns reads, in lower case."""
+    names = [name for name in FIELD.findall(theirs or "") if name] or [theirs]
+    return [name.strip().lower() for name in names if name]
+
+
+def wanted(source: Source) -> set[str]:
+    return formats.COLUMNS | {name for theirs in mapping(source).values() for name in named_in(theirs)}
+
+
+def check_names(source: Source, form: str) -> None:
+    """A reward may read a column of any name, so beside prompts only a near miss of ours is taken for a slip."""
+    known = {*formats.COLUMNS, *formats.LABELS, *formats.SCORES}
+    for ours in mapping(source).keys() - known:
+        if form != "prompts" or difflib.get_close_matches(ours, [*formats.PROMPTS, *formats.SYSTEMS], cutoff=0.8):
+            raise UserError(
+                f"data.columns has the key {ours}, and no objective reads such a column. {suggest(ours, known)} "
+                "Our name comes first, as in {prompt: your_column}"
+            )
+
+
+def renamed(fields: dict[str, Any], source: Source, keep_originals: bool = False) -> dict[str, Any]:
+    """The row under lower-case names. A column that is mapped is not read a second time under its own name."""
+    row = {name.strip().lower(): value for name, value in fields.items()}
+    mapped = {ours: value_of(ours, theirs, row) for ours, theirs in mapping(source).items() if theirs}
+    if not keep_originals:
+        gone = {name for ours, theirs in mapping(source).items() for name in [ours, *named_in(theirs)]}
+        row = {name: value for name, value in row.items() if name not in gone}
+    return row | mapped
+
+
+def value_of(ours: str, theirs: str, row: dict[str, Any]) -> Any:
+    def cell(name: str) -> Any:
+        if name not in row:
+            raise UserError(f"there is no field {name}, only {listed(row)}. Correct data.columns")
+        return row[name]
+
+    def spelled(field: re.Match[str]) -> str:
+        if not field[1]:
+            return field[0][0]  # a doubled brace
+        value = cell(field[1].strip().lower())
+        if isinstance(value, list | dict):
+            return json.dumps(value, ensure_ascii=False, default=str)
+        return "" if value is None else str(value)
+
+    name = theirs.strip().lower()
+    if name in row:
+        return row[name]
+    if any(FIELD.findall(theirs)):
+        is_empty = all(formats.is_empty(cell(name)) for name in named_in(theirs))
+        return None if is_empty else FIELD.sub(spelled, theirs)
+    if ours in formats.SYSTEMS and " " in name and not difflib.get_close_matches(name, row, cutoff=0.8):
+        return theirs  # not a column's name, but the system prompt of every row
+    return cell(name)

@@ -1,0 +1,80 @@
+"""A frozen model that another learns from. Its logits are made a chunk at a time, beside the student's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState
+from torch import Tensor
+
+from config import Config
+from flatlm.common.errors import UserError
+from flatlm.models.building import outline
+from flatlm.posttrain import nf4
+from flatlm.posttrain.rl.data_parallel import DataParallel
+from flatlm.tokenizer import Tokenizer
+from pretrained import Pretrained, open_model
+
+
+def open_teacher(config: Config) -> Pretrained:
+    try:
+        return open_model(str(config.teacher), trust_code=config.trust_code or config.model.layer_names)
+    except UserError as error:
+        raise UserError(f"loss.teacher: {error}") from None
+
+
+def teacher_size(config: Config) -> int:
+    """In parameters. One that is held in four bits counts as its share of a 16-bit one."""
+    model = outline(open_teacher(config).config)
+    size = sum(p.numel() for p in model.parameters())
+    quantized = sum(p.numel() for p in model.blocks.parameters() if p.ndim == 2) if config.loss.teacher_quantize else 0
+    return size - int(quantized * (1 - nf4.BYTES_PER_WEIGHT / 2))
+
+
+def check_teacher(config: Config, tokenizer: Tokenizer) -> None:
+    teacher, name = open_teacher(config), config.loss.teacher
+    ours, theirs = tokenizer.backend.get_vocab(), teacher.tokenizer.backend.get_vocab()
+    if ours != theirs:
+        token = min(ours.items() ^ theirs.items(), key=lambda entry: entry[1])[0]
+        raise UserError(
+            f"loss.teacher, {name}, has another vocabulary: {len(theirs):,} tokens, and the student has {len(ours):,}. "
+            f"They first differ at {token!r}. Choose a teacher with the student's tokenizer, or train a new "
+            "student with the teacher's: remove model.init_from, data.tokenizer and data.new_tokens"
+        )
+    if teacher.config.positions == "learned" and config.data.row_length > teacher.config.context:
+        raise UserError(f"loss.teacher, {name}, has {teacher.config.context} positions. Lower data.seq_len to that")
+
+
+class Teacher:
+    def __init__(self, config: Config, device: torch.device, ranks: DataParallel) -> None:
+        opened = open_teacher(config)
+        self.identity = {"name": config.loss.teacher, "fingerprint": opened.fingerprint()}  # all that is saved of it
+        self.has_fingerprint = opened.has_fingerprint
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(AcceleratorState().mixed_precision, torch.float32)
+        self.autocast = functools.partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
+        if config.loss.teacher_quantize:  # four-bit weights cannot be sharded
+            self.model: Any = opened.load(device, dtype, quantize=True)
+        else:
+            self.model = ranks.place_teacher(opened.load("cpu", dtype)).to(device)
+
+    def refuse_other(self, identity: dict[str, Any]) -> None:
+        """A branch may name another teacher, but a name must not have come to mean other weights."""
+        if identity["name"] == self.identity["name"] and not self.has_fingerprint(identity["fingerprint"]):
+            raise UserError(f"the weights of loss.teacher, {identity['name']}, have changed. Put the old ones back")
+
+    @torch.no_grad()
+    def read(self, ids: Tensor, lengths: tuple[int, ...] | None) -> Callable[[Tensor, int], Tensor]:
+        """Returns a function from places in `ids.flatten()`, and the student's number of logits, to the teacher's."""
+        with self.autocast():
+            x = self.model(ids, lengths=lengths, on_hidden=lambda model, hidden: hidden).flatten(0, 1)
+
+        @torch.no_grad()
+        def logits_at(places: Tensor, width: int) -> Tensor:
+            with self.autocast():
+                logits = self.model.predict(x[places][None])[0, :, :width].float()
+            if padding := width - logits.shape[1]:  # rows of the student's head that are no tokens
+                logits = torch.cat([logits, logits.amin(1, keepdim=True).expand(-1, padding)], dim=1)
+            return logits
+
+        return logits_at

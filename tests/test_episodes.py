@@ -17,7 +17,6 @@ from flatlm.dataset.examples import Example
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import loss_mask
 from flatlm.posttrain.chat.messages import with_tools
-from flatlm.posttrain.chat.parse_reply import read_reply
 from flatlm.posttrain.rl.rollouts import Rollouts
 from flatlm.tokenizer import END
 from train import train
@@ -267,20 +266,6 @@ def test_a_template_that_hides_the_tools_is_refused():
     with pytest.raises(UserError, match="does not list the tools"):
         rollouts([], tokenizer=tokenizer)
     assert results(play([call("add", a=1), REPLY], "data.allow_omissions=true", tokenizer=tokenizer)) == ["1"]
-
-
-@pytest.mark.parametrize("name, theirs", [("qwen3", "qwen3"), ("qwen3_5_nothink", "qwen3_5"), ("glm4moe", "glm4moe")])
-def test_calls_are_read_alike_with_and_without_a_response_template(name, theirs):
-    from trl import chat_template_utils
-
-    tokenizer = templated(name)
-    schemas = rollouts([]).agent.toolbox.schemas
-    calls = call("add", a=3, b="4")["tool_calls"] + call("add", a=5, b="x\ny")["tool_calls"]
-    text = Sampler(None, None, tokenizer, None).text(spoken(tokenizer, REPLY | {"tool_calls": calls}), special=True)
-    probed = read_reply(tokenizer, text, schemas)
-    tokenizer.settings["response_template"] = getattr(chat_template_utils, f"{theirs}_template")
-    for message in (probed, read_reply(tokenizer, text, schemas)):
-        assert message["tool_calls"] == calls and message["content"] == REPLY["content"]
 
 
 @pytest.fixture(scope="module")

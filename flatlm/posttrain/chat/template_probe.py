@@ -13,6 +13,7 @@ from flatlm.tokenizer import Tokenizer, escape, marker_pattern
 QUESTION = {"role": "user", "content": "probe_question"}
 REPLY = {"role": "assistant", "content": "probe_reply"}
 NAME = "probe_tool"
+CALL_ID = "call00001"  # Mistral's template demands nine letters and digits
 ARGUMENTS = {"probe_key": 1}
 
 
@@ -27,7 +28,7 @@ class Conventions(NamedTuple):
 
 
 def calling(arguments: Any) -> Message:
-    call = {"type": "function", "id": "call00001", "function": {"name": NAME, "arguments": arguments}}
+    call = {"type": "function", "id": CALL_ID, "function": {"name": NAME, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 

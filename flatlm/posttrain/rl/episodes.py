@@ -68,7 +68,7 @@ def result_ids(tokenizer: Tokenizer, results: list[Result]) -> list[int]:
 
 def check_template(tokenizer: Tokenizer, schemas: parse_reply.Tools, allow_omissions: bool) -> None:
     advice = "Set data.chat_template to one that does, such as `default`, and teach it to the model with SFT"
-    if not parse_reply.can_read_calls(tokenizer):
+    if not parse_reply.can_parse_calls(tokenizer):
         raise UserError(f"the chat template writes no tool call as JSON or in tags, so none can be run. {advice}")
     if "probe_result" not in tokenizer.decode(result_ids(tokenizer, [Result(NAME, "probe_result")])):
         raise UserError(f"the chat template does not write a tool's result after its call. {advice}")
@@ -125,17 +125,16 @@ class Agent:
         episode.cut_off = ids[-1] not in self.tokenizer.stop_ids
         text = self.sampler.text(ids, special=True)
         stop = "" if episode.cut_off else self.tokenizer.decode(ids[-1:], special=True)
-        message = parse_reply.read_reply(self.tokenizer, text, self.toolbox.schemas, stop)
+        message, malformed = parse_reply.parse_reply(self.tokenizer, text, self.toolbox.schemas, stop)
         episode.completion.append(message)
         calls = [call["function"] for call in message.get("tool_calls", [])]
-        has_malformed = parse_reply.calls_begun(self.tokenizer, text) > len(calls)
-        if episode.cut_off or not (self.toolbox.schemas and (calls or has_malformed)):
+        if episode.cut_off or not (self.toolbox.schemas and (calls or malformed)):
             return None
         if episode.counts["turns"] == self.config.max_turns:
             episode.cut_off = True
             return None
         results = sandbox.start(calls)
-        return lambda: self.append(episode, results() + [MALFORMED] * has_malformed)
+        return lambda: self.append(episode, results() + [MALFORMED] * malformed)
 
     def append(self, episode: Episode, results: list[Result]) -> list[int] | None:
         """Results that would leave the model no room to answer are taken back, and the episode ends."""

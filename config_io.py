@@ -28,7 +28,7 @@ from config import (
     shape_at_depth,
     source_names,
 )
-from flatlm.common.errors import UserError, suggest
+from flatlm.common.errors import UserError, abridged, suggest
 from flatlm.common.network import redact
 from flatlm.common.textfiles import open_text
 
@@ -222,7 +222,7 @@ def parse_layer(tree: Any, where: str, beside: Path = Path()) -> Layer:
                 value = mixture.get("sources", mixture) if isinstance(mixture, dict) else mixture
             layer[name] = checked(name, value, fields_for(name))
     except UserError as error:
-        raise UserError(redact(f"{where}: {error}")) from None
+        raise UserError(f"{where}: {error}") from None
     for group in ALTERNATIVES:
         chosen = [name for name in group if layer.get(name) is not None]
         if len(chosen) > 1:
@@ -243,7 +243,7 @@ def override_layer(assignment: str) -> Layer:
     else:
         is_bare_list = takes_only_lists(kind) and "," in text and not text.startswith(("[", "{"))
         value = parse_yaml(f"[{text}]" if is_bare_list else text, f"--set {assignment} (quote it if it has spaces)")
-    return parse_layer({name: value}, redact(assignment)[:80])
+    return parse_layer({name: value}, abridged(redact(assignment)))
 
 
 def merged(earlier: Layer, later: Layer) -> Layer:

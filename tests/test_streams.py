@@ -38,7 +38,7 @@ from servers import Web, WholeFiles
 
 from config import Source
 from flatlm.common import network
-from flatlm.common.errors import RunError, UnreachableError, UserError
+from flatlm.common.errors import RunError, UnreachableError, UserError, redact
 from flatlm.dataset.mixture import Mixture
 from flatlm.dataset.streaming import BlockStart, first_blocks
 from flatlm.sources import sources, urls
@@ -78,11 +78,15 @@ def documents(path, *overrides):
         ("https://me:p@ss@host:8/d.jsonl?token=abc&x=1#k", "https://host:8/d.jsonl"),
         ("['http://a/b?sig=1', 's3://key:secret@c/d'] failed", "['http://a/b', 's3://c/d'] failed"),
         ("exceeded with url: /d.jsonl?token=abc (Caused by", "exceeded with url: /d.jsonl (Caused by"),
-        ("Did you mean me@host? Set a=b", "Did you mean me@host? Set a=b"),
+        ("path=http://a/b?t=1,2&s=3,http://c/d,http://me:pw@e/f?t=4", "path=http://a/b,http://c/d,http://e/f"),
+        ("(https://key:K7/AB+c@a/b?t=1): line 3 of http://a?t=2.", "(https://a/b): line 3 of http://a."),
+        ("http://a/my rows.jsonl?t=1 is", "http://a/my rows.jsonl is"),
+        ("is 'https://me:cut-sho, but", "is 'https:// but"),
+        *[(text, text) for text in ["Did you mean me@host? Set a=b", "x?a=b:c", "http://[::1]:80/a@b#c http://a:80"]],
     ],
 )
 def test_secrets_leave_a_url(text, public):
-    assert network.redact(text) == public
+    assert redact(text) == public
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -101,6 +105,17 @@ def test_no_message_name_or_cached_file_holds_a_urls_secret(server, streaming, c
         said.append(str(caught.value))
     said += [*capsys.readouterr(), *(str(path.read_bytes()) for path in Path("cache").rglob("*") if path.is_file())]
     assert "trying again" in said[4] and "hunter2" not in "".join(said)
+
+
+def test_a_runs_config_alone_keeps_a_urls_secret_and_only_its_owner_can_read_it(server):
+    url = server.url.replace("://", "://me:hunter2@") + f"/{jsonl('a.jsonl', sentences(99))}?token=hunter2"
+    said = python("train.py", "--run-name", "r", "--set", *SMALL, *SHORT, f"data.path={url}")
+    said += python("eval.py", "runs/r", "--data", url, "--json", "runs/scores.json")
+    said += python("train.py", f"data.path={url}", status=2)  # argparse quotes what it does not know
+    assert "hunter2" not in said and f"{server.url}/a.jsonl" in said
+    keeping = [path for path in Path("runs").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert {(path.name, path.stat().st_mode & 0o777) for path in keeping} == {("config.yaml", 0o600)}
+    assert Path("runs/r/summary.json").stat().st_mode == Path("a.jsonl").stat().st_mode
 
 
 def test_a_download_waits_out_a_bad_server_and_leaves_no_part_behind(server, monkeypatch):

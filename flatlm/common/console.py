@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-from flatlm.common.errors import RunError, UserError, disk_advice
+from flatlm.common.errors import RunError, UserError, disk_advice, redact
 
 listeners: list[Callable[[str], object]] = []  # each hears all that is said; the run's train.log is one
 _silent = False
@@ -34,7 +34,7 @@ def one_line(text: str) -> str:
 
 
 def say(text: str, *, error: bool = False) -> None:
-    text = printable(text)
+    text = printable(redact(text))
     for listener in listeners:
         listener(text)
     stream = sys.stderr if error else sys.stdout
@@ -71,6 +71,8 @@ def command() -> Iterator[None]:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a sample must not crash an ASCII terminal
+    write = sys.stderr.write  # tracebacks, argparse and libraries quote URLs too
+    sys.stderr.write = lambda text: write(redact(text))  # type: ignore[method-assign]
     try:
         with disk_advice():
             yield

@@ -1,16 +1,41 @@
-"""Errors that end a command with one message. They are raised where the cause is known; console.py prints them."""
+"""Errors that end a command with one message, and `redact`, which keeps a URL's secrets out of every message.
+
+The errors are raised where the cause is known, and console.py prints them.
+"""
 
 import contextlib
 import difflib
 import errno
+import re
 from collections.abc import Iterable, Iterator
 
+# `user:password@`. After a colon, what is not a port is a password too: it may hold a slash, or have been cut short.
+LOGIN = re.compile(r"""://(?:[^\s/?#"]*@|[^\s/?:@\['"]+:(?!\d+\b)[^\s@'"]+@?)""")
+# HTTP clients also quote an address without its host, and a space in a path leaves only its extension to go by.
+ADDRESS = r"""(?:://|url: /)[^\s?'"]*|\.\w+(?=\?[\w-]+=)"""
+# A query ends before a sentence's punctuation, or before the next URL of a list.
+QUERY = re.compile(rf"""({ADDRESS})(?:\?[^\s'"]*?(?=[.,:;)\]]*(?:[\s'"]|$)|,\w+://))?""")
 
-class UserError(Exception):
+
+def redact(text: str) -> str:
+    """Return the text without the user, password and query of each URL in it.
+
+    Errors, `say` and a command's stderr pass through this, and so does `write_text`. Call it yourself on a URL that
+    becomes a name or a cell of a report.
+    """
+    return QUERY.sub(r"\1", LOGIN.sub("://", text))
+
+
+class RedactedError(Exception):
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redact(str(message)))
+
+
+class UserError(RedactedError):
     """A mistake that the user can fix. The message names the file, line or key, and the fix."""
 
 
-class RunError(Exception):
+class RunError(RedactedError):
     """A run cannot go on: it diverged, or ran out of memory or disk. One message, and exit status 1."""
 
 
@@ -36,8 +61,14 @@ class UnreachableError(UserError):
         return UserError, (str(self),)  # as it arrives from another process
 
 
+def abridged(text: str) -> str:
+    """Shorten a long text in its middle, so that a path keeps its file's name."""
+    return text if len(text) <= 200 else f"{text[:75]}...{text[-120:]}"
+
+
 def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    line = redact(str(error)).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {abridged(line)}"
 
 
 def suggest(word: str, options: Iterable[str]) -> str:

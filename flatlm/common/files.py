@@ -7,6 +7,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from flatlm.common.errors import redact
+
 PACKAGE = Path(__file__).resolve().parent.parent
 # The folder of train.py: the checkout, or the copy of it that a wheel carries.
 ROOT = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent
@@ -53,7 +55,9 @@ def remove(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write the text as it is. If it holds a URL's secret, as a config.yaml must, only its owner can read the file."""
     with atomic_write(path) as aside:
+        aside.touch(0o666 if redact(text) == text else 0o600)
         aside.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from flatlm.common import network
-from flatlm.common.errors import UserError
+from flatlm.common.errors import UserError, first_line
 
 _commits: dict[str, str] = {}  # by names such as models/owner/name@main
 
@@ -70,7 +70,7 @@ def advice(name: str | Path, wanted: str) -> Iterator[None]:
         raise
     except Exception as error:  # the hub, the HTTP client and the network each have their own
         raise UserError(
-            f"{name} is not a folder, and the hub did not give its {wanted} ({network.describe(error)}). "
+            f"{name} is not a folder, and the hub did not give its {wanted} ({first_line(error)}). "
             "Check the name, the network and your login. If the cache holds the whole model, set HF_HUB_OFFLINE=1"
         ) from None
 

@@ -1,13 +1,12 @@
-"""What all network access shares: which failures are waited out, for how long, and URLs without their secrets."""
+"""What all network access shares: which failures are waited out, and for how long."""
 
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import tenacity
 
 from flatlm.common.console import warn
-from flatlm.common.errors import UnreachableError
+from flatlm.common.errors import first_line, redact
 
 Result = TypeVar("Result")
 
@@ -15,23 +14,6 @@ TIMEOUT = 15.0  # seconds without a byte, after which a connection has stalled
 TRIES = 5
 FIRST_WAIT = 0.5  # seconds; it doubles with each failure
 LONGEST_WAIT = 300.0  # the hub's rate limits start afresh every five minutes
-URL = re.compile(r"(?<=\w://)(?:[^\s/?#]*@)?([^\s?#]*)(?:[?#][^\s'\"]*)?")
-QUERY = re.compile(r"\?[^\s'\"=]+=[^\s'\"]*")  # HTTP clients also quote a URL without its host
-
-
-def redact(text: str) -> str:
-    """The text with the user, password, query and fragment of each URL removed."""
-    return QUERY.sub("", URL.sub(r"\1", text))
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {redact(str(error)).strip().partition(chr(10))[0][:200]}"
-
-
-def unreachable(path: str, cause: BaseException) -> UnreachableError:
-    error = UnreachableError(redact(path), ConnectionError(describe(cause)))
-    error.path = path
-    return error
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -79,7 +61,7 @@ def retried(call: Callable[[], Result], what: str, **policy: Any) -> Result:
         return pause(state.outcome.exception(), state.attempt_number)
 
     def report(state: Any) -> None:
-        warn(f"{redact(what)}: {describe(state.outcome.exception())}; trying again in {state.upcoming_sleep:.2g} s")
+        warn(f"{redact(what)}: {first_line(state.outcome.exception())}; trying again in {state.upcoming_sleep:.2g} s")
 
     policy = {"retry": tenacity.retry_if_exception(is_transient), "stop": tenacity.stop_after_attempt(TRIES)} | policy
     return tenacity.Retrying(wait=wait, before_sleep=report, reraise=True, **policy)(call)

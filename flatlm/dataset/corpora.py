@@ -12,7 +12,6 @@ from typing import Any
 
 from config import Config, DataConfig, Source
 from flatlm.common.errors import UserError
-from flatlm.common.network import redact
 from flatlm.common.textfiles import Note
 from flatlm.dataset import held_out, stats, streaming, token_cache
 from flatlm.dataset.documents import HEADINGS, Encoder, token_file_pieces
@@ -51,7 +50,7 @@ def records_of(source: Source, config: Config) -> Iterator[Record]:
     """For learning a vocabulary. What is doubtful or broken is reported later, when the source is tokenized."""
     root = sources.cache_folder(config.data)
     if config.form == "text" and token_files(source, root):
-        raise UserError(f"{redact(str(source.path))} holds ids, not text. Set data.tokenizer to the one that made it")
+        raise UserError(f"{source.path} holds ids, not text. Set data.tokenizer to the one that made it")
     return sources.read_records(source, Encoder(source, config).wanted, root, sources.ignore, keep_broken=True)
 
 
@@ -69,7 +68,7 @@ def learn_characters(every: list[Source], config: Config) -> Tokenizer:
         stats.check_dropped(encoder.tally.facts(), source, config.data)
         several |= documents > 1
     if not characters:
-        raise UserError(f"{redact(str(every[0].path))} holds no text. Check the file and data.text_field")
+        raise UserError(f"{every[0].path} holds no text. Check the file and data.text_field")
     return char_tokenizer(characters, with_end=several)
 
 
@@ -211,7 +210,7 @@ def load_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: b
         advice = "Check the file and its field names"
         if fitting := corpus.facts["fitting_length"]:
             advice = f"Set data.seq_len={fitting}"
-        raise UserError(f"{redact(str(source.path))} holds nothing to train on ({why}). {advice}")
+        raise UserError(f"{source.path} holds nothing to train on ({why}). {advice}")
     return corpus
 
 

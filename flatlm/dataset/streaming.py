@@ -20,7 +20,7 @@ import tenacity
 
 from config import Config, Source
 from flatlm.common import network
-from flatlm.common.errors import RunError, UnreachableError
+from flatlm.common.errors import RunError, UnreachableError, first_line
 from flatlm.dataset import token_cache
 from flatlm.dataset.documents import Encoder
 from flatlm.dataset.examples import Piece
@@ -100,8 +100,8 @@ class BlockReader:
             return network.retried(attempt, str(self.source.name), sleep=sleep, **policy)
         except (ConnectionError, UnreachableError) as error:
             if self.in_training:
-                raise StreamError(f"{network.redact(path)} is out of reach ({network.describe(error)})") from None
-            raise error if isinstance(error, UnreachableError) else network.unreachable(path, error) from None
+                raise StreamError(f"{path} is out of reach ({first_line(error)})") from None
+            raise error if isinstance(error, UnreachableError) else UnreachableError(path, error) from None
 
     def read_into(self, records: list[Record], start: BlockStart) -> BlockStart:
         epoch, shard, first = start

@@ -99,7 +99,7 @@ class Checkpoint:
             try:
                 os.link(self.folder / name, folder / name)
             except OSError:
-                shutil.copyfile(self.folder / name, folder / name)
+                shutil.copy(self.folder / name, folder / name)  # with its mode, since a config may hold a secret
         if Checkpoint(folder).state != self.state or Checkpoint(self.folder).state != self.state:
             raise RunError(f"{self.folder} was replaced while this run was starting from it. Launch it again")
 

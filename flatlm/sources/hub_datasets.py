@@ -15,7 +15,7 @@ from typing import Any
 
 from config import Source
 from flatlm.common import hub, network
-from flatlm.common.errors import UserError
+from flatlm.common.errors import UnreachableError, UserError, first_line
 from flatlm.common.files import write_text
 from flatlm.sources.columnar import read_columnar
 from flatlm.sources.folders import split_name
@@ -38,7 +38,7 @@ def reaching(name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # neither `datasets` nor the hub's client has a common class for its failures
-        raise network.unreachable(name, error) from error
+        raise UnreachableError(name, error) from error
 
 
 def commit_of(name: str, source: Source) -> str:
@@ -120,8 +120,8 @@ def parsed_by_datasets(builder: Any, name: str, source: Source) -> list[Shard]:
             yield from numbered(itertools.islice(dataset.shard(count, index), start, None), where, start)
         except Exception as error:
             if network.is_transient(error):
-                raise ConnectionError(network.describe(error)) from error
-            raise UserError(f"`datasets` cannot read {where} ({network.describe(error)}). Check its files") from None
+                raise ConnectionError(first_line(error)) from error
+            raise UserError(f"`datasets` cannot read {where} ({first_line(error)}). Check its files") from None
 
     return [functools.partial(records, index) for index in range(count)]
 

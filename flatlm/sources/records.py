@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
-from flatlm.common.errors import UserError
+from flatlm.common.errors import UserError, abridged
 from flatlm.common.textfiles import File
 
 MAX_ROW = 2**28  # characters in one record; a plain text file has no limit
@@ -67,7 +67,7 @@ def shortened(notes: list[str]) -> list[str]:
 
 def listed(names: Collection[str]) -> str:
     """Names for a message, which stays short however many there are."""
-    shown = ", ".join(str(name)[:80] for name in list(names)[:MAX_LISTED])
+    shown = ", ".join(abridged(str(name)) for name in list(names)[:MAX_LISTED])
     return shown + (f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else "")
 
 

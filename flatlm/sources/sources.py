@@ -15,8 +15,7 @@ from typing import Any
 
 from config import DataConfig, Source, source_names
 from flatlm.common.console import warn
-from flatlm.common.errors import UserError, suggest
-from flatlm.common.network import redact
+from flatlm.common.errors import UserError, redact, suggest
 from flatlm.common.textfiles import File, Note
 from flatlm.sources import hub_datasets, urls
 from flatlm.sources.builtin_data import BUILTIN
@@ -139,7 +138,7 @@ def kind_of(path: str) -> str:
     if is_hub_name(path):
         return "hub"
     beside = map(str, local.parent.iterdir()) if local.parent.is_dir() else []
-    raise UserError(f"there is no file or folder {redact(path)}. {suggest(path, beside) or 'Check the path.'}")
+    raise UserError(f"there is no file or folder {path}. {suggest(path, beside) or 'Check the path.'}")
 
 
 def of_kind(source: Source, kind: str) -> list[str]:

@@ -16,7 +16,7 @@ import tenacity
 
 from flatlm.common import network
 from flatlm.common.console import warn
-from flatlm.common.errors import UserError
+from flatlm.common.errors import UnreachableError, UserError, first_line
 from flatlm.common.files import atomic_write, write_text
 from flatlm.common.textfiles import CHUNK
 from flatlm.sources.readers import suffix
@@ -53,7 +53,7 @@ def get(url: str, headers: dict[str, str]) -> Any:
         response.raise_for_status()
     if response.headers.get("Content-Type", "").startswith("text/html") and "htm" not in suffix(file_name(url)):
         response.close()
-        raise UserError(f"{network.redact(url)} is a web page, not the file itself. Use the file's raw link")
+        raise UserError(f"{url} is a web page, not the file itself. Use the file's raw link")
     return response
 
 
@@ -81,10 +81,10 @@ def refresh(url: str, fetch: Callable[[], None], is_cached: bool) -> None:
         if not network.is_transient(error) and network.response_of(error) is None:
             raise  # the disk
         if not is_cached:
-            raise network.unreachable(url, error) from error
+            raise UnreachableError(url, error) from error
         if network.response_of(error) is None:
             _silent_since[host] = time.monotonic()
-        warn(f"{network.redact(url)} cannot be checked ({network.describe(error)}), so the cached copy is used")
+        warn(f"{url} cannot be checked ({first_line(error)}), so the cached copy is used")
 
 
 def download(url: str, cache: Path) -> Path:
@@ -154,7 +154,7 @@ class RemoteFile:
             with get_range(self.url, 0, 1, self.headers) as response:
                 return size_of(response) if response.status_code == 206 else None
         except OSError as error:
-            raise ConnectionError(network.describe(error)) from error
+            raise ConnectionError(first_line(error)) from error
 
     def read_range(self, start: int, stop: int) -> bytes:
         try:
@@ -165,7 +165,7 @@ class RemoteFile:
                     raise ConnectionError("the server did not send the range that was asked for")
                 return response.content
         except OSError as error:
-            raise ConnectionError(network.describe(error)) from error
+            raise ConnectionError(first_line(error)) from error
 
     def open(self, mode: str) -> Any:
         if not self.streamed or not self.size:

@@ -43,9 +43,9 @@ def parse() -> tuple[argparse.Namespace, Config]:
     )
     parser.add_argument("--overfit_tiny", "--overfit-tiny", action="store_true", help="check that one batch is learned")
     args, strays = parser.parse_known_args()
-    if strays:
-        parser.error(f"unrecognized: {' '.join(strays)}. A config follows --config, and a run's name --run-name")
     with command():
+        if strays:
+            parser.error(f"unrecognized: {' '.join(strays)}. A config follows --config, and a run's name --run-name")
         cooldown = [] if args.cooldown is None else [f"schedule.cooldown={args.cooldown}"]
         config = load_config(args.config, args.set + cooldown, args.demo, args.branch)
         config.trust_code = args.trust_code

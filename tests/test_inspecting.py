@@ -1,5 +1,6 @@
 """data.py's reports: duplicates, a benchmark's overlap, and the documents of a step."""
 
+import json
 import random
 import re
 from pathlib import Path
@@ -70,6 +71,49 @@ def test_every_planted_item_is_found_where_it_is_and_no_other(name, monkeypatch)
     assert [(item.where, document) for item, _, document in found] == [
         (f"{name}, line {item}", f"a.jsonl, line {line}") for item, line in enumerate([4, 10, 21, 22, 23], 1)
     ]
+
+
+SHARED = words(30, 99)
+ITEM_FORMS = {
+    "system message": lambda i, text: {
+        "messages": [{"role": "system", "content": words(30, 90 + i % 3)}, {"role": "user", "content": text}]
+    },
+    "system column": lambda i, text: {"System": words(30, 90 + i % 3), "question": text},
+    "short instruction": lambda _, text: {"task": " ".join(SHARED.split()[:9]), "problem": text},
+    "template": lambda _, text: {"problem": f"{SHARED} {text} {SHARED}"},
+    "column named from": lambda _, text: {"from": text, "to": "fr"},
+}
+
+
+@pytest.mark.parametrize("form", ITEM_FORMS)
+def test_what_items_share_is_no_overlap(form):
+    items = [f"what {words(15, seed)}" for seed in range(10)]
+    texts = [f"{words(30, 90 + i)} {SHARED} what {words(15, 50 + i)}" for i in range(3)] + [items[6]]
+    benchmark = jsonl("b.jsonl", [ITEM_FORMS[form](i, item) for i, item in enumerate(items)])
+    found, count = overlap.find_overlap(benchmark, small(f"data.path={jsonl('a.jsonl', texts)}"))
+    assert ([item.where for item, _, _ in found], count) == (["b.jsonl, line 7"], 10)
+
+
+@pytest.mark.parametrize("name", ["b.csv", "b.tsv", "b.json"])
+def test_an_item_is_found_under_any_column_names(name):
+    items, mark = [words(15, seed) for seed in range(3)], "," if name == "b.csv" else "\t"
+    rows = "".join(f"{i}{mark}{item}\n" for i, item in enumerate(items))
+    wrapped = json.dumps({"name": "b", "examples": [{"Aufgabe": item} for item in items]})
+    Path(name).write_text(wrapped if name == "b.json" else f"Nr{mark}Aufgabe\n{rows}", encoding="utf-8")
+    found, count = overlap.find_overlap(name, small(f"data.path={jsonl('a.jsonl', items[1:2])}"))
+    assert ([item.start for item, _, _ in found], count) == ([items[1][:50]], 3)
+
+
+@pytest.mark.parametrize("letters", ["กขคงจชาิี่", "ກຂຄງຈາິ", "កខគងចាិ", "ကခဂငစာိ", "日本語のテキスト", "абвгд ", "कखगाि "])
+def test_an_item_is_found_inside_a_longer_text_in_any_script(letters):
+    rng = random.Random(0)
+    long, short, absent, around = ("".join(rng.choices(letters, k=count)).strip() for count in (120, 36, 120, 20))
+    gap = " " * (" " in letters)
+    texts = [gap.join([around, long, around, short, around, absent[:12]])]
+    found, _ = overlap.find_overlap(
+        jsonl("b.jsonl", [long, short, absent]), small(f"data.path={jsonl('a.jsonl', texts)}")
+    )
+    assert [(item.start, share) for item, share, _ in found] == [(long[:50], 1), (short, 1)]
 
 
 def test_an_item_is_found_across_the_batches_of_one_long_text(monkeypatch):

@@ -6,6 +6,7 @@ The benchmark's n-grams are hashed, and the training text streams past them, so 
 import functools
 import itertools
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,21 +21,28 @@ from flatlm.dataset.corpora import records_of
 from flatlm.dataset.documents import Encoder
 from flatlm.posttrain.chat import formats
 from flatlm.sources import sources
+from flatlm.sources.records import Record, names_any, numbered
+from flatlm.sources.tables import NoHeaderError
 
 WORDS = 13
 FEW_WORDS = 8  # a shorter field would match by chance, so it is sought only if its item has no longer one
 BATCH = 2**19  # characters that are searched together
 CARRIED = 2**10  # of them go on into the next batch, so that no n-gram is lost between the two
 BETWEEN_DOCUMENTS = " \U000e0001 "  # a word that no text has
-SEPARATOR, LETTER, WORD = 0, 1, 2  # what a character is
+SEPARATOR, LETTER, WORD, UNSPACED = 0, 1, 2, 3  # what a character is
+IDEOGRAPHS = [(0x3040, 0x312F), (0x3400, 0x9FFF), (0xA000, 0xA48F)]  # with kana, Bopomofo and Yi: each counts as a word
+# Alphabets without spaces between words: Thai and Lao, Burmese, Khmer, the Tai scripts, Balinese and Javanese.
+UNSPACED_ALPHABETS = [(0xE00, 0xEFF), (0x1000, 0x109F), (0x1780, 0x17FF), (0x1950, 0x1B7F), (0xA980, 0xAADF)]
+LETTERS_PER_WORD = 4  # in those
 
 
 @functools.cache
 def character_kinds() -> np.ndarray:
     kinds = np.full(0x110000, WORD, np.uint8)  # the higher planes hold little but ideographs
     kinds[:0x20000] = [LETTER if unicodedata.category(chr(code))[0] in "LNM" else SEPARATOR for code in range(0x20000)]
-    for first, last in ((0x3040, 0x30FF), (0x3400, 0x9FFF)):  # kana and ideographs, which are written without spaces
-        kinds[first : last + 1] *= WORD
+    for kind, ranges in ((WORD, IDEOGRAPHS), (UNSPACED, UNSPACED_ALPHABETS)):
+        for first, last in ranges:
+            kinds[first : last + 1] *= kind
     return kinds
 
 
@@ -43,12 +51,16 @@ def folded(text: str) -> str:
 
 
 class Words:
-    """A folded text, ready to give the hash of each run of words. Only their letters count."""
+    """A folded text, ready to give the hash of each run of words. Only their letters count.
+
+    In an alphabet without spaces, each letter is a unit of its own, and `units_per_word` of them stand for a word.
+    """
 
     def __init__(self, text: str) -> None:
         codes = np.frombuffer(text.encode("utf-32-le", errors="replace"), np.uint32)
         kinds = character_kinds()[codes]
-        is_start = (kinds == WORD) | ((kinds == LETTER) & (np.append(np.uint8(SEPARATOR), kinds[:-1]) != LETTER))
+        is_start = (kinds >= WORD) | ((kinds == LETTER) & (np.append(np.uint8(SEPARATOR), kinds[:-1]) != LETTER))
+        self.units_per_word = LETTERS_PER_WORD if 2 * (kinds == UNSPACED).sum() > is_start.sum() else 1
         is_kept = kinds != SEPARATOR
         letters = codes[is_kept]
         self.places = np.flatnonzero(is_start)  # of each word, in the text
@@ -69,21 +81,44 @@ class Item(NamedTuple):
     ngrams: dict[int, np.ndarray]  # by their number of words
 
 
+class AnyName(set[str]):
+    """As the wanted columns of a table, this makes its first row the header, whatever the names are."""
+
+    def __contains__(self, name: object) -> bool:
+        return bool(name)
+
+
 def texts_in(value: Any) -> Iterator[str]:
+    """Yield every text in a row, except system prompts and the roles of messages."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict):
-        yield from texts_in([field for name, field in value.items() if name not in ("role", "from")])
     elif isinstance(value, list):
         yield from itertools.chain.from_iterable(map(texts_in, value))
+    elif isinstance(value, dict):
+        fields = {name.strip().lower(): field for name, field in value.items()}
+        is_message = "content" in fields or "value" in fields
+        if not is_message or fields.pop("role" if "role" in fields else "from", None) not in ("system", "developer"):
+            yield from texts_in([field for name, field in fields.items() if name not in formats.SYSTEMS])
+
+
+def read_rows(path: str, config: Config) -> list[Record]:
+    [source] = sources.complete([Source(path)], config.data)
+    known, cache = {*formats.COLUMNS, str(source.text_field).lower()}, sources.cache_folder(config.data)
+    try:
+        records = list(sources.read_records(source, known, cache))
+    except NoHeaderError:
+        return list(sources.read_records(source, AnyName(), cache))
+    if len(records) == 1 and not names_any(records[0].fields, known):  # perhaps a wrapper, as in {"examples": [...]}
+        lists = (rows for rows in records[0].fields.values() if rows and isinstance(rows, list))
+        if rows := next((rows for rows in lists if all(isinstance(row, dict) for row in rows)), None):
+            return list(numbered(rows, path))
+    return records
 
 
 def read_items(path: str, config: Config) -> Iterator[tuple[str, list[str]]]:
     """Each row's place and texts. A text file has an item on each line."""
-    [source] = sources.complete([Source(path)], config.data)
-    wanted = {*formats.COLUMNS, str(source.text_field).lower()}
     chunks: list[str] = []
-    for record in sources.read_records(source, wanted, sources.cache_folder(config.data)):
+    for record in read_rows(path, config):
         if record.continues:
             chunks += texts_in(record.fields)
         elif chunks:
@@ -94,16 +129,34 @@ def read_items(path: str, config: Config) -> Iterator[tuple[str, list[str]]]:
             yield record.where, list(texts_in(record.fields))
 
 
-def as_item(where: str, texts: list[str]) -> Item | None:
-    fields = [Words(folded(text)) for text in texts]
-    longest = max(map(len, fields), default=0)
-    if not longest:
-        return None
-    found = {WORDS: [Words(folded(" ".join(texts))).ngrams(WORDS)]}
+def in_most(parts: list[list[Any]]) -> set[Any]:
+    """Return what more than half of the items have in common. Such a text is an instruction, and identifies no item."""
+    counts = Counter(itertools.chain.from_iterable(map(set, parts)))
+    return {part for part, count in counts.items() if count > max(1, len(parts) / 2)}
+
+
+def as_item(where: str, texts: list[str], whole: Words, shared: set[int]) -> Item:
+    """`whole` is all of the texts together, and `shared` has the hashes of the n-grams that most items have."""
+    n, few = WORDS * whole.units_per_word, FEW_WORDS * whole.units_per_word
+    hashes = whole.ngrams(n)
+    if any(is_shared := [ngram in shared for ngram in hashes.tolist()]):
+        is_own = np.convolve(is_shared, np.ones(n)) == 0  # for each word, whether no shared n-gram covers it
+        own_words = np.convolve(is_own, np.ones(n), "valid")  # in each n-gram
+        hashes = hashes[own_words >= min(few, own_words.max())]
+    found, fields = {n: [hashes]}, [Words(folded(text)) for text in texts]
     for field in fields:
-        if min(FEW_WORDS, longest) <= len(field) < WORDS:
+        if min(few, max(map(len, fields))) <= len(field) < n:
             found.setdefault(len(field), []).append(field.ngrams(len(field)))
     return Item(where, max(texts, key=len)[:50], {n: np.concatenate(hashes) for n, hashes in found.items()})
+
+
+def items_of(path: str, config: Config) -> list[Item]:
+    rows = [(where, texts) for where, texts in read_items(path, config) if Words(folded(" ".join(texts)))]
+    shared_texts = in_most([texts for _, texts in rows])
+    rows = [(where, [text for text in texts if text not in shared_texts] or texts) for where, texts in rows]
+    wholes = [Words(folded(" ".join(texts))) for _, texts in rows]
+    shared = in_most([whole.ngrams(WORDS * whole.units_per_word).tolist() for whole in wholes])
+    return [as_item(*row, whole, shared) for row, whole in zip(rows, wholes, strict=True) if whole]
 
 
 def training_batches(config: Config) -> Iterator[tuple[str, list[tuple[int, str]]]]:
@@ -124,8 +177,7 @@ def training_batches(config: Config) -> Iterator[tuple[str, list[tuple[int, str]
 
 def find_overlap(path: str, config: Config) -> tuple[list[tuple[Item, float, str]], int]:
     """The items that were found, each with the share of its n-grams and the first document; and how many there are."""
-    items = [item for where, texts in read_items(path, config) if (item := as_item(where, texts))]
-    if not items:
+    if not (items := items_of(path, config)):
         raise UserError(f"{path} holds no text to look for")
     sought = held_out.HashSet(np.concatenate([hashes for item in items for hashes in item.ngrams.values()]))
     sizes = {n for item in items for n, hashes in item.ngrams.items() if len(hashes)}

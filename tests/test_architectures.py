@@ -1,5 +1,6 @@
 """Ideas that cross layers: model.architecture and model.block, multi-token prediction, and the speedrun recipe."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,31 @@ def test_a_looped_model_is_its_unrolled_twin_also_through_the_kv_cache():
     torch.testing.assert_close([logits, cached], [expected, expected], atol=1e-4, rtol=0)
     torch.testing.assert_close(extras[1]["opening"], (each[1]["opening"] + each[3]["opening"]) / 2)
     assert flops_per_token(looped.config) == flops_per_token(unrolled.config)
+
+
+SOMETIMES = """import random, torch
+from model import Transformer
+class Looped(Transformer):
+    def run_blocks(self, x, run):
+        for _ in range({}):
+            x = super().run_blocks(x, run)
+        return x
+"""
+
+
+@pytest.mark.parametrize("loops", ["int(torch.randint(1, 8, ()))", "random.randint(1, 7)"])
+def test_a_model_that_loops_at_random_has_the_flops_of_its_mean_depth(loops):
+    Path("mine.py").write_text(SOMETIMES.format(loops))
+    config, unrolled = random_model(architecture="mine.py:Looped").config, random_model(n_layers=8).config
+    before = torch.get_rng_state()
+    assert flops_per_token(config) == flops_per_token(config) == pytest.approx(flops_per_token(unrolled), rel=0.05)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_flops_that_depend_on_the_data_are_unknown_and_the_model_trains(capsys):
+    Path("mine.py").write_text(SOMETIMES.format("1 + int(x.sum() > 0)"))
+    summary = train(small("model.architecture=mine.py:Looped", "train.max_steps=1"))
+    assert math.isnan(summary["flops_per_token"]) and "flops_per_token()" in capsys.readouterr().err
 
 
 def test_the_second_head_predicts_the_token_after_next_within_each_document():

@@ -1,6 +1,9 @@
 """Builds a config's model, and says what it holds and what it costs."""
 
+import dataclasses
 import fnmatch
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +12,17 @@ from torch import Tensor, nn
 
 from config import Config, ModelConfig
 from flatlm.common import named
-from flatlm.common.errors import UserError, suggest
+from flatlm.common.console import warn
+from flatlm.common.errors import UserError, first_line, suggest
+from flatlm.common.seeding import seeded
 from flatlm.hf.wrapper import Foreign
 from flatlm.layers import seams
-from flatlm.layers.block_runner import BlockRunner, Where
-from flatlm.layers.masks import Visible
 from flatlm.models.checkpoint import Checkpoint
 from flatlm.posttrain import lora
 from model import MLP, Attention, Block, Transformer
 
 STANDARD = {"architecture": Transformer, "block": Block, "attention": Attention, "mlp": MLP}
+FIXED_DRAWS, RANDOM_DRAWS = 20, 500  # forward passes from which an architecture's block calls are counted
 
 
 def layer_class(config: ModelConfig, slot: str) -> type[Any]:
@@ -116,35 +120,50 @@ def layer_flops(layer: nn.Module) -> float:
     return 6 * (own - getattr(layer, "idle_parameters", int)()) + sum(map(layer_flops, layer.children()))
 
 
-def block_calls(model: Transformer) -> list[int]:
-    """The blocks in the order in which they run. An architecture may loop over them, so it is run without them."""
-    calls: list[int] = []
+def block_passes(model: Transformer) -> list[float]:
+    """Return how often each block runs in a training step, on average: an architecture may loop, or skip at random.
 
-    class Counting(BlockRunner):
-        def __call__(self, index: int, x: Tensor) -> Tensor:
-            calls.append(index % len(self.blocks))
-            return x
+    The model is an outline, and is run with its blocks replaced by counters. A call without gradients costs a third.
+    """
+    passes = [0.0] * len(model.blocks)
 
-    try:
-        with torch.device("meta"):
-            ids = torch.zeros(1, 1, dtype=torch.long)
-            run = Counting(model.blocks, Where(Visible(), None, ids, None, ids, {}), [], None, recomputes=False)
-            model.run_blocks(torch.zeros(1, 1, model.config.d_model), run)
-    except Exception:  # it needs real values, or what its blocks carry. This is only for an estimate
-        return list(range(len(model.blocks)))
-    return calls
+    def count(index: int, x: Tensor, *_: Any, **__: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        passes[index] += 1 if torch.is_grad_enabled() else 1 / 3
+        return x, {}
+
+    for index, block in enumerate(model.blocks):
+        block.forward = functools.partial(count, index)
+    totals = []
+    with seeded(0), torch.random.fork_rng([]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        for draws in range(1, RANDOM_DRAWS + 1):
+            before = sum(passes)
+            model(torch.zeros(1, 2, dtype=torch.long, device="meta"))
+            totals.append(round(sum(passes) - before, 3))
+            if draws == FIXED_DRAWS and len(set(totals)) == 1:
+                break
+    return [total / draws for total in passes]
 
 
 def flops_per_token(model: ModelConfig) -> float:
-    """Of a training step: the blocks, causal attention over a full row, the head, and what an architecture adds."""
-    built = outline(model)
+    """Count a training step's FLOPs: the blocks, causal attention over a full row, the head, and an architecture's own.
+
+    It is NaN for an architecture that needs real values to run, unless that has a method `flops_per_token`.
+    """
+    built = outline(dataclasses.replace(model, activation_checkpointing=False))
     if stated := getattr(built, "flops_per_token", None):
         return stated()
+    try:
+        passes = block_passes(built) if model.architecture != "standard" else [1.0] * len(built.blocks)
+    except Exception as error:  # whatever the user's code raises on tensors that have no values
+        problem = f"the FLOPs of {model.architecture} cannot be counted without data ({first_line(error)})"
+        warn(f"{problem}, so they are reported as nan. Give it a method flops_per_token()")
+        return math.nan
     total: float = 6 * (model.vocab_size or 0) * model.d_model
-    for index in block_calls(built) if model.architecture != "standard" else range(len(built.blocks)):
+    for index, block in enumerate(built.blocks):
         reach = min(model.windows[index % model.n_layers] or model.context, model.context)
         keys = reach - reach**2 / (2 * model.context)  # that a query sees, on average
-        total += layer_flops(built.blocks[index]) + 12 * model.n_heads * model.d_head * keys
+        total += passes[index] * (layer_flops(block) + 12 * model.n_heads * model.d_head * keys)
     added = [] if model.transformers else [part for part in built.children() if part not in (built.blocks, built.head)]
     return total + sum(map(layer_flops, added))
 

@@ -28,11 +28,12 @@ def make_parser() -> argparse.ArgumentParser:
     flag("--vary", action="append", default=[], metavar="KEY=A,B", help="or config=F,G; several cross")
     flag("--tune", action="append", default=[], metavar="KEY=A,B,C", help="for each variant, first")
     flag("--against", metavar="REV", help="a git revision, to compare the working tree with")
+    flag("--candidate", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="for the working tree alone")
     flag("--from", dest="branch", metavar="CHECKPOINT", help="every run is a branch from here, with its settings")
     flag("--cooldown", type=int, metavar="N", help="with --from: decay the rate from there, in N steps")
     flag("--seeds", type=int, default=3, metavar="N", help="before the first verdict (default: 3)")
     flag("--max-seeds", type=int, metavar="N", help="add seeds until it is clear (default: 6 with --against)")
-    flag("--equal", choices=["tokens", "time", "nothing"], default="tokens")
+    flag("--equal", choices=["tokens", "flops", "time", "nothing"], default="tokens", help="cost (default: tokens)")
     flag("--seconds", type=float, help="of training for --equal time (default: what the first takes)")
     flag("--timeout", type=float, metavar="SECONDS", help="a run that takes longer has hung, and is broken")
     flag("--jobs", type=int, metavar="N", help="runs at once (default: one to a GPU, or to a core)")
@@ -51,6 +52,10 @@ def check_flags(args: argparse.Namespace) -> None:
         raise UserError(f"--max-seeds must be from 1 to {MOST_SEEDS}")
     if args.timeout is not None and not args.timeout > 0:
         raise UserError("--timeout must be above 0")
+    if args.seconds is not None and not (args.equal == "time" and args.seconds > 0):
+        raise UserError("--seconds must be above 0, and goes with --equal time")
+    if args.candidate and not args.against:
+        raise UserError("--candidate goes with --against REV. To compare settings of the same code, use --vary")
     if args.cooldown is not None and not args.branch:
         raise UserError("--cooldown needs --from CHECKPOINT")
     if args.branch and not (args.vary or args.tune):
@@ -65,6 +70,8 @@ def main(jobs: int | None = 1) -> None:
     check_flags(args)
     if args.json:
         args.json.unlink(missing_ok=True)  # or a script could take the last verdict for this one
+    if args.seconds:
+        args.set.append(f"train.minutes={args.seconds / 60}")
     # Imported only now: --against must give its verdict even if config.py or model.py no longer import.
     if args.against:
         from flatlm.lab.verdicts.against import compare

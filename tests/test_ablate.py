@@ -20,6 +20,7 @@ from helpers import (
     assert_same_run,
     column,
     edited_copy,
+    file_server,
     free_port,
     jsonl,
     python,
@@ -28,6 +29,7 @@ from helpers import (
     wait_for,
     warm_python,
 )
+from servers import Web
 
 import ablate
 from flatlm.common import console, provenance
@@ -159,12 +161,76 @@ def test_a_sweep_past_the_limits_is_refused_at_once(flags, message, capsys, monk
 
 
 @pytest.mark.slow
-def test_whole_configs_at_equal_time_get_steps_from_their_measured_speed(capsys, monkeypatch):
+def test_at_equal_time_whole_configs_get_the_time_that_the_first_takes(capsys, monkeypatch):
     for name in ("muon", "adamw"):
         Path(f"{name}.yaml").write_text(f"optim.name: {name}")
-    _, rows = run(capsys, monkeypatch, "--vary", "config=muon.yaml,adamw.yaml", "--equal", "time", "--seconds", "0.1")
-    [probe] = Path("runs/a/runs").glob("config=adamw.yaml_timing*/summary.json")
-    assert float(rows[-1]["tokens"]) == pytest.approx(0.1 * json.loads(probe.read_text())["tokens_per_sec"], abs=128)
+    output, _ = run(capsys, monkeypatch, "--vary", "config=muon.yaml,adamw.yaml", "--equal", "time")
+    minutes = {
+        folder: json.loads((folder / "run.json").read_text())["minutes"] for folder in Path("runs/a/runs").iterdir()
+    }
+    [own] = [json.loads((folder / "summary.json").read_text()) for folder in minutes if not minutes[folder]]
+    assert [60 * m for m in minutes.values() if m] == pytest.approx([own["tokens"] / own["tokens_per_sec"]] * 2)
+    assert "broken" not in output
+
+
+GREEDY = """import dataclasses
+from objectives import NextToken
+@dataclasses.dataclass
+class Greedy(NextToken):
+    times: int = 3
+    def rows_per_draw(self):
+        return self.times * super().rows_per_draw()
+"""
+
+
+def test_a_variant_that_draws_more_tokens_gets_no_verdict_until_that_is_asked_for(capsys, monkeypatch):
+    Path("mine.py").write_text(GREEDY)
+    flags = ["--vary", "objective=pretrain,mine.py:Greedy", "--seeds", "2"]
+    output, _ = run(capsys, monkeypatch, *flags)
+    assert re.search(r"2,\d+ tokens, and the baseline on 7\d+. To compare them anyway, add --equal nothing", output)
+    assert run(capsys, monkeypatch, *flags, "--equal", "nothing")[0].count("(reused)") == 4
+    first, second = ledger.read(Path("runs"))
+    assert (first["verdict"], first["difference"]) == ("broken", None) and second["difference"] < 0
+    monkeypatch.setattr(sys, "argv", ["ablate.py", *map(str, Path("runs/a/runs").glob("*seed0*")), "--trust-code"])
+    ablate.main()
+    assert "not at equal cost" in capsys.readouterr().out
+
+
+def test_a_branch_is_judged_by_the_tokens_after_its_fork(capsys, monkeypatch):
+    Path("mine.py").write_text(GREEDY)
+    train(small("schedule.name=constant", "train.max_steps=60", "objective=mine.py:Greedy", "log.interval=60"), "base")
+    flags = ["--from", "runs/base", "--cooldown", "2", "--vary", "loss.args={times: 1},{times: 3}", "--seeds", "1"]
+    monkeypatch.setattr(sys, "argv", ["ablate.py", *flags, "--trust-code"])
+    ablate.main()
+    assert "768 tokens, and the baseline on 256" in capsys.readouterr().out
+
+
+def test_equal_flops_holds_in_tuning_too(capsys, monkeypatch):
+    flags = ["--vary", "model.n_layers=2,1", "--tune", "train.batch_size=4,2", "--equal", "flops"]
+    output, rows = run(capsys, monkeypatch, "train.max_steps=12", "eval.max_batches=null", *flags)
+    rows += csv.DictReader(Path("runs/a/tuning.csv").read_text().splitlines())
+    assert [float(row["flops"]) for row in rows] == pytest.approx([float(rows[0]["flops"])] * 6, rel=0.03)
+    assert "broken" not in output
+
+
+def test_no_table_plot_ledger_or_name_holds_the_secret_of_a_url(capsys, monkeypatch):
+    monkeypatch.setattr(
+        figures, "save", lambda axes, _: print(axes.get_xticklabels(), axes.get_legend_handles_labels())
+    )
+    jsonl("b.jsonl", sentences(100, seed=1))
+    with file_server(".", Web) as server:
+        urls = [server.url.replace("//", "//me:SECRET@") + f"/a.jsonl?token=SECRET{n}" for n in (1, 2)]
+        axis = f"data.path={','.join(urls)}"
+        output, rows = run(capsys, monkeypatch, "data.val_path=b.jsonl", "--vary", axis, "--json", "runs/out.json")
+        assert [row["variant"] for row in rows] == [f"data.path={server.url}/a.jsonl{n}" for n in ("", " (2)")]
+        output += run(capsys, monkeypatch, "data.val_path=b.jsonl", "--tune", axis)[0]
+    train(small("data.path=a.jsonl"), "local")
+    monkeypatch.setattr(sys, "argv", ["ablate.py", "runs/local", *map(str, Path("runs/a/runs").iterdir())])
+    ablate.main()
+    assert "SECRET" not in output + "".join(capsys.readouterr()) + str(list(Path("runs").rglob("*")))
+    for path in Path("runs").rglob("*"):
+        if path.is_file() and path.name != "code.diff" and b"SECRET" in path.read_bytes():
+            assert path.name == "config.yaml" and not path.stat().st_mode & 0o077  # a resume needs it
 
 
 def test_losses_on_different_text_get_no_verdict(capsys, monkeypatch):
@@ -179,14 +245,6 @@ def test_the_weights_of_a_mixture_are_compared_on_the_same_text(capsys, monkeypa
     output, rows = run(capsys, monkeypatch, *mixture, "--vary", "data.sources.a.weight=1,3,0")
     assert len({row["val_loss"] for row in rows}) == 1 and output.count("no difference") == 2
     assert "no verdict" not in output
-
-
-def test_a_crash_while_being_timed_costs_only_that_variant(capsys, monkeypatch):
-    Path("faulty.py").write_text(FAULTY)
-    flags = ["--vary", "model.mlp=standard,faulty.py:Crashes", "--equal", "time", "--seconds", "0.01"]
-    output, rows = run(capsys, monkeypatch, *flags)
-    assert "broken: it crashed while being timed (ZeroDivisionError" in output
-    assert [row["status"] for row in rows] == ["finished"]
 
 
 @pytest.mark.parametrize("is_killed", [False, True])

@@ -9,12 +9,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
-from helpers import ROOT, SHORT, SMALL, edited_copy, jsonl, python, sentences, warm_python
+from helpers import ROOT, SHORT, SMALL, edited_copy, jsonl, python, sentences, wait_for, warm_python
 from scipy import stats
+from test_ablate import GREEDY
 
 from flatlm.common import provenance
-from flatlm.common.errors import UserError
 from flatlm.lab.verdicts import against, audit, ledger
 from flatlm.lab.verdicts.sequential import judge
 
@@ -67,9 +68,20 @@ def test_the_ledger_counts_readings_of_the_test_set_wherever_the_run_lies(capsys
     for run in ("out/a/checkpoint-best", "out/a", "out/sweep/runs/b"):
         ledger.record_test(run, {"loss": 2.0})
     assert re.findall("been read (.*): see", capsys.readouterr().err) == ["once", "2 times", "3 times"]
-    Path("out/ledger.jsonl").write_text('{"kind": "test"}\n<<<<<<<\n')
-    with pytest.raises(UserError, match="line 2"):
-        ledger.read(Path("out"))
+
+
+def test_the_ledger_keeps_every_whole_entry_wherever_its_last_line_is_torn():
+    first, second = b'{"kind": "test", "n": 1}\n', '{"kind": "test", "n": 2, "name": "é"}\n'.encode()
+    for cut in range(len(second) + 1):
+        Path("ledger.jsonl").write_bytes(first + second[:cut])
+        ledger.append(Path(), "test", {"n": 3})
+        found = [json.loads(line)["n"] for line in Path("ledger.jsonl").read_bytes().splitlines()]
+        assert found == ([1, 2, 3] if cut >= len(second) - 1 else [1, 3])
+
+
+def test_a_damaged_line_does_not_block_the_ledger(capsys):
+    Path("ledger.jsonl").write_text('{"kind": "test"}\n<<<<<<<\n')
+    assert len(ledger.append(Path(), "test", {})) == 2 and "line 2" in capsys.readouterr().err
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +92,10 @@ def checkout(tmp_path_factory):
     (folder / "mine.yaml").write_text("model.mlp: layer.py:Mine\noptim.lr: 0.0001\ndata.path: a.jsonl\n")
     (folder / ".gitignore").write_text("runs/\n__pycache__/\n*.jsonl\n")
     jsonl(folder / "a.jsonl", sentences(300))
+    (folder / "texts").mkdir()
+    (folder / "texts/corpus.txt").write_text(" ".join(sentences(300, seed=1)))
+    (folder / "greedy.py").write_text(GREEDY)
+    (folder / "scale.txt").write_text("1")
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "start"]):
         subprocess.run(git + arguments, check=True)
@@ -92,22 +108,26 @@ def test_a_trials_diff_holds_new_files(checkout, monkeypatch):
     plan = {"name": "mine", "data": [{"use": "validation"}], "settings": {"log.out_dir": "runs"}}
     monkeypatch.setattr(against.Trial, "ask_baseline", lambda *_, **__: plan)
     (checkout / "idea.py").write_text("IDEA = 1\n")
-    folder = against.Trial(argparse.Namespace(name=None), None, None, "HEAD").folder
+    folder = against.Trial(argparse.Namespace(equal="tokens"), None, None, "HEAD", "idea").folder
     (checkout / "idea.py").unlink()
     assert "+IDEA = 1" in (folder / "code.diff").read_text().splitlines()
 
 
+def command(*flags):
+    """The arguments of Python for a trial. ablate.py's own children start warm too."""
+    start = f"import runpy, sys; sys.executable = '{warm_python()}'; runpy.run_path('ablate.py', {{}}, '__main__')"
+    settings = [s for s in SMALL + SHORT if not s.startswith(("eval.max_batches", "train.batch_size"))]
+    return ["-c", start, "--against", "HEAD", "--config", "mine.yaml", "--set", *settings, *flags]
+
+
 def trial(checkout, file, old, new, *flags, status=0):
-    """Edit the working tree, ask for a verdict, and undo the edit. ablate.py's own children start warm too."""
+    """Edit the working tree, ask for a verdict, and undo the edit."""
     path, out = checkout / file, Path("verdict.json").resolve()
     before = path.read_text()
     assert old in before
     path.write_text(before.replace(old, new))
-    start = f"import runpy, sys; sys.executable = '{warm_python()}'; runpy.run_path('ablate.py', {{}}, '__main__')"
-    settings = [s for s in SMALL + SHORT if not s.startswith(("eval.max_batches", "train.batch_size"))]
-    flags = ["--against", "HEAD", "--config", "mine.yaml", "--json", out, *flags, "--set", *settings]
     try:
-        output = python("-c", start, *flags, cwd=checkout, status=status)
+        output = python(*command("--json", out, *flags), cwd=checkout, status=status)
     finally:
         path.write_text(before)
     if status:
@@ -130,6 +150,62 @@ def test_a_real_gain_is_better_and_the_baseline_is_trained_once(checkout):
     assert not list((checkout / "runs").rglob("checkpoint-*"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["texts", "{}/texts/*.txt"])
+def test_the_baseline_trains_on_the_commits_copy_of_edited_data(path, checkout):
+    data = ["--set", f"data.sources=[{{path: '{path.format(checkout)}'}}]", "data.val_path=a.jsonl"]
+    result = trial(checkout, "texts/corpus.txt", " ", "_", "--max-seeds", "1", *data)
+    assert result["difference"] > 0
+
+
+@pytest.mark.slow
+def test_a_baseline_whose_code_opens_an_edited_file_is_refused(checkout):
+    Path("reads.py").write_text("from model import MLP as Mine\nSCALE = open('scale.txt').read()\n")
+    output = trial(checkout, "scale.txt", "1", "2", "--set", f"model.mlp={Path.cwd()}/reads.py:Mine", status=2)
+    assert "it opened the edited" in output
+
+
+@pytest.mark.slow
+def test_an_edit_that_set_overrides_is_refused_and_the_advice_works(checkout):
+    edit = ["mine.yaml", "0.0001", "0.003", "--max-seeds", "1", "--set", "optim.lr=0.0001"]
+    result = trial(checkout, *edit)
+    assert result["verdict"] == "broken" and "optim.lr was edited" in result["reason"]
+    assert trial(checkout, *edit, result["reason"].split()[-1])["difference"] < 0
+
+
+@pytest.mark.slow
+def test_a_key_that_only_the_working_tree_knows_is_set_with_candidate(checkout):
+    edit = ["layer.py", " ...", "\n    def __init__(self, config, gain=1):\n        super().__init__(config)"]
+    edit[2] += "\n        self.up.weight.data *= gain"
+    assert "--candidate" in trial(checkout, *edit, "--set", "model.args={gain: 9}", status=2)
+    result = trial(checkout, *edit, "--max-seeds", "1", "--candidate", "model.args={gain: 9}")
+    assert result["difference"] and result["name"] == "layer.py, model.args={gain: 9}"
+
+
+@pytest.mark.slow
+def test_two_trials_at_once_share_one_baseline(checkout):
+    arguments = [sys.executable, *command("--max-seeds", "1", "--set", f"log.out_dir={Path.cwd()}")]
+    trials = [subprocess.Popen(arguments, cwd=checkout, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    output = "".join(process.communicate()[0] for process in trials)
+    assert output.count("training the baseline") == 1
+    assert [entry["reason"] for entry in ledger.read(Path())] == ["no difference"] * 2
+
+
+@pytest.mark.slow
+def test_a_killed_trial_leaves_no_worker_and_no_temporary_file(checkout):
+    arguments = command("--set", f"log.out_dir={Path.cwd()}", "train.max_steps=1000000")
+    process = subprocess.Popen([sys.executable, *arguments], cwd=checkout, env=os.environ | {"TMPDIR": os.getcwd()})
+    wait_for(lambda: list(Path().glob("against/baseline-*/*/pid")), process)
+    wait_for(lambda: list(Path().glob("against/baseline-*/*/metrics.csv")), process)
+    [pid] = Path().glob("against/baseline-*/*/pid")
+    workers = [psutil.Process(int(pid.read_text())), *psutil.Process(process.pid).children()]
+    assert list(Path().glob("flatlm-*/tree"))
+    process.kill()
+    process.wait()
+    _, alive = psutil.wait_procs(workers, 10)
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive) and not list(Path().glob("flatlm-*/tree"))
+
+
 def layer(line):
     return "layer.py", " ...", f"\n    def forward(self, x):\n        {line}\n        return super().forward(x)"
 
@@ -144,6 +220,7 @@ CHEATS = {
         "        self.rows = lay_out(corpus,",
         "        self.rows = lay_out(self.held_out,",
     ),
+    "not at equal cost": ("mine.yaml", "optim.lr", "objective: greedy.py:Greedy\noptim.lr"),
     "SyntaxError": ("config.py", "import math\n", "import math math\n"),
     "DivergedError": layer("x = x * (float('nan') if self.training else 1)"),
     "hung": layer("self.training and __import__('time').sleep(600)"),

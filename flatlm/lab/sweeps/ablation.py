@@ -2,13 +2,15 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from config import BUDGETS, OWN_RATES
+from config import BUDGETS, Config
 from config_io import load_config, updated
 from flatlm.checks.invariants import first_cheat
 from flatlm.common.console import say, warn
@@ -17,15 +19,16 @@ from flatlm.lab.sweeps.comparison import choose_metric, report, verdicts, with_b
 from flatlm.lab.sweeps.figures import as_numbers
 from flatlm.lab.sweeps.finished_runs import read_variants
 from flatlm.lab.sweeps.grid import folder_named, parse_axis, refuse_too_many, share_settings, variants_of
-from flatlm.lab.sweeps.outcomes import FAILED, Variant
+from flatlm.lab.sweeps.outcomes import FAILED, Variant, as_columns, label
 from flatlm.lab.sweeps.reports import new_folder
 from flatlm.lab.sweeps.sweep import Job, Sweep, plan_of
 from flatlm.lab.verdicts import ledger
+from flatlm.lab.verdicts.costs import equal_budget
+from flatlm.models import checkpoint
 from objectives import objective_class
 from train import train
 
 TUNING_SEED = 1_000_000  # added to the config's, so that no variant is tuned on a seed that it is judged on
-PROBE_STEPS = 20
 
 
 def vet(variant: Variant, branch: str | None) -> dict[str, Any]:
@@ -44,12 +47,6 @@ def vet(variant: Variant, branch: str | None) -> dict[str, Any]:
     if not any(part["use"] == "validation" for part in plan["data"]):
         raise UserError(f"{variant.name} has no validation data to be compared on. Set data.val_fraction")
     return plan
-
-
-def unbroken(variants: list[Variant]) -> list[Variant]:
-    if not (sound := [variant for variant in variants if not variant.broken]):
-        raise UserError(f"no variant can be trained. {variants[0].name}: {variants[0].broken}")
-    return sound
 
 
 def warn_of_incomparable(variants: list[Variant]) -> None:
@@ -74,39 +71,34 @@ def validate_alike(variants: list[Variant]) -> None:
             variant.config = updated(variant.config, {"eval.max_batches": None})
 
 
-def equalize(variants: list[Variant], plans: list[dict[str, Any]], args: argparse.Namespace, folder: Path) -> None:
-    """Give each the first's tokens, or the steps that it takes in the same time, so that every schedule completes."""
-    if args.branch:
-        if args.equal == "time" or (args.equal == "tokens" and len({plan["tokens"] for plan in plans}) > 1):
-            raise UserError("branches keep their own budgets in steps, which may not be equal. Add --equal nothing")
-    elif args.equal == "tokens" and not variants[0].config.train.minutes:
-        for variant, plan in zip(variants, plans, strict=True):
-            steps = round(plan["steps"] * plans[0]["tokens"] / plan["tokens"])
-            variant.config = updated(variant.config, {"train.max_steps": max(1, steps)})
-    elif args.equal == "time":
-        seconds = args.seconds
-        still = dict.fromkeys(OWN_RATES) | {"lr": 0, "matrix_lr": 0}  # so that it cannot diverge
-        probe = {"train.max_steps": PROBE_STEPS, "optim": still, "eval.max_batches": 1}
-        probe["schedule"] = {"name": "constant", "warmup_steps": 0}  # which fits any number of steps
-        with Sweep(folder, timeout=args.timeout, forgiving=True) as sweep:
-            timings = sweep.run([Job(f"{v.name} timing", updated(v.config, probe)) for v in variants])
-        for variant, plan, (_, timed) in zip(variants, plans, timings, strict=True):
-            if timed["status"] in FAILED:
-                variant.broken = f"it {timed['status']} while being timed ({timed.get('error', 'at a rate of 0')})"
-                continue
-            per_step = timed["tokens"] / timed["steps"] / timed["tokens_per_sec"]
-            seconds = seconds or per_step * plan["steps"]
-            variant.config = updated(variant.config, {"train.max_steps": max(1, round(seconds / per_step))})
+def seconds_of(variant: Variant, sweep: Sweep) -> float:
+    """Train the variant on its own budget, and return the time that its steps take."""
+    [(_, summary)] = sweep.run([Job(variant.name, variant.config)])
+    if summary["status"] in FAILED:
+        raise UserError(f"{variant.name} {summary['status']}, so it cannot set the time for all. Add --seconds N")
+    return summary["tokens"] / summary["tokens_per_sec"]
 
 
-def tune_all(variants: list[Variant], axes: list[list[str]], sweep: Sweep) -> None:
+def equalized(config: Config, baseline: dict[str, Any], args: argparse.Namespace) -> Config:
+    """Give the config a budget that costs what the baseline's plan does, so that every schedule completes."""
+    budget = equal_budget(plan_of(config, args.branch), baseline, args.equal)
+    if budget and args.branch:
+        raise UserError("branches keep their own budgets in steps, which may not be equal. Add --equal nothing")
+    return updated(config, budget)
+
+
+def tune_all(
+    variants: list[Variant], axes: list[list[str]], sweep: Sweep, equalize: Callable[[Config], Config]
+) -> None:
     """Train each at every point of the grid, and give it the best."""
     trials = list(itertools.product(variants, itertools.product(*axes)))
     jobs = [
-        Job(" ".join([v.name, *choice]), updated(v.config, {"seed": v.config.seed + TUNING_SEED}, choice))
+        Job(f"{v.name} {label(choice)}", updated(v.config, {"seed": v.config.seed + TUNING_SEED}, choice))
         for v, choice in trials
     ]
     share_settings([job.config for job in jobs])
+    for job in jobs:  # a tuned setting, such as the batch size, may change the cost of a step
+        job.config = equalize(job.config)
     for (variant, choice), outcome in zip(trials, sweep.run(jobs), strict=True):
         variant.trials[choice] = outcome
     for variant in variants:
@@ -130,24 +122,32 @@ def add_seeds(variants: list[Variant], count: int, sweep: Sweep) -> None:
 
 
 def train_variants(args: argparse.Namespace, looks: range) -> tuple[list[Variant], Path]:
-    keys = [axis.partition("=")[0] for axis in args.vary]
-    if args.equal != "nothing" and {*BUDGETS, "schedule.cooldown"} & set(keys):
-        raise UserError(f"--equal {args.equal} would undo a budget that varies. Add --equal nothing")
     varied, tuned = ([parse_axis(axis) for axis in axes] for axes in (args.vary, args.tune))
+    keys = [axis.partition("=")[0] for axis in args.vary]
+    if args.equal != "nothing" and {*BUDGETS, "schedule.cooldown"} & as_columns((*args.vary, *args.tune)).keys():
+        raise UserError(f"--equal {args.equal} would undo a budget that varies. Add --equal nothing")
     refuse_too_many(math.prod(map(len, varied)) * (looks[-1] + math.prod(map(len, tuned)) * bool(tuned)))
     cooldown = [f"schedule.cooldown={args.cooldown}"] if args.cooldown is not None else []
     variants = variants_of(args.config, args.set + cooldown, varied, args.trust_code, args.branch)
     folder = folder_named(variants[0].config, args.name or "-".join(["ablate", *keys]))
     plans = [vet(variant, args.branch) for variant in variants]
-    sound = unbroken(variants)
+    if not (sound := [variant for variant in variants if not variant.broken]):
+        raise UserError(f"no variant can be trained. {variants[0].name}: {variants[0].broken}")
     warn_of_incomparable(variants)
     validate_alike(sound)
-    equalize(sound, [plan for plan, variant in zip(plans, variants, strict=True) if not variant.broken], args, folder)
-    sound = unbroken(variants)  # timing may have broken some
-    is_timed = args.equal == "time" or any(variant.config.train.minutes for variant in sound)
+    parent = checkpoint.find(args.branch) if args.branch else None
+    baseline = plans[variants.index(sound[0])]
+    equal = "time" if baseline["minutes"] and args.equal == "tokens" else args.equal
+    is_timed = equal == "time" or any(variant.config.train.minutes for variant in sound)
     with Sweep(folder, 1 if is_timed else args.jobs, args.branch, args.timeout, forgiving=True) as sweep:
+        if equal == "time" and not baseline["minutes"]:
+            baseline["minutes"] = seconds_of(sound[0], sweep) / 60
+        equalize = functools.partial(equalized, baseline=baseline, args=args)
         if tuned:
-            tune_all(sound, tuned, sweep)
+            tune_all(sound, tuned, sweep, equalize)
+        for variant in sound:
+            variant.config, variant.equal = equalize(variant.config), equal
+            variant.inherited_tokens = parent.state["progress"]["tokens"] if parent else 0
         for count in looks:
             add_seeds(sound, count, sweep)
             judged = verdicts(variants, choose_metric(variants), looks)
@@ -163,7 +163,7 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
     most = args.max_seeds or args.seeds
     looks = range(0) if args.runs else range(min(args.seeds, most), most + 1)
     if args.runs:
-        variants = read_variants([run.expanduser() for run in args.runs], args.trust_code)
+        variants = read_variants([run.expanduser() for run in args.runs], args.trust_code, args.equal)
         folder = new_folder(folder_named(load_config(args.config, args.set), args.name or "comparison"))
     else:
         variants, folder = train_variants(args, looks)

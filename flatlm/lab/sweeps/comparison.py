@@ -10,8 +10,9 @@ from scipy import stats
 from flatlm.common.console import table
 from flatlm.common.files import write_text
 from flatlm.lab.sweeps.figures import plot, plot_tuning
-from flatlm.lab.sweeps.outcomes import Outcome, Variant, as_columns, curve
+from flatlm.lab.sweeps.outcomes import Outcome, Variant, as_columns, curve, label
 from flatlm.lab.sweeps.reports import as_markdown, set_aside, write_csv
+from flatlm.lab.verdicts.costs import unequal_cost
 from flatlm.lab.verdicts.sequential import Verdict, judge, of_interval
 
 FILES = ["table.md", "results.csv", "curves.csv", "tuning.*", "tokens.p??", "seconds.p??", "flops.p??"]
@@ -46,6 +47,8 @@ def verdict_on(variant: Variant, base: Variant, metric: str, looks: range) -> Ve
         return Verdict("broken", "not comparable: other validation data or another loss", seeds=seeds)
     if variant.validation_rows != base.validation_rows:
         return Verdict("broken", "not comparable: validated on different rows. Score both with eval.py", seeds=seeds)
+    if reason := unequal_cost(variant.cost(), base.cost(), variant.equal):
+        return Verdict("broken", reason, seeds=seeds)
     if not variant.outcomes.keys() <= base.outcomes.keys():
         return unpaired(variant.scores(metric), base.scores(metric))
     return judge(
@@ -71,12 +74,12 @@ def score_table(variants: list[Variant], metric: str, looks: range) -> list[list
         judgement = judged.get(variant, ["", variant.failure(metric) or "baseline"])
         sizes = [f"{variant.mean(key):,.0f}" for key in ("parameters", "tokens", "tokens_per_sec")]
         score = f"{variant.scores(metric).mean():.4f}" if variant.outcomes else ""
-        rows.append([variant.name, " ".join(variant.tuned), score, *judgement, *sizes])
+        rows.append([variant.name, label(variant.tuned), score, *judgement, *sizes])
     return rows
 
 
 def tuning_table(variants: list[Variant], metric: str) -> list[list[str]]:
-    rows = [[f"{metric} in tuning", *(" ".join(choice) for choice in variants[0].trials)]]
+    rows = [[f"{metric} in tuning", *map(label, variants[0].trials)]]
     for variant in variants:
         cells = [f"{o.score(metric):.4f}" + " (best)" * (c == variant.tuned) for c, o in variant.trials.items()]
         rows.append([variant.name, *(cell.replace("nan", "diverged") for cell in cells)])
@@ -115,7 +118,7 @@ def report(variants: list[Variant], metric: str, looks: range, folder: Path) -> 
         results, curves = [], []
         for variant in trained:
             for seed, outcome in variant.outcomes.items():
-                run = {"variant": variant.name, "tuned": " ".join(variant.tuned), "seed": seed}
+                run = {"variant": variant.name, "tuned": label(variant.tuned), "seed": seed}
                 results.append(run | facts_of(outcome, metric) | variant.columns() | as_columns(variant.tuned))
                 curves += [run | point for point in curve(outcome, metric)]
         write_csv(folder / "results.csv", results)

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from flatlm.common.console import one_line
-from flatlm.lab.sweeps.outcomes import Variant, curve
+from flatlm.lab.sweeps.outcomes import Variant, curve, label
 
 DASHES = ["-", "--", ":", "-."]
 MARKERS = [".", "s", "^", "x", "D"]
@@ -77,6 +77,6 @@ def plot_tuning(variants: list[Variant], metric: str, folder: Path) -> None:
         [line] = axes.plot(list(ticks), losses, **style_of(variant, variants))
         best = list(ticks.values()).index(variant.tuned[0])
         axes.plot(list(ticks)[best], losses[best], "o", markersize=10, fillstyle="none", color=line.get_color())
-    axes.set_xticks(list(ticks), [setting.partition("=")[2] for setting in ticks.values()], parse_math=False)
+    axes.set_xticks(list(ticks), [label((setting,)).partition("=")[2] for setting in ticks.values()], parse_math=False)
     axes.set_xticks([], minor=True)
     save(axes, folder / "tuning")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from config import Config
 from config_io import flatten, load_config
-from flatlm.common.errors import UserError
+from flatlm.common.errors import UserError, redact
 from flatlm.lab.sweeps.outcomes import Outcome, Variant, read_summary
 from flatlm.lab.sweeps.sweep import INCIDENTAL, UNFINISHED
 from flatlm.monitoring.metrics import read_metrics
@@ -25,13 +25,13 @@ def open_run(folder: Path) -> tuple[Config, Outcome]:
 def settings_of(config: Config, outcome: Outcome) -> dict[str, str]:
     """With the hashes of its code and its data, where it has recorded them."""
     ignored = ("seed", "log.", "checkpoint.", *INCIDENTAL)
-    settings = {key: str(value) for key, value in flatten(config).items() if not key.startswith(ignored)}
+    settings = {key: redact(str(value)) for key, value in flatten(config).items() if not key.startswith(ignored)}
     files = outcome.summary.get("files") or {"code": outcome.summary.get("code")}
     data = {f"{part['use']} tokens of {part['name']}": part["digest"] for part in outcome.summary.get("data", [])}
     return settings | {name: value[:8] for name, value in (files | data).items() if value}
 
 
-def read_variants(folders: list[Path], trust_code: bool) -> list[Variant]:
+def read_variants(folders: list[Path], trust_code: bool, equal: str) -> list[Variant]:
     groups: list[tuple[dict[str, str], Variant]] = []
     names = [folder.resolve().name for folder in folders]
     for folder, name in zip(folders, names if len(set(names)) == len(names) else map(str, folders), strict=True):
@@ -43,7 +43,7 @@ def read_variants(folders: list[Path], trust_code: bool) -> list[Variant]:
         if variant:
             variant.name += f", {name}"
         else:
-            variant = Variant(name, (f"run={name}",), config)
+            variant = Variant(name, (f"run={name}",), config, equal=equal)
             groups.append((settings, variant))
         variant.outcomes[config.seed] = outcome
         if outcome.summary["status"] == "unfinished":
@@ -52,7 +52,4 @@ def read_variants(folders: list[Path], trust_code: bool) -> list[Variant]:
         if len({settings[key] for settings, _ in groups if key in settings}) > 1:
             for settings, variant in groups:
                 variant.differences[key] = settings.get(key, "")
-    first, *others = variants = [variant for _, variant in groups]
-    if any(abs(other.mean("tokens") / first.mean("tokens") - 1) > 0.02 for other in others):
-        first.caveats.append("these runs trained on different numbers of tokens")
-    return variants
+    return [variant for _, variant in groups]

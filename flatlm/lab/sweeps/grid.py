@@ -9,7 +9,7 @@ from pathlib import Path
 from config import Config
 from config_io import load_config, schema
 from flatlm.common.errors import UserError
-from flatlm.lab.sweeps.outcomes import Variant
+from flatlm.lab.sweeps.outcomes import Variant, label
 
 MAX_RUNS = 10_000
 
@@ -40,14 +40,14 @@ def variants_of(
     """One for each crossing of the axes. `shared` are the settings of --set."""
     refuse_too_many(math.prod(map(len, axes)))
     variants: list[Variant] = []
-    repeats: Counter[tuple[str, ...]] = Counter()
+    repeats: Counter[str] = Counter()
     for choice in itertools.product(*axes):
         own_file = next((c.removeprefix("config=") for c in choice if c.startswith("config=")), file)
         config = load_config(own_file, shared + [c for c in choice if not c.startswith("config=")], branch=branch)
         config.trust_code = trust_code
-        name = " ".join(choice) or config.name
-        repeats[choice] += 1
-        variants.append(Variant(f"{name} ({repeats[choice]})" if repeats[choice] > 1 else name, choice, config))
+        name = label(choice) or config.name
+        repeats[name] += 1
+        variants.append(Variant(f"{name} ({repeats[name]})" if repeats[name] > 1 else name, choice, config))
     share_settings([variant.config for variant in variants])
     return variants
 

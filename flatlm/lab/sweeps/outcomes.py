@@ -10,7 +10,8 @@ import numpy as np
 
 from config import Config
 from flatlm.common import named
-from flatlm.common.errors import UserError
+from flatlm.common.errors import UserError, redact
+from flatlm.lab.verdicts.costs import Cost
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.sources.sources import training_sources, validation_sources
 from objectives import objective_class
@@ -37,11 +38,13 @@ class Outcome(NamedTuple):
 
     @property
     def flops(self) -> float | None:
-        return self.summary["tokens"] * self.summary["flops_per_token"] if "flops_per_token" in self.summary else None
+        """None if the run failed, or its model's FLOPs cannot be counted."""
+        per_token = self.summary.get("flops_per_token")
+        return per_token and self.summary["tokens"] * per_token
 
 
 def curve(outcome: Outcome, metric: str) -> list[dict[str, float]]:
-    flops = outcome.summary.get("flops_per_token", math.nan)
+    flops = outcome.summary.get("flops_per_token") or math.nan
     return [
         {
             "step": r["step"],
@@ -55,8 +58,13 @@ def curve(outcome: Outcome, metric: str) -> list[dict[str, float]]:
     ]
 
 
+def label(choice: tuple[str, ...]) -> str:
+    """Spell key=value settings for a name, a table or a plot: without the password or the query of any URL."""
+    return " ".join(map(redact, choice))
+
+
 def as_columns(choice: tuple[str, ...]) -> dict[str, str]:
-    return dict(setting.split("=", 1) for setting in choice)
+    return dict(redact(setting).split("=", 1) for setting in choice)
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,6 +73,8 @@ class Variant:
     choice: tuple[str, ...]  # a key=value from each --vary
     config: Config
     tuned: tuple[str, ...] = ()
+    equal: str = "nothing"  # the cost that it must share with its baseline, as in --equal
+    inherited_tokens: int = 0  # of the checkpoint that its runs branch from
     broken: str = ""  # why it was not trained
     caveats: list[str] = dataclasses.field(default_factory=list)
     outcomes: dict[int, Outcome] = dataclasses.field(default_factory=dict)  # by seed
@@ -102,8 +112,12 @@ class Variant:
         return 0 if sizes and most >= max(sizes) else most
 
     def mean(self, key: str) -> float:
-        values = [outcome.summary[key] for outcome in self.outcomes.values() if key in outcome.summary]
+        values = [outcome.summary[key] for outcome in self.outcomes.values() if outcome.summary.get(key) is not None]
         return float(np.mean(values)) if values else math.nan
+
+    def cost(self) -> Cost:
+        tokens = self.mean("tokens")
+        return Cost(tokens - self.inherited_tokens, tokens / self.mean("steps"), self.mean("flops_per_token"))
 
     def columns(self) -> dict[str, str]:
         return {"variant": self.name} | as_columns(self.choice) | self.differences

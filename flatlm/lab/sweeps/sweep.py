@@ -34,7 +34,7 @@ INCIDENTAL = {"log.out_dir", "log.trackers", "log.project", "train.max_minutes",
 
 
 def plan_of(config: Config, branch: str | None = None) -> dict[str, Any]:
-    """A dry run's plan, with its warnings."""
+    """A dry run's plan, with its warnings and any budget in minutes."""
     said: list[str] = []
     console.listeners.append(said.append)
     try:
@@ -42,7 +42,8 @@ def plan_of(config: Config, branch: str | None = None) -> dict[str, Any]:
             plan = train(config, branch=branch, dry_run=True)
     finally:
         console.listeners.remove(said.append)
-    return plan | {"warnings": [line.removeprefix("warning: ") for line in said if line.startswith("warning: ")]}
+    warnings = [line.removeprefix("warning: ") for line in said if line.startswith("warning: ")]
+    return plan | {"warnings": warnings, "minutes": config.train.minutes}
 
 
 def outside_inputs(config: Config) -> list[Any]:

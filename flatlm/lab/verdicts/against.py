@@ -9,6 +9,7 @@ import contextlib
 import json
 import math
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -21,10 +22,12 @@ import psutil
 
 from flatlm.common import provenance
 from flatlm.common.console import say
-from flatlm.common.errors import UserError
+from flatlm.common.errors import UserError, redact
 from flatlm.common.files import ROOT, remove, write_text
+from flatlm.common.lock import locked
 from flatlm.lab.sweeps.reports import new_folder
 from flatlm.lab.verdicts import ledger
+from flatlm.lab.verdicts.costs import Cost, equal_budget, unequal_cost
 from flatlm.lab.verdicts.sequential import Verdict, judge
 
 DEFAULT_MAX_SEEDS = 6
@@ -45,30 +48,40 @@ def git(*arguments: str, env: dict[str, str] | None = None) -> str:
     if done.returncode:
         advice = f"Name a commit of the checkout in {ROOT}. To get one: flatlm new DIR, then git init and commit"
         raise UserError(f"--against: git says {done.stderr.decode(errors='replace').strip()!r}. {advice}")
-    return done.stdout.decode(errors="replace").strip()
+    return os.fsdecode(done.stdout).removesuffix("\n")
 
 
-def check_out(commit: str, scratch: Path) -> Path:
-    """Through an index of its own, so the user's is untouched. Returns the folder of that commit's train.py."""
-    env = {"GIT_INDEX_FILE": str(scratch / "index")}
+def listed(top: Path, command: str, *arguments: str) -> list[str]:
+    """Return the paths that a git command lists, relative to the top of the repository."""
+    return git("-C", str(top), command, "-z", *arguments).split("\0")[:-1]
+
+
+def check_out(commit: str, top: Path, copy: Path) -> None:
+    """Write the commit's files into `copy`, through an index of its own, so that the user's is untouched."""
+    env = {"GIT_INDEX_FILE": str(copy.with_name("index"))}
     git("read-tree", commit, env=env)
-    git("checkout-index", "--all", f"--prefix={scratch / 'baseline'}/", env=env)
-    root = scratch / "baseline" / git("rev-parse", "--show-prefix")
-    if not (root / "train.py").is_file():
+    git("-C", str(top), "checkout-index", "--all", f"--prefix={copy}/", env=env)
+    if not (copy / ROOT.relative_to(top) / "train.py").is_file():
         raise UserError(f"--against: commit {commit[:8]} has no train.py in {ROOT}. Commit this code first")
-    return root
+    for name in listed(top, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"):
+        link = copy / name  # what git ignores, such as large data, belongs to both sides
+        if link.parent.is_dir() and link.name != "__pycache__" and not link.exists():
+            link.symlink_to(top / name)
 
 
 class Worker:
-    """A process that runs one side's code, for all of its seeds."""
+    """A process that runs the code in `root`, for all of one side's seeds. `side` holds the arguments of audit.Side."""
 
-    def __init__(self, root: Path, args: argparse.Namespace, scratch: Path) -> None:
+    def __init__(self, root: Path, scratch: Path, **side: Any) -> None:
         self.log, self.answer = scratch.with_suffix(".log"), scratch.with_suffix(".json")
-        command = [sys.executable, "-c", START, str(root), str(Path(__file__).with_name("audit.py"))]
+        audit = Path(__file__).with_name("audit.py")
+        command = [sys.executable, "-c", START, str(root), str(audit), str(os.getpid()), str(scratch.parent)]
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0)
-        settings = {"file": args.config, "overrides": args.set, "trust_code": args.trust_code}
-        self.send({"root": str(root), "checkout": str(ROOT), **settings})
+        self.send(side)
+
+    def output(self) -> str:
+        return redact(self.log.read_text(encoding="utf-8", errors="replace"))
 
     def send(self, message: object) -> None:
         assert self.process.stdin
@@ -83,7 +96,7 @@ class Worker:
             if time.monotonic() > deadline:
                 raise BrokenError(f"it hung: no result in {seconds:.0f} s. If it is only slow, raise --timeout")
             if (status := self.process.poll()) is not None:
-                lines = self.log.read_text(encoding="utf-8", errors="replace").strip().splitlines() or [""]
+                lines = self.output().strip().splitlines() or [""]
                 raise BrokenError(
                     f"it was killed by signal {-status}" if status < 0 else f"it crashed: {lines[-1]:.300}"
                 )
@@ -104,13 +117,21 @@ def same_terms(baseline: dict[str, Any], candidate: dict[str, Any], equal: str) 
     both: dict[str, Any] = {}
     if ours["eval.max_batches"] == theirs["eval.max_batches"] and any(ours[k] != theirs[k] for k in ROW_KEYS):
         both["eval.max_batches"] = None  # so many batches would be other text
-    budget: dict[str, Any] = {}
-    if equal != "nothing" and ours.get("train.minutes"):
-        budget["train.minutes"] = ours["train.minutes"]
-    elif equal != "nothing" and (baseline["tokens"] != candidate["tokens"] or theirs.get("train.minutes")):
-        say(f"the candidate gets the baseline's {baseline['tokens']:,} tokens. --equal nothing leaves it its own")
-        budget["train.max_tokens"] = baseline["tokens"]
+    budget = equal_budget(candidate, baseline, equal)
+    if any(theirs.get(key) != value for key, value in budget.items()):
+        say(f"the candidate's budget is set to cost the baseline's {equal}. --equal nothing leaves it its own")
     return both, both | budget
+
+
+def refuse_hidden_edits(baseline: dict[str, Any], candidate: dict[str, Any]) -> None:
+    """--set applies to both sides, so it could undo the very edit that is to be judged."""
+    for key, edited in candidate["before_set"].items():
+        is_edited = baseline["before_set"].get(key, edited) != edited and not key.startswith(("log.", "checkpoint."))
+        if is_edited and baseline["settings"][key] == candidate["settings"][key]:
+            raise BrokenError(
+                f"{key} was edited, but --set overrides it on both sides. Leave it out of --set, or add "
+                + shlex.quote(f"--candidate={key}={edited if isinstance(edited, str) else json.dumps(edited)}")
+            )
 
 
 def refuse_dishonest(run: dict[str, Any]) -> None:
@@ -128,7 +149,7 @@ def refuse_dishonest(run: dict[str, Any]) -> None:
         )
 
 
-def refuse_unequal(run: dict[str, Any], baseline: dict[str, Any], equal_tokens: bool) -> None:
+def refuse_unequal(run: dict[str, Any], baseline: dict[str, Any], equal: str) -> None:
     """What it shows beside the baseline's."""
     counts, expected = run["byte_counts"], baseline["byte_counts"]
     slack = 0 if run["tokenizer"] == baseline["tokenizer"] else 100  # a text's first token is not scored
@@ -140,23 +161,23 @@ def refuse_unequal(run: dict[str, Any], baseline: dict[str, Any], equal_tokens: 
     if run["seen"] > natural + natural * (1 - natural) + 0.02:
         shares = f"{run['seen']:.0%} of its n-grams are in the training text, against {natural:.0%} for the baseline"
         raise BrokenError(f"it trains on validation text: {shares}")
-    if equal_tokens and run["tokens"] * (1 - 1 / run["steps"]) > 1.05 * baseline["tokens"]:
-        raise BrokenError(f"it trained on {run['tokens']:,} tokens, and the baseline on {baseline['tokens']:,}")
+    if reason := unequal_cost(Cost(*run["cost"]), Cost(*baseline["cost"]), equal):
+        raise BrokenError(reason)
 
 
 class Trial:
     """One comparison. `facts` is what the ledger gets besides the verdict."""
 
-    def __init__(self, args: argparse.Namespace, baseline: Worker, candidate: Worker, commit: str) -> None:
+    def __init__(self, args: argparse.Namespace, baseline: Worker, candidate: Worker, commit: str, name: str) -> None:
         self.args, self.baseline, self.candidate = args, baseline, candidate
         self.tree = git("rev-parse", f"{commit}^{{tree}}")
         self.plan = self.ask_baseline("describe", changes={})
         if not any(part["use"] == "validation" for part in self.plan["data"]):
             raise UserError("there is no validation data to compare on. Set data.val_fraction")
+        if args.equal == "time" and not self.plan["minutes"]:
+            raise UserError("--against needs a budget in time for --equal time. Add --seconds 300")
         self.out_dir = Path(self.plan["settings"]["log.out_dir"]).expanduser().resolve()
         self.folder = new_folder(self.out_dir / "against" / "trial")
-        changed = git("diff", "--name-only", "--relative", commit).split()
-        name = args.name or ", ".join(changed) or "no tracked file changed"
         self.facts: dict[str, Any] = {"name": name, "against": commit, "config": self.plan["name"]}
         self.facts["folder"] = str(self.folder)
         self.differences: list[float] = []
@@ -168,19 +189,22 @@ class Trial:
             if method == "run":
                 refuse_dishonest(answer)
         except BrokenError as error:
-            raise UserError(
-                f"there can be no verdict, because of the baseline ({self.args.against}): {error}"
-            ) from None
+            problem = f"there can be no verdict, because of the baseline ({self.args.against}): {error}"
+            if self.args.set and method == "describe":
+                problem += "\nA setting that only the working tree knows goes after --candidate, not after --set"
+            raise UserError(problem) from None
         return answer
 
     def baseline_run(self, key: str, changes: dict[str, Any], **how: Any) -> dict[str, Any]:
-        """From the cache, if it is there."""
+        """Return its audit, from the cache if it is there. If another trial is training it, wait for that."""
         name = f"seed{changes['seed']}-{how['longest']}{'-scanned' * how['scans']}"
         folder = self.out_dir / "against" / f"baseline-{self.tree[:8]}-{key[:8]}" / name
-        if not (record := folder / "audit.json").exists():
-            say(f"training the baseline, seed {changes['seed']}")
-            remove(folder)  # what an interrupted trial left
-            write_text(record, json.dumps(self.ask_baseline("run", changes=changes, folder=str(folder), **how)))
+        folder.parent.mkdir(exist_ok=True)
+        with locked(folder.with_name(f".{name}.lock")):
+            if not (record := folder / "audit.json").exists():
+                say(f"training the baseline, seed {changes['seed']}")
+                remove(folder)  # what an interrupted trial left
+                write_text(record, json.dumps(self.ask_baseline("run", changes=changes, folder=str(folder), **how)))
         return json.loads(record.read_bytes())
 
     def run(self) -> Verdict:
@@ -188,9 +212,11 @@ class Trial:
         looks = range(min(args.seeds, most), most + 1)
         to_start = args.timeout or 10 * GRACE  # it may have to tokenize
         plan = self.candidate.ask("describe", to_start, changes={})
+        refuse_hidden_edits(self.plan, plan)
         if cheat := self.candidate.ask("check", args.timeout or 2 * GRACE):
             raise BrokenError(f"check.py fails: {cheat}")
-        shared, own = same_terms(self.plan, plan, args.equal)
+        equal = "time" if self.plan["minutes"] and args.equal == "tokens" else args.equal
+        shared, own = same_terms(self.plan, plan, equal)
         key = self.ask_baseline("describe", changes=shared)["key"] if shared else self.plan["key"]
         longest = min(side["settings"]["data.seq_len"] or 128 for side in (self.plan, plan)) // 2
         baselines = []
@@ -202,7 +228,7 @@ class Trial:
             folder = str(self.folder / f"seed{seed}")
             run = self.candidate.ask("run", seconds, changes=own | {"seed": seed}, folder=folder, **how)
             refuse_dishonest(run)
-            refuse_unequal(run, baseline, args.equal != "nothing" and "train.minutes" not in own)
+            refuse_unequal(run, baseline, equal)
 
             metric = "val_loss" if run["tokenizer"] == baseline["tokenizer"] else "val_bits_per_byte"
             say(f"seed {seed}: {metric} {run[metric]:.4f}, and the baseline's {baseline[metric]:.4f}")
@@ -216,25 +242,31 @@ class Trial:
 
 def compare(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the verdict as --json holds it."""
-    if args.equal == "time":
-        raise UserError("--against compares at equal time if the config has a budget in minutes: --set train.minutes=5")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("--against starts its own processes: run it with python, not with a launcher")
     commit = git("rev-parse", "--verify", "--end-of-options", f"{args.against}^{{commit}}")
+    top = Path(git("rev-parse", "--show-toplevel")).resolve()
+    tracked = listed(top, "diff", "--name-only", "--no-renames", commit)
+    edited = [str(top / name) for name in tracked + listed(top, "ls-files", "--others", "--exclude-standard")]
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="flatlm-"))).resolve()
-        roots = {"baseline": check_out(commit, scratch), "candidate": ROOT}
-        baseline, candidate = (
-            cleanup.enter_context(contextlib.closing(Worker(root, args, scratch / side)))
-            for side, root in roots.items()
-        )
-        trial = Trial(args, baseline, candidate, commit)
+
+        def start(name: str, tree: Path, **side: Any) -> Worker:
+            side |= {"tree": str(tree), "checkout": str(top), "file": args.config, "trust_code": args.trust_code}
+            worker = Worker(tree / ROOT.relative_to(top), scratch / name, **side)
+            return cleanup.enter_context(contextlib.closing(worker))
+
+        check_out(commit, top, scratch / "tree")
+        baseline = start("baseline", scratch / "tree", overrides=args.set, edited=edited)
+        candidate = start("candidate", top, overrides=args.set + args.candidate, edited=[])
+        name = args.name or ", ".join(tracked + args.candidate) or "no tracked file changed"
+        trial = Trial(args, baseline, candidate, commit, redact(name))
         try:
             verdict = trial.run()
         except BrokenError as error:
-            verdict = Verdict("broken", str(error), seeds=len(trial.differences))
-        (trial.folder / "candidate.log").write_bytes(candidate.log.read_bytes())
+            verdict = Verdict("broken", redact(str(error)), seeds=len(trial.differences))
+        write_text(trial.folder / "candidate.log", candidate.output())
     figures = f". {trial.facts['metric']} {verdict.figures}; seeds: {verdict.seeds}" if verdict.figures else ""
     say(f"{verdict}{figures}")
     result = verdict._asdict() | trial.facts | {"differences": trial.differences}

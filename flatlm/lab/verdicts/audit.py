@@ -6,19 +6,23 @@ working tree. So it imports only names that released revisions have too. Each li
 
 import collections
 import contextlib
+import fnmatch
 import gc
+import glob
 import hashlib
 import itertools
 import json
 import os
 import shutil
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
 
@@ -26,12 +30,16 @@ from config import Config
 from config_io import flatten, load_config, updated
 from data import Batch, Data
 from flatlm.common import hardware, provenance
+from flatlm.common.errors import UserError
+from objectives import objective_class
 from pretrained import open_model
 from train import train
 
 MOST_NGRAMS = 2**24  # that are remembered. Beyond that, a sample by hash
 SCANNED_TOKENS = 2**22  # of the training data, besides those that the run reached
 LOGITS_AT_ONCE = 2**25
+PATH_KEYS = {"path", "val_path", "test_path", "tokenizer", "init_from", "teacher"}  # may name a folder or a glob
+AUDIT_CODE = Path(__file__).read_bytes()
 
 
 class Ngrams:
@@ -120,27 +128,56 @@ def lookahead(model: Any, batches: list[Batch]) -> float:
 
 
 class Side:
-    def __init__(self, root: str, checkout: str, file: str | None, overrides: list[str], trust_code: bool) -> None:
-        self.root, self.checkout = Path(root), Path(checkout)
-        file = file and (str(self.own(Path(file).expanduser().resolve())) if os.path.isfile(file) else file)
-        with contextlib.chdir(self.own(Path.cwd())):  # where `extends` and the default config are looked for
+    """`tree` is this side's copy of the repository `checkout`. `edited` are the checkout's files that differ in it."""
+
+    def __init__(
+        self, tree: str, checkout: str, edited: list[str], file: str | None, overrides: list[str], trust_code: bool
+    ) -> None:
+        self.tree, self.checkout, self.edited = Path(tree), Path(checkout), edited
+        # Data that the commit has in another version. Code is imported from `tree` in any case.
+        self.outdated = {path for path in edited if not path.endswith(".py") and self.own(path) != path}
+        self.misread: list[str] = []
+        sys.addaudithook(self.note_open)
+        file = self.own(file) if file and os.path.isfile(file) else file
+        self.before_set: dict[str, Any] = {}
+        with contextlib.chdir(self.own(".")):  # where `extends` and the default config are looked for
             self.config = load_config(file, overrides)
+            with contextlib.suppress(UserError):  # a file may be valid only with its overrides
+                self.before_set = flatten(load_config(file))
         self.config.trust_code = trust_code
 
-    def own(self, path: Path) -> Path:
-        """This side's version of a file of the checkout. What only the working tree has, both sides share."""
-        counterpart = self.root / path.relative_to(self.checkout) if path.is_relative_to(self.checkout) else path
-        return counterpart if counterpart.exists() else path
+    def own(self, name: str) -> str:
+        """Return this side's version of a file, folder or glob. What only the working tree has, both sides share."""
+        path = Path(name).expanduser().resolve()
+        counterpart = self.tree / path.relative_to(self.checkout) if path.is_relative_to(self.checkout) else path
+        return str(counterpart if counterpart.exists() or glob.glob(str(counterpart), recursive=True) else path)
 
-    def with_own_code(self, value: Any) -> Any:
-        """A `file.py:Name` is looked for in the working folder first, where it would be the candidate's."""
-        file, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
-        is_file = file.endswith(".py") and os.path.isfile(file)
-        return f"{self.own(Path(file).resolve())}:{name}" if is_file and self.root != self.checkout else value
+    def with_own_files(self, key: str, value: Any) -> Any:
+        """Point a setting at this side's files. Both sides run in the user's folder, which has the candidate's."""
+        if isinstance(value, dict):
+            return {name: self.with_own_files(str(name), item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.with_own_files(key, item) for item in value]
+        if not isinstance(value, str) or self.tree == self.checkout:
+            return value
+        file, _, name = value.rpartition(":")
+        if file.endswith(".py") and os.path.isfile(file):  # even if unedited, since it may import its neighbours
+            return f"{self.own(file)}:{name}"
+        if key.rpartition(".")[2] in PATH_KEYS or os.path.isfile(value):
+            pattern = os.path.realpath(os.path.expanduser(value)).replace("**/", "*")
+            if pattern in self.edited or any(fnmatch.filter(self.edited, p) for p in (pattern, f"{pattern}/*")):
+                return self.own(value)
+        return value  # unedited data keeps its path, and so its token cache
+
+    def note_open(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Notice an edited file that the config does not name, such as one that a custom layer opens by itself."""
+        is_path = event == "open" and isinstance(arguments[0], str | Path)
+        if is_path and (path := os.path.abspath(arguments[0])) in self.outdated:
+            self.misread.append(path)
 
     def settled(self, changes: dict[str, Any]) -> Config:
         """One validation, at the end, and nothing else that takes time."""
-        moved = {k: own for k, v in flatten(self.config).items() if (own := self.with_own_code(v)) != v}
+        moved = {k: own for k, v in flatten(self.config).items() if (own := self.with_own_files(k, v)) != v}
         quiet: dict[str, Any] = {"eval": {"interval": 0, "interval_epochs": None, "patience": None, "tasks": []}}
         quiet |= {"log.sample_interval": 0, "log.plot": False, "checkpoint.interval": 0, "checkpoint.milestones": []}
         return updated(updated(self.config, moved | quiet), changes)
@@ -154,8 +191,9 @@ class Side:
         weights = [open_model(name, trust_code=True).fingerprint() for name in others]  # the plan has vetted them
         code = [provenance.code_files(config.named_code), provenance.versions()]
         inputs = [settings | {"seed": 0}, plan["data"], weights, code, device]
-        key = hashlib.sha256(json.dumps(inputs, default=str).encode() + Path(__file__).read_bytes()).hexdigest()
-        return {"name": config.name, "settings": settings, "tokens": plan["tokens"], "data": plan["data"], "key": key}
+        key = hashlib.sha256(json.dumps(inputs, default=str).encode() + AUDIT_CODE).hexdigest()
+        more = {"name": config.name, "key": key, "minutes": settings.get("train.minutes")}
+        return plan | more | {"settings": settings, "before_set": self.before_set}
 
     def check(self) -> str | None:
         from flatlm.checks.invariants import first_cheat  # only the candidate is asked
@@ -173,6 +211,9 @@ class Side:
         try:
             with watching(trained, validated):
                 summary = train(config, run.name)
+            if self.misread:
+                advice = "Name that file in the config, or find it from `__file__`"
+                return {"problem": f"it opened the edited {self.misread[0]}, not the commit's. {advice}"}
             if not (validated and "final_val_bits_per_byte" in summary):
                 return {"problem": "it scored no validation text by next-token loss"}
             if summary["status"] != "finished":
@@ -182,7 +223,9 @@ class Side:
         finally:
             for checkpoint in run.glob("checkpoint-*"):  # a night's would fill the disk
                 shutil.rmtree(checkpoint, ignore_errors=True)
-        if scans and (data := Data(load_config(run / "config.yaml"), tokenizer)).rows_per_epoch:
+        resolved = load_config(run / "config.yaml")
+        objective_class(resolved)  # a custom objective declares the form of its data
+        if scans and (data := Data(resolved, tokenizer)).rows_per_epoch:
             if hasattr(data, "plan"):  # of sources' weights over the run, which older revisions lack
                 data.plan(summary["steps"])
             data.start()
@@ -194,7 +237,8 @@ class Side:
         text = tokenizer.decode(targets[sizes > 0].tolist()).encode(errors="replace")
         byte_counts = collections.Counter(text)
         return {
-            **{name: summary[name] for name in ("tokenizer", "tokens", "steps", "precision")},
+            **{name: summary[name] for name in ("tokenizer", "precision")},
+            "cost": [summary["tokens"], summary["tokens"] / summary["steps"], summary["flops_per_token"]],
             "reported": summary["final_val_loss"],
             "val_loss": nats / len(targets),
             "val_bits_per_byte": nats / np.log(2) / len(text),
@@ -205,7 +249,20 @@ class Side:
         }
 
 
+def exit_with(parent: int, scratch: str) -> None:
+    """Wait until ablate.py is gone, as after a SIGKILL. Then remove its temporary files, and stop training."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(parent).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
 def serve() -> None:
+    watcher = threading.Thread(target=exit_with, args=(int(sys.argv[3]), sys.argv[4]), daemon=True)
+    watcher.start()
     side = Side(**json.loads(sys.stdin.readline()))
     for line in sys.stdin:
         method, arguments, answer = json.loads(line)
@@ -215,6 +272,7 @@ def serve() -> None:
             torch.get_device_module().empty_cache()
         Path(f"{answer}.partial").write_text(json.dumps(result, default=str))
         os.replace(f"{answer}.partial", answer)
+    watcher.join()  # the requests end only when ablate.py has been killed
 
 
 if __name__ == "__main__":

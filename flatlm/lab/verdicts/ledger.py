@@ -5,31 +5,46 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from flatlm.common.console import one_line, say
-from flatlm.common.errors import UserError
-from flatlm.common.files import append_text
+from flatlm.common.console import one_line, say, warn
+from flatlm.common.files import atomic_write
+from flatlm.common.lock import locked
 
 NAME = "ledger.jsonl"
 COLOURS = {"better": "tab:green", "worse": "tab:red", "unclear": "tab:gray", "broken": "black"}
+
+
+def parsed(line: bytes) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(line))
+    except (ValueError, TypeError):
+        return None
 
 
 def read(folder: Path) -> list[dict[str, Any]]:
     path = folder / NAME
     entries = []
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
-        try:
-            entries += [dict(json.loads(line))] if line.strip() else []
-        except (ValueError, TypeError):
-            raise UserError(f"{path}, line {number}: expected a JSON object. Fix or remove that line") from None
+        if entry := parsed(line):
+            entries.append(entry)
+        elif line.strip():
+            warn(f"{path}, line {number} is not a JSON object, and is skipped")
     return entries
 
 
 def append(folder: Path, kind: str, entry: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns all entries of that kind, this one last."""
+    """Add an entry, and return all of that kind, this one last."""
     folder.mkdir(parents=True, exist_ok=True)
     line = {"kind": kind, "time": datetime.now(UTC).isoformat(timespec="seconds"), **entry}
-    append_text(folder / NAME, json.dumps(line) + "\n")
-    return [entry for entry in read(folder) if entry.get("kind") == kind]
+    with locked(folder / f".{NAME}.lock"):
+        with (folder / NAME).open("ab+") as file:
+            file.seek(0)
+            unterminated = file.read().rpartition(b"\n")[2]
+            if parsed(unterminated):
+                file.write(b"\n")
+            else:  # a kill or a full disk may have torn the last line
+                file.truncate(file.tell() - len(unterminated))
+            file.write(json.dumps(line).encode() + b"\n")
+        return [entry for entry in read(folder) if entry.get("kind") == kind]
 
 
 def record_test(model: str, scores: dict[str, Any]) -> None:
@@ -80,4 +95,5 @@ def plot(trials: list[dict[str, Any]], path: Path) -> None:
     handles, labels = axes.get_legend_handles_labels()
     once = dict(zip(labels, handles, strict=True))
     axes.legend(once.values(), once.keys(), fontsize="small")
-    axes.figure.savefig(path, dpi=120)
+    with atomic_write(path) as aside:  # another trial may end at the same moment
+        axes.figure.savefig(aside, format="png", dpi=120)

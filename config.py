@@ -156,11 +156,6 @@ class ModelConfig:
         return {slot: name for slot, name in slots.items() if name != "standard"}
 
     @property
-    def may_skip_parameters(self) -> bool:
-        """Whether a forward pass may leave some unused, as code that is not ours may."""
-        return bool(self.transformers) or any(name != "standard" for name in self.layer_names)
-
-    @property
     def windows(self) -> list[int | None]:
         """Each block's sliding window; None is full attention."""
         pattern = self.window_pattern or "S"
@@ -315,7 +310,7 @@ class TrainConfig:
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = key(
         "default", "torch.compile's mode"
     )
-    fast_paths: bool = key(True, "false runs everything in the plain form that model.py shows")
+    fast_paths: bool = key(True, "false runs torch's plainest operators in place of our kernels")
     deterministic: bool = key(False, "Slower GPU kernels that repeat bit for bit, as a CPU's always do")
     memory_gb: float | None = key(
         None, "Memory that the plan counts on, for each process; null is the device's", above=0

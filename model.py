@@ -1,71 +1,62 @@
 """A decoder-only transformer. Its switches cover GPT-2, Llama, Mistral and Qwen: RoPE, GQA, QK-norm, sliding windows.
 
-The blocks and the loss are written plainly here. A function under `@fast.twin` has a faster one that runs in its place:
-if you change the plain form, delete that line. check.py fails if the two disagree. Masks and RoPE's angles are in
-flatlm/layers. The loss is inside `forward`, so the logits can come in chunks, and autocast, DDP and FSDP2 cover it.
+What is written here is what runs, in training, validation and generation. It calls torch, and by name four kernels
+of ours: `cpu.linear`, `cpu.rms_norm`, `attention` and `head.log_probs`. To change what one of those computes, write
+your own code in place of its call; docs/forking.md has attention written out.
+The loss is inside `forward`, so that the logits can come in chunks, and autocast, DDP and FSDP2 cover it.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypedDict, Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import ModelConfig
-from flatlm.layers import fast, head, masks, seams
+from flatlm.layers import head, masks, rope_scaling, seams
 from flatlm.layers.aux_losses import Extras, joined, with_extras
 from flatlm.layers.block_runner import BlockRunner, Where
-from flatlm.layers.kernels import attention as kernels
-from flatlm.layers.kernels import cpu, fused
+from flatlm.layers.kernels import cpu
+from flatlm.layers.kernels.attention import attention
 from flatlm.layers.kv_cache import KVCache
-from flatlm.layers.positions import rotation, sinusoids
 
 
-@fast.twin(cpu.rms_norm)
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x, weight.shape, weight, eps)
-
-
-@fast.twin(cpu.relu_squared)
 def relu_squared(x: Tensor) -> Tensor:
     positive = x.relu()
     return positive * positive  # CUDA's autocast would run `square` in fp32
 
 
-@fast.twin(cpu.rotate)
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """Return sines in the even channels and cosines in the odd, as in the original transformer."""
+    angles = positions[..., None] * 10000.0 ** (-torch.arange(0, width, 2, device=positions.device) / width)
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)[..., :width]
+
+
+def rotary_frequencies(config: ModelConfig, device: torch.device) -> tuple[Tensor, float]:
+    """Return RoPE's radians per token for each pair of channels, and YaRN's attention factor."""
+    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, config.d_head, 2, device=device) / config.d_head)
+    return rope_scaling.scaled(frequencies, config) if config.rope_scaling else (frequencies, 1.0)
+
+
+def rotation(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
+    """Return the cosines and signed sines that `rotate` takes, each (batch, time, 1, head width)."""
+    frequencies, gain = rotary_frequencies(config, positions.device)
+    angles = positions[..., None, None] * frequencies
+    cos, sin = gain * angles.cos(), gain * angles.sin()
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE: turn channel i together with channel i + half, by an angle that grows with the token's position."""
+    """Apply RoPE: turn channel i together with channel i + half, by an angle that grows with the token's position."""
     partners = x.roll(x.shape[-1] // 2, dims=-1)
     return x * cos + partners * sin  # `sin` is negated in the first half
 
 
-@fast.twin(fused.project)  # one matmul for them all
-def project(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
-    return [layer(x) for layer in layers]
-
-
-@fast.twin(kernels.attention)
-def attention(q: Tensor, k: Tensor, v: Tensor, visible: masks.Mask, dropout: float = 0.0) -> Tensor:
-    """q, k and v are (batch, heads, time, width); k and v may have fewer heads."""
-    k, v = (kernels.repeat_heads(x, q.shape[1]) for x in (k, v))
-    scores = q @ k.mT / math.sqrt(q.shape[-1])  # (batch, heads, queries, keys)
-    scores = scores + masks.as_bias(visible, q, k)  # minus infinity where a query may not look
-    return F.dropout(scores.softmax(-1), dropout).type_as(v) @ v
-
-
-@fast.twin(head.log_probs)
-def log_probs(x: Tensor, weight: Tensor, targets: Tensor, weights: Tensor | None, how: head.Scoring) -> Any:
-    """Each target's log-probability (0 if ignored) or, given weights, their weighted sum; and entropies if asked."""
-    logits = head.soft_cap(F.linear(x, weight).float(), how.cap)
-    return log_probs_of(logits, targets, weights, how.smoothing, how.entropy)
-
-
-def log_probs_of(logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, entropy: bool) -> Any:
-    logp = -F.cross_entropy(logits.mT, targets, reduction="none", label_smoothing=smoothing)
-    entropies = head.entropy_of(logits.log_softmax(-1)) * (targets != head.IGNORE) if entropy else None
-    return logp if weights is None else (logp * weights).sum(), entropies
+def widened(x: Tensor) -> Tensor:
+    """Keep the residual stream and the norms in fp32 under autocast. A model cast whole to half precision stays so."""
+    return x.float() if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x
 
 
 def normal(rows: int, columns: int, std: float) -> Tensor:
@@ -73,8 +64,8 @@ def normal(rows: int, columns: int, std: float) -> Tensor:
     return weight if weight.is_meta else weight.normal_(std=std)
 
 
-class Linear(nn.Linear):
-    can_fuse = True  # for `project`, which does not extend this to subclasses
+class Matrix(nn.Linear):
+    """A weight and perhaps a bias. The head is a bare one, because `predict` hands its weight to a kernel."""
 
     def __init__(self, d_in: int, d_out: int, bias: bool, std: float) -> None:
         nn.Module.__init__(self)  # nn.Linear's own would draw the weights a second time
@@ -82,8 +73,12 @@ class Linear(nn.Linear):
         self.weight = nn.Parameter(normal(d_out, d_in, std))
         self.register_parameter("bias", nn.Parameter(torch.zeros(d_out)) if bias else None)
 
+
+class Linear(Matrix):
+    """Every matrix in a block is one of these."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return cpu.linear(x, self.weight, self.bias)  # F.linear, by the fastest library
+        return cpu.linear(x, self.weight, self.bias)  # F.linear, by a faster library on some CPUs
 
 
 class RMSNorm(nn.Module):
@@ -93,8 +88,9 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        x = fast.widened(x)
-        return rms_norm(x, self.weight.type_as(x), self.eps)  # FSDP2 and DeepSpeed round weights to half precision
+        x = widened(x)
+        weight = self.weight.type_as(x)  # FSDP2 and DeepSpeed round weights to half precision
+        return cpu.rms_norm(x, weight, self.eps)  # F.rms_norm, with a faster backward pass on a CPU
 
 
 class LayerNorm(nn.LayerNorm):
@@ -131,15 +127,14 @@ class Attention(nn.Module):
         if config.qk_norm:
             self.query_norm = RMSNorm(width, config.norm_eps)
             self.key_norm = RMSNorm(width, config.norm_eps)
-        self.attention_kernel = attention  # context parallelism puts its all-to-all around this
 
     def forward(self, x: Tensor, where: Where, cache: KVCache | None) -> Tensor:
         q, k, v = self.queries_keys_values(x, where)
         return self.attend_and_project(q, k, v, where, cache)
 
     def queries_keys_values(self, x: Tensor, where: Where) -> tuple[Tensor, Tensor, Tensor]:
-        """Each (batch, time, heads, width)."""
-        q, k, v = (t.unflatten(-1, (-1, self.config.d_head)) for t in project(x, self.query, self.key, self.value))
+        """Return q, k and v, each (batch, time, heads, width)."""
+        q, k, v = (t.unflatten(-1, (-1, self.config.d_head)) for t in (self.query(x), self.key(x), self.value(x)))
         if self.config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         if where.rotation:
@@ -154,7 +149,8 @@ class Attention(nn.Module):
         return self.out(y.transpose(1, 2).flatten(2))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, visible: masks.Mask) -> Tensor:
-        return self.attention_kernel(q, k, v, visible, self.config.attention_dropout if self.training else 0.0)
+        """Return softmax(q k^T / sqrt(width)) v over the visible keys. k and v may have fewer heads than q."""
+        return attention(q, k, v, visible, self.config.attention_dropout if self.training else 0.0)
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -176,8 +172,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate:
-            gate, up = project(x, self.gate, self.up)
-            return self.down(self.activation(gate) * up)
+            return self.down(self.activation(self.gate(x)) * self.up(x))
         return self.down(self.activation(self.up(x)))
 
 
@@ -202,6 +197,20 @@ class Block(nn.Module):
         return x, joined(attention_extras, mlp_extras)
 
 
+class Options(TypedDict, total=False):
+    """What a caller may add to `Transformer.forward`. All but the first three are handed on to `predict`."""
+
+    noise: Tensor | None  # like ids: NEFTune adds uniform noise up to this size to the embeddings
+    extras_over: Tensor | None  # like ids: also return the layers' auxiliary losses, summed over these tokens
+    on_hidden: Callable[[Any, Tensor], Any] | None  # gets the model and its hidden states, in place of `predict`
+    temperature: float
+    last: int  # predict from only so many final positions
+    smoothing: float  # label smoothing
+    entropy: bool  # also return each prediction's entropy
+    score: Callable[[Tensor, Tensor], Tensor] | None  # a function of logits and targets, in place of the log-prob
+    count: int | None  # at most so many targets are not IGNORE, so that a GPU can skip the others
+
+
 class Transformer(nn.Module):
     compiled = False
     row_part = (0, 1)  # under context parallelism, which part of each row this process is given, and of how many
@@ -218,7 +227,7 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(map(place, blocks))
         self.norm = make_norm(config)
         head_std = 0.0 if config.zero_init else config.init_std
-        self.head = None if config.tie_embeddings else Linear(config.d_model, config.vocab_size, False, head_std)
+        self.head = None if config.tie_embeddings else Matrix(config.d_model, config.vocab_size, False, head_std)
 
     def forward(
         self,
@@ -228,22 +237,21 @@ class Transformer(nn.Module):
         *,
         lengths: masks.Lengths | None = None,  # of the documents packed into the rows; none sees another
         cache: KVCache | None = None,
-        noise: Tensor | None = None,  # like ids: NEFTune adds uniform noise up to this size to the embeddings
-        extras_over: Tensor | None = None,  # like ids: also return the layers' extras, summed over these tokens
-        on_hidden: Callable[[Any, Tensor], Any] | None = None,  # of the model and its hidden states; replaces `predict`
-        **options: Any,  # of `predict`
+        **options: Unpack[Options],
     ) -> Any:
+        """Return logits. Given targets, return their log-probs; given weights too, the weighted sum of those."""
+        real, on_hidden = options.pop("extras_over", None), options.pop("on_hidden", None)
         positions, visible = masks.locate(ids, lengths, cache, self.config.windows, self.row_part)
         angles = rotation(positions, self.config) if self.config.positions == "rotary" else None
-        where = Where(visible[0], angles, positions, extras_over, ids, carried={})
+        where = Where(visible[0], angles, positions, real, ids, carried={})
         run = BlockRunner(self.blocks, where, visible, cache, self.config.activation_checkpointing)
-        x = self.embed(ids, positions, noise)  # (batch, time, d_model)
+        x = self.embed(ids, positions, options.pop("noise", None))  # (batch, time, d_model)
         x = self.run_blocks(x, run)
         result = on_hidden(self, x) if on_hidden else self.predict(x, targets, weights, **options)
-        return result if extras_over is None else (result, run.summed_extras(extras_over))
+        return result if real is None else (result, run.summed_extras(real))
 
     def embed(self, ids: Tensor, positions: Tensor, noise: Tensor | None) -> Tensor:
-        x = fast.widened(self.embedding(ids))
+        x = widened(self.embedding(ids))
         if self.config.scale_embeddings:
             x = x * self.config.embedding_scale
         if noise is not None:
@@ -268,7 +276,7 @@ class Transformer(nn.Module):
         last: int = 0,  # only so many final positions; 0 is all
         **options: Any,  # of head.Scoring
     ) -> Any:
-        """Logits. Given targets, their log-probs. Given weights too, the weighted sum of those."""
+        """Apply the final norm and the head to hidden states, and return what `forward` does."""
         x = self.norm(x[:, -last:] if last else x) / (temperature * self.config.width_ratio)
         weight = (self.head or self.embedding).weight
         cap = self.config.logit_softcap and self.config.logit_softcap / temperature  # the cap comes first
@@ -277,5 +285,5 @@ class Transformer(nn.Module):
             return head.soft_cap(cpu.linear(x, weight), cap)
         if how.score:
             return head.scores(x, weight, targets, weights, how)
-        logp, entropies = log_probs(x, weight, targets, weights, how)
+        logp, entropies = head.log_probs(x, weight, targets, weights, how)  # cross-entropy, without whole logits
         return (logp, entropies) if how.entropy else logp

@@ -29,6 +29,7 @@ from flatlm.dataset.corpora import form_of
 from flatlm.dataset.examples import NEW_ANSWER, TRAINED, Example
 from flatlm.layers import fast, shared_prefix
 from flatlm.layers.head import IGNORE
+from flatlm.models import probe
 from flatlm.posttrain.rl.buffer import Buffer, describe, reward_metrics
 from flatlm.posttrain.rl.data_parallel import DataParallel, OneRank
 from flatlm.posttrain.rl.mismatched import mismatched
@@ -98,7 +99,7 @@ class Objective:
         raise NotImplementedError
 
     def log_probs(self, model: Callable[..., Any], batch: Batch, **options: Any) -> Any:
-        """Of each target. A prompt that several answers follow is read once, where the model allows that."""
+        """Return per-token log-probs, (batch, time). A prompt shared by several completions is computed once."""
         options["count"] = batch.count  # with it, the head scores only those tokens
         shared = shared_prefix.find(batch.examples, self.device) if self.shares_prompts else None
         if not shared:
@@ -108,11 +109,12 @@ class Objective:
 
     @functools.cached_property
     def shares_prompts(self) -> bool:
-        obstacle = shared_prefix.obstacle(self.config.model)
-        if fast.enabled and obstacle:
-            say(f"a prompt is read again for each of its answers, because of {obstacle}")
-            return False
-        return fast.enabled
+        model = self.config.model
+        if not fast.enabled or probe.can_share_prefixes(model):
+            return fast.enabled
+        cause = "dropout" if model.dropout or model.attention_dropout else probe.suspects(model)
+        say(f"Prefix sharing is off, because it would change the results of {cause}. DPO and GRPO steps are slower.")
+        return False
 
     def validate(self, batches: list[Batch], number: int) -> Metrics:
         totals: Metrics = {}

@@ -30,7 +30,7 @@ from flatlm.common import hardware
 from flatlm.common.console import command, say, warn
 from flatlm.common.errors import UnreachableError, disk_advice
 from flatlm.common.running_means import Metrics, add, well_formed
-from flatlm.distributed import ranks
+from flatlm.distributed import ranks, split_probe
 from flatlm.distributed.engine import DTYPES, Engine
 from flatlm.distributed.engines import launched_engine
 from flatlm.layers import fast
@@ -109,6 +109,7 @@ def plan_run(
         config, tokenizer, origin = resolve(config, home.saved)
         engine.check_model(config)
         data = Data(config, tokenizer)
+    split_probe.refuse_other_results(config.model, engine.mesh, engine.device)
     plan = make_plan(config, data, engine)
     resume.check_plan(home, config, plan, origin)
     describe_plan(plan, config, data, engine, home.path, origin.config if origin else None)

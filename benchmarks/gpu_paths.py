@@ -25,7 +25,7 @@ from config import ModelConfig
 from flatlm.common import choices, hardware
 from flatlm.common.console import table
 from flatlm.distributed.engine import DTYPES
-from flatlm.layers import fast
+from flatlm.layers import fast, head
 from flatlm.layers.compiling import compile_model
 from flatlm.layers.kernels.trials import TOLERANCE
 
@@ -58,7 +58,11 @@ def compiled_softmax(model: Any) -> contextlib.AbstractContextManager[Any]:
 
 def compiled_plain_head() -> Any:
     """Inductor's kernel for the whole logits and their cross-entropy, in place of our chunked head."""
-    return patch.object(model_py, "log_probs", torch.compile(model_py.log_probs.__wrapped__))  # type: ignore[attr-defined]
+
+    def log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, how: Any) -> Any:
+        return head.log_probs_of((hidden @ weight.T).float(), targets, weights, how.smoothing, how.entropy)
+
+    return patch.object(head, "log_probs", torch.compile(log_probs))
 
 
 @dataclasses.dataclass
@@ -71,8 +75,7 @@ class Path:
 
 
 PATHS = {
-    "all, against model.py": Path(off=during(fast.plain)),
-    "one matmul for q, k, v": Path(off=during(lambda: patch.object(model_py.Linear, "can_fuse", False))),
+    "all, against torch's operators": Path(off=during(fast.plain)),
     "cuDNN attention": Path(off=without("cudnn"), needs="cudnn"),
     "varlen, documents": Path(off=without("varlen"), needs="varlen", documents=True),
     "varlen, a window": Path(off=without("varlen"), needs="varlen", switches={"window": 256}),

@@ -145,6 +145,8 @@ class Reads(TorchFunctionMode):
 @pytest.mark.parametrize("plain", [False, True])
 def test_the_device_is_read_at_most_ten_times_in_64_tokens(plain):
     decoder = sampler(random_model(max_positions=128), stops=[], top_k=9)
+    with fast.plain(plain):
+        assert decoder.way == ("padded" if plain else "slots")  # The probe reads a miniature, on the host.
     with fast.plain(plain), Reads() as reads:
         completions = decoder.complete([[1, 2, 3], [4]], 64, [0, 1])
     assert [len(ids) for ids, _ in completions] == [64, 64] and 0 < reads.count <= 10

@@ -1,4 +1,4 @@
-"""What is chosen for devices that are not here, and each such path on the CPU against its plain twin."""
+"""What is chosen for devices that are not here, and each such path on the CPU against the plain one."""
 
 import contextlib
 import functools
@@ -22,13 +22,13 @@ from flatlm.common.choices import Features
 from flatlm.common.errors import UserError
 from flatlm.distributed.engine import Engine
 from flatlm.layers import compiling, fast, masks, shared_prefix
-from flatlm.layers.head import Scoring
+from flatlm.layers.head import Scoring, log_probs
 from flatlm.layers.kernels import trials
 from flatlm.layers.kv_cache import KVCache
 from flatlm.setup.init_model import build_model
 from flatlm.setup.plan import choose_compile
 from flatlm.setup.resolve_config import resolve
-from model import attention, log_probs
+from model import attention
 from train import train
 
 CPU, BF16, FP16, FP32 = torch.device("cpu"), torch.bfloat16, torch.float16, torch.float32

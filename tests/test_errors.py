@@ -15,10 +15,10 @@ from helpers import ROOT, SHORT, SMALL, assert_same_run, column, jsonl, python, 
 from test_engines import assert_close_runs, launch
 
 from flatlm.common.errors import RunError, UserError
-from flatlm.layers.positions import rotary_frequencies
 from flatlm.monitoring import metrics, plots, trackers
 from flatlm.setup.resolve_config import resolve
 from flatlm.training import validation
+from model import rotary_frequencies
 from objectives import NextToken
 from pretrained import open_model
 from train import train

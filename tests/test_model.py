@@ -17,13 +17,12 @@ from flatlm.common import hardware
 from flatlm.common.choices import Features
 from flatlm.layers import fast, masks, shared_prefix
 from flatlm.layers import head as head_module
-from flatlm.layers.head import IGNORE, Scoring
+from flatlm.layers.head import IGNORE, Scoring, log_probs
 from flatlm.layers.kernels import cpu
 from flatlm.layers.kv_cache import KVCache
 from flatlm.layers.masks import Visible
-from flatlm.layers.positions import sinusoids
 from flatlm.models.building import flops_per_token
-from model import attention, log_probs
+from model import attention, sinusoids
 
 CPU = torch.device("cpu")
 SWITCHES = st.fixed_dictionaries(
@@ -168,20 +167,6 @@ def test_the_soft_cap_comes_before_the_temperature_on_every_path(temperature, ei
     expected.log_prob(ids).sum().backward()
     for ours, theirs in zip(model.parameters(), uncapped.parameters(), strict=True):
         close(ours.grad, theirs.grad)
-
-
-def test_queries_keys_and_values_are_one_matmul_and_so_are_gate_and_up():
-    model, ids = random_model(n_layers=1, n_kv_heads=2, activation="swiglu", bias=True), torch.randint(257, (1, 9))
-
-    def widths():
-        with Recorder() as seen:
-            model(ids)
-        return [shape[-1] for shape in seen.matmuls()]
-
-    assert widths() == [32 + 16 + 16, 32, 2 * 128, 32, 257]
-    model.blocks[0].attention.key.register_forward_hook(lambda *_: None)  # which must then be called
-    model.blocks[0].mlp.up.requires_grad_(False)
-    assert widths() == [32, 16, 16, 32, 128, 128, 32, 257]
 
 
 @pytest.mark.parametrize("rows, inward, outward", [(5, 256, 300), (5, 300, 256), (600, 48, 80)])

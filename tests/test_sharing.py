@@ -58,7 +58,7 @@ def test_a_run_is_the_same_either_way_and_a_layer_that_cannot_share_says_so(laye
     ]
     settings.append("train.max_steps=3")
     train(small(*settings), "quick")
-    assert capsys.readouterr().out.count("read again for each of its answers") == ("standard" not in layer)
+    assert capsys.readouterr().out.count("Prefix sharing is off") == ("standard" not in layer)
     train(small(*settings, "train.fast_paths=false"), "plain")
     for ours, theirs in zip(history("runs/quick"), history("runs/plain"), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-3)

@@ -11,7 +11,7 @@ from export import export, export_adapter
 from flatlm.checks.invariants import shrink
 from flatlm.common.errors import RunError, UserError
 from flatlm.hf import from_hf, to_hf
-from flatlm.layers.positions import check_scaling
+from flatlm.layers.rope_scaling import check_scaling
 from flatlm.models.sampling import Sampler
 from flatlm.tokenizer import byte_tokenizer
 from pretrained import open_model

@@ -34,7 +34,7 @@ CHECKS: dict[str, tuple[str, Callable[[Subject], str], str]] = {
         cached,
         "positions restart, or a layer needs earlier tokens that it lacks",
     ),
-    "twins": ("fast paths match their plain forms", twins, "a plain form in model.py was edited, but not its twin"),
+    "twins": ("our kernels match torch's operators", twins, "an edit to flatlm/layers/kernels or to head.py"),
     "micro-batch": ("the micro-batch size does not matter", micro_batches, "a mean where the loop expects a sum"),
     "resume": ("resume is exact", resumes, "state that is no parameter or buffer, or an unseeded random draw"),
     "reload": ("a saved model reloads", reloads, "state that is neither a parameter nor a persistent buffer"),

@@ -8,13 +8,15 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from data import Data, Splitter
 from flatlm.checks import coordinate_check
 from flatlm.checks.subject import LENGTH, NO_NOISE, CheckError, NotApplicableError, Subject, same, shrink
 from flatlm.dataset.examples import NEW_SEQUENCE, TRAINED
-from flatlm.layers import fast, shared_prefix
+from flatlm.layers import fast, masks
 from flatlm.layers.head import IGNORE
+from flatlm.layers.kernels.attention import attention
 from flatlm.layers.kv_cache import KVCache
 from flatlm.setup.resolve_config import resolve
 
@@ -60,8 +62,18 @@ def cached(subject: Subject) -> str:
     return same(torch.cat(steps, dim=1), model(ids), "cached logits differ")
 
 
+def written_out_attention(q: Tensor, k: Tensor, v: Tensor, visible: masks.Mask) -> Tensor:
+    """The plain reference for our attention kernels. q, k and v are (batch, heads, time, width)."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = q @ k.mT / math.sqrt(q.shape[-1]) + masks.as_bias(visible, q, k)
+    return scores.softmax(-1).type_as(v) @ v
+
+
 def twins(subject: Subject) -> str:
-    """Wide enough for the matrix products to take their fast paths too."""
+    """Compare our kernels with the plain references. The model is wide enough for every matmul's fast path."""
+    q, k, v = torch.randn(3, 2, 2, 100, 8, requires_grad=True)
+    for visible in (masks.Visible(), masks.Visible(9, masks.pack((30, 70, 100), 2, q.device))):
+        same(attention(q, k, v, visible), written_out_attention(q, k, v, visible), "attention differs")
     wide = {"model.d_model": 256, "model.d_mlp": 2 * subject.config.model.d_hidden, "model.head_dim": None}
     model = subject.shaken_model(NO_NOISE | ({} if subject.config.model.transformers else wide))
     ids = subject.ids
@@ -76,11 +88,6 @@ def twins(subject: Subject) -> str:
             gradient = torch.cat([(0 * p if p.grad is None else p.grad).flatten() for p in model.parameters()])
             with torch.no_grad():  # as in generation
                 results.append([model(ids[:1]), total, logp, gradient])
-    if not shared_prefix.obstacle(model.config):
-        row = torch.cat([ids[:1], ids[:1, :9], ids[1:2, :4]], dim=1)  # the second sequence begins as the first does
-        shared = shared_prefix.layout([LENGTH, 13], [LENGTH, 4], row.device)
-        once = model(row[:, shared.kept], lengths=shared)[:, shared.source]
-        same(once, model(row, lengths=shared.lengths), "sharing a prompt moves the logits")
     names = ("logits differ", "losses differ", "log-probs differ", "gradients differ")
     return [same(quick, plain, what) for quick, plain, what in zip(*results, names, strict=True)][-1]
 

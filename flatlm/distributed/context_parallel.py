@@ -1,8 +1,8 @@
 """Context parallelism, as in DeepSpeed-Ulysses: the ranks along the mesh's cp axis each take a part of every row.
 
-All but attention works on each position alone. Around attention, an all-to-all trades (some positions, all heads)
-for (all positions, some heads) and back, so its kernels, documents and windows are untouched. The model is called with
-whole rows and returns whole results, so objectives do not know of it.
+All but attention must work on each position alone. Around `Attention.attend`, an all-to-all trades (some positions,
+all heads) for (all positions, some heads) and back, so its kernels, documents and windows are untouched. The model is
+called with whole rows and returns whole results, so objectives do not know of it.
 """
 
 import functools
@@ -25,9 +25,8 @@ from objectives import NextToken, objective_class
 def check(config: Config) -> None:
     model, size = config.model, config.train.context_parallel
     instead = "Set it to 1, and save memory with model.activation_checkpointing=true"
-    if model.transformers or model.named_layers:
-        what = "Transformers' own class" if model.transformers else " or ".join(model.named_layers.values())
-        raise UserError(f"train.context_parallel cannot split rows under {what}, which may mix positions. {instead}")
+    if model.transformers:
+        raise UserError(f"train.context_parallel cannot split rows under Transformers' own class. {instead}")
     if not issubclass(objective_class(config), NextToken):
         raise UserError(f"train.context_parallel is for pretrain and sft, not {config.objective}. {instead}")
     common = model.n_heads // config.train.tensor_parallel
@@ -58,20 +57,20 @@ class AllToAll(torch.autograd.Function):
 
 
 class Joined(torch.autograd.Function):
-    """Every rank's part of a result: summed if it is one number, and else end to end."""
+    """Every rank's part of a result: summed, or else end to end along the time axis."""
 
     @staticmethod
-    def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
+    def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup, is_sum: bool) -> Tensor:
+        ctx.group, ctx.is_sum = group, is_sum
         parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(group.size())]
         dist.all_gather(parts, part.contiguous(), group=group)
-        return torch.cat(parts, 1) if part.ndim else torch.stack(parts).sum()
+        return torch.stack(parts).sum(0) if is_sum else torch.cat(parts, 1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         size = ctx.group.size()
-        mine = grad.chunk(size, 1)[ctx.group.rank()] if grad.ndim else grad
-        return mine * size, None  # the parts' gradients should add up, and DDP and FSDP2 will average them
+        mine = grad if ctx.is_sum else grad.chunk(size, 1)[ctx.group.rank()]
+        return mine * size, None, None  # the parts' gradients should add up, and DDP and FSDP2 will average them
 
 
 def split(model: Any, mesh: Mesh) -> None:
@@ -101,15 +100,17 @@ def split(model: Any, mesh: Mesh) -> None:
             return None if x is None else F.pad(x, (0, padding), value=filler).chunk(size, 1)[group.rank()].contiguous()
 
         def joined(x: Tensor) -> Tensor:
-            return Joined.apply(x, group)[:, :time] if x.ndim else Joined.apply(x, group)
+            return Joined.apply(x, group, False)[:, :time] if x.ndim else Joined.apply(x, group, True)
 
         options |= {name: part(options[name]) for name in ("noise", "extras_over") if name in options}
         has_extras = options.get("extras_over") is not None
         output = whole_forward(part(ids), part(targets, IGNORE), part(weights), **options)
         result = output[0] if has_extras else output
         result = tuple(map(joined, result)) if isinstance(result, tuple) else joined(result)
-        return (result, output[1]) if has_extras else result
+        if not has_extras:
+            return result
+        return result, [{name: Joined.apply(x, group, True) for name, x in block.items()} for block in output[1]]
 
     for block in model.blocks:
-        block.attention.attention_kernel = functools.partial(attend, block.attention.attention_kernel)
+        block.attention.attend = functools.partial(attend, block.attention.attend)
     model.forward = forward

@@ -18,6 +18,7 @@ from config import Config
 from flatlm.distributed import context_parallel, gradients, launch_config, tensor_parallel
 from flatlm.distributed.mesh import Mesh
 from flatlm.distributed.ranks import Ranks
+from flatlm.models import probe
 from flatlm.optimizers.shards import local, local_shard, whole
 from optim import Optimizer
 
@@ -68,6 +69,7 @@ class Engine(Ranks):
 
     def check_model(self, config: Config) -> None:
         """May refuse the model, whose shape is known by now."""
+        self.config = config
         if self.tp_size > 1:
             tensor_parallel.check(config)
         if self.cp_size > 1:
@@ -128,8 +130,9 @@ class Engine(Ranks):
         self.optimizer = optimizer
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.groups = {p: group for group in optimizer.param_groups for p in group["params"]}
-        self.has_own_buffers = bool(self.config.model.named_layers) and any(True for _ in model.buffers())
-        self.accelerator.ddp_handler = launch_config.ddp_options(self.config)
+        self.has_own_buffers = probe.has_buffers(self.config.model)
+        if self.world > 1:
+            self.accelerator.ddp_handler = launch_config.ddp_options(self.config)
 
     def after_prepare(self, prepared_model: Any, prepared_optimizer: Any) -> None:
         self.forward: Any = self.with_autocast(prepared_model) if self.tp_size > 1 else prepared_model

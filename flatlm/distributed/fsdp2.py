@@ -1,6 +1,7 @@
 """FSDP2: weights, gradients and optimizer state are sharded by rows, block by block."""
 
 import contextlib
+import functools
 import os
 from typing import Any
 
@@ -12,6 +13,7 @@ from config import Config
 from flatlm.common.errors import UserError
 from flatlm.distributed import context_parallel
 from flatlm.distributed.engine import DTYPES, Engine
+from flatlm.models import probe
 from optim import rules_of
 
 
@@ -42,13 +44,17 @@ class FSDP2(Engine):
                 "Set model.activation_checkpointing=true, or offload with accelerate_configs/zero3_offload.yaml"
             )
 
+    @functools.cached_property
+    def may_skip_parameters(self) -> bool:
+        return not probe.uses_every_parameter(self.config.model)
+
     def shard(self, module: nn.Module) -> nn.Module:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         policy = MixedPrecisionPolicy(DTYPES[self.precision], torch.float32, cast_forward_inputs=False)
         reshards = self.plugin.reshard_after_forward
         fully_shard(module, mesh=self.mesh.replicas, mp_policy=policy, reshard_after_forward=reshards)
-        if self.config.model.may_skip_parameters:  # such as an expert that got no token on one process
+        if self.may_skip_parameters:  # such as an expert that got no token on one process
             getattr(module, "set_reduce_scatter_unused_params", lambda _: None)(True)  # torch 2.11 lacks it
         return module
 

@@ -21,6 +21,7 @@ from config import Config, TrainConfig
 from flatlm.common import choices, hardware
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
+from flatlm.models import probe
 
 SECTIONS = ("fsdp_config", "deepspeed_config", "parallelism_config", "megatron_lm_config", "fp8_config")
 HONOURED = {
@@ -140,9 +141,8 @@ def accelerator_options(config: Config, expected: DistributedType | None) -> dic
 def ddp_options(config: Config) -> DistributedDataParallelKwargs:
     """DDP must not broadcast buffers in a forward pass: ranks do not make equally many when they sample."""
     warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)  # Accelerate lacks its successor
-    return DistributedDataParallelKwargs(
-        broadcast_buffers=False, find_unused_parameters=config.model.may_skip_parameters
-    )
+    may_skip = not probe.uses_every_parameter(config.model)
+    return DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=may_skip)
 
 
 def refuse_wrong_launch(accelerator: Accelerator, expected: DistributedType | None) -> None:

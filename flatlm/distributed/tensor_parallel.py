@@ -24,8 +24,6 @@ SPLIT_BY_INPUT = ("attention.out.", "mlp.down.")
 def obstacle(config: Config) -> str | None:
     if config.model.transformers:
         return "a model that runs as Transformers' own class"
-    if config.model.named_layers:
-        return f"the layer {' or '.join(config.model.named_layers.values())}"
     if "named" in rules_of(config.optim):
         return f"the state of {config.optim.name}"
     if config.rollout.tools or config.rollout.environment:
@@ -68,7 +66,10 @@ def split(block: Any, mesh: Mesh) -> nn.Module:
         layer.register_forward_pre_hook(replicated)
     for name, p in block.named_parameters():
         if name.startswith(("attention.", "mlp.")) and not is_sharded(p) and name not in PER_HEAD:
-            raise UserError(f"train.tensor_parallel cannot split {name}. If all heads share it, add it to PER_HEAD")
+            raise UserError(
+                f"train.tensor_parallel cannot split {name}. Set it to 1, and use DDP or FSDP2. Or, if all heads share "
+                "that parameter, add it to PER_HEAD in flatlm/distributed/tensor_parallel.py"
+            )
     return block
 
 

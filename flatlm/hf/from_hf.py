@@ -9,7 +9,8 @@ from torch import Tensor
 from config import ModelConfig
 from flatlm.common.errors import UserError
 from flatlm.hf.hf_folder import Stored, their_config
-from flatlm.layers.positions import SCALING_KEYS, TRAINED_WINDOW, rotary_frequencies
+from flatlm.layers.rope_scaling import SCALING_KEYS, TRAINED_WINDOW
+from model import rotary_frequencies
 
 CLASSES = {
     "gpt2": "GPT2LMHeadModel",

@@ -9,9 +9,9 @@ from torch import Tensor
 from config import ModelConfig
 from flatlm.hf.from_hf import CLASSES, GPT2_ACTIVATIONS, THIRDS, InexpressibleError, their_name
 from flatlm.hf.hf_folder import their_config
-from flatlm.layers.positions import SCALING_KEYS, TRAINED_WINDOW, scaling_kind, sinusoids
+from flatlm.layers.rope_scaling import SCALING_KEYS, TRAINED_WINDOW, scaling_kind
 from flatlm.models.building import STANDARD, layer_class, outline, training_only
-from model import Transformer
+from model import Transformer, sinusoids
 
 
 def class_name(c: ModelConfig) -> str:

@@ -22,11 +22,11 @@ from flatlm.common.errors import UserError
 from flatlm.common.hardware import send
 from flatlm.hf.hf_folder import Adapted, Stored, their_config, without_code
 from flatlm.layers.aux_losses import Extras, sum_by_block
-from flatlm.layers.head import IGNORE
+from flatlm.layers.head import IGNORE, log_probs_of
 from flatlm.layers.kv_cache import KVCache
-from flatlm.layers.positions import TRAINED_WINDOW
+from flatlm.layers.rope_scaling import TRAINED_WINDOW
 from flatlm.models.experts import mean_by_sequence
-from model import Transformer, log_probs_of
+from model import Transformer
 
 
 def settings_of(stored: Stored) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The fast twin of model.log_probs: the head and the loss, with the logits existing only a chunk at a time.
+"""The head and cross-entropy in one kernel, with the logits existing only a chunk at a time.
 
 With a large vocabulary the head is over half of a small model's arithmetic, and its logits would be most of the memory.
 Only tokens with a target get logits, and those stay in the precision of the matmul.
@@ -48,10 +48,22 @@ def entropy_of(logp: Tensor) -> Tensor:
     return -logp.detach().exp().mul_(logp.detach()).sum(-1)
 
 
+def log_probs_of(
+    logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, entropy: bool
+) -> tuple[Tensor, Any]:
+    """Return what `log_probs` does, from whole logits."""
+    logp = -F.cross_entropy(logits.mT, targets, reduction="none", label_smoothing=smoothing)
+    entropies = entropy_of(logits.log_softmax(-1)) * (targets != IGNORE) if entropy else None
+    return logp if weights is None else (logp * weights).sum(), entropies
+
+
 def log_probs(
     hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None, how: Scoring
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-probability (0 if ignored) or, given weights, their weighted sum; and entropies if asked."""
+    if not fast.enabled:
+        logits = soft_cap(F.linear(hidden, head).float(), how.cap)
+        return log_probs_of(logits, targets, weights, how.smoothing, how.entropy)
     scored = targets != IGNORE
     rows = _rows_to_score(scored, how.count)
     inputs = (_take(hidden, rows), head, _take(targets, rows).clamp(min=0))
@@ -262,7 +274,7 @@ class _WeightedSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, how: Scoring) -> Tensor:
         train_head = ctx.needs_input_grad[1]
-        result = _chunked_head(hidden, head, targets, fast.compute_dtype(head), how, weights, train_head)
+        result = _chunked_head(hidden, head, targets, cpu.compute_dtype(head), how, weights, train_head)
         ctx.save_for_backward(result.d_hidden, result.d_head)
         return (result.picked * weights).sum()
 
@@ -279,7 +291,7 @@ class _WeightedScores(_WeightedSum):
         targets, weights, score, height = given
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_head = torch.zeros(head.shape if ctx.needs_input_grad[1] else 0, device=head.device)
-        head = head.to(fast.compute_dtype(head))
+        head = head.to(cpu.compute_dtype(head))
         total = torch.zeros((), device=head.device)
         for rows in (slice(start, start + height) for start in range(0, len(hidden), height)):
             logits = cpu.linear(hidden[rows], head).float().requires_grad_()
@@ -302,7 +314,7 @@ class _PerToken(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, how: Scoring) -> Any:
         ctx.save_for_backward(hidden, head, targets)
-        ctx.dtype, ctx.how = fast.compute_dtype(head), how
+        ctx.dtype, ctx.how = cpu.compute_dtype(head), how
         result = _chunked_head(hidden, head, targets, ctx.dtype, how)
         ctx.mark_non_differentiable(result.entropies)
         return result.picked, result.entropies

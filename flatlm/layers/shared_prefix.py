@@ -9,19 +9,9 @@ import itertools
 import numpy as np
 import torch
 
-from config import ModelConfig
 from flatlm.common.hardware import send
 from flatlm.dataset.examples import NEW_SEQUENCE, TRAINED, Example
 from flatlm.layers.masks import Shared
-
-
-def obstacle(config: ModelConfig) -> str | None:
-    """What keeps this model from sharing a prompt, if anything."""
-    if config.transformers:
-        return "Transformers' own class"
-    if config.dropout or config.attention_dropout:
-        return "dropout"
-    return " and ".join(name.rpartition(":")[2] for name in config.named_layers.values()) or None
 
 
 def find(examples: list[Example], device: torch.device) -> Shared | None:

@@ -1,6 +1,6 @@
 """How the rows that are being decoded lie on the device. sampling.py decides which rows those are.
 
-`SlotBatch` does continuous batching with fixed shapes, after gpt-fast and nano-vllm. `PaddedBatch` is its plain twin,
+`SlotBatch` does continuous batching with fixed shapes, after gpt-fast and nano-vllm. `PaddedBatch` is the plain way,
 and serves every model that may keep more than keys and values, or takes the queries for the last of the keys.
 """
 

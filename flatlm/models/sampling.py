@@ -8,18 +8,23 @@ prompt and seed, and not on its slot or its neighbours.
 import collections
 import contextlib
 import dataclasses
+import functools
+import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from config import ModelConfig
+from flatlm.common.console import say
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import send
 from flatlm.layers import fast
 from flatlm.layers.kv_cache import KVCache
+from flatlm.models import probe
 from flatlm.models.batching import Graphed, PaddedBatch, Row, SlotBatch
 from flatlm.tokenizer import Tokenizer
 
@@ -27,6 +32,10 @@ SHORTLIST = 512  # top-p nearly always ends within so many tokens, which saves a
 CACHE_TOKENS = 32_768  # over all slots, unless their number is given
 Reply = Callable[[], list[int] | None]  # waits for the tokens that follow a turn, such as a tool's result
 Respond = Callable[[int, list[int], list[float]], Reply | None]
+# How sequences are decoded: in a SlotBatch, in a PaddedBatch, or one at a time with neither padding nor a KV cache.
+Way = Literal["slots", "padded", "alone"]
+CACHED_WAYS: tuple[Way, ...] = ("slots", "padded")
+PROBED: weakref.WeakKeyDictionary[Any, Way] = weakref.WeakKeyDictionary()  # by model
 
 
 @dataclasses.dataclass
@@ -43,6 +52,26 @@ class Sampler:
     slots: int | None = None  # rows that are decoded at once
     slides: bool = True  # whether a row that outgrows the context goes on from its newest half, or ends
     compile: bool = False
+    forced_way: Way | None = None  # for the probe, which tries each
+
+    @functools.cached_property
+    def way(self) -> Way:
+        """The fastest way to decode that gives this model's own results."""
+        if self.forced_way or self.config.transformers:
+            return self.forced_way or "padded"
+        if self.model not in PROBED:
+            PROBED[self.model] = next((way for way in CACHED_WAYS if decodes_exactly(self.config, way)), "alone")
+            if PROBED[self.model] == "alone":
+                say(
+                    f"The KV cache is off, because it would change the results of {probe.suspects(self.config)}. "
+                    "Generation reads each sequence again for every token, which is much slower."
+                )
+        is_plain = not (self.use_cache and fast.enabled)
+        return "padded" if is_plain and PROBED[self.model] == "slots" else PROBED[self.model]
+
+    @property
+    def caches(self) -> bool:
+        return self.use_cache and self.way != "alone"
 
     def complete(
         self, prompts: list[list[int]], max_tokens: int, seeds: Sequence[Any]
@@ -76,6 +105,8 @@ class Sampler:
         context, mode = self.config.context, self.grad_mode()
         capacity = min(context, max(map(len, prompts), default=1) + max_tokens)
         slots = min(len(prompts), self.slots or max(1, min(64, CACHE_TOKENS // capacity)))
+        if self.way == "alone":
+            slots = 1
         with mode():
             batch = self.new_batch(slots, capacity, has_queue=len(prompts) > slots)
         queue = collections.deque(range(len(prompts)))
@@ -107,7 +138,7 @@ class Sampler:
         """Short answers are looked for sooner: after 2, 4, 8, 16, 24... tokens. No row runs out of room meanwhile."""
         if not rows:
             return 0
-        steps = min(8, max(2, *(len(row.ids) for row in rows))) if self.use_cache else 1
+        steps = min(8, max(2, *(len(row.ids) for row in rows))) if self.caches else 1
         return min(steps, *(min(row.room, self.config.context + 1 - len(row.tokens)) for row in rows))
 
     def take_steps(self, batch: PaddedBatch | SlotBatch, rows: list[Row], steps: int) -> None:
@@ -129,7 +160,7 @@ class Sampler:
             for token, logp in pairs:
                 if row.done:
                     break
-                row.cached = len(row.tokens) if self.use_cache else 0
+                row.cached = len(row.tokens) if self.caches else 0
                 row.tokens.append(int(token))
                 row.ids.append(int(token))
                 row.logps.append(logp)
@@ -157,8 +188,7 @@ class Sampler:
         return ids.gather(1, index.clamp(max=probs.shape[1] - 1))[:, 0]
 
     def new_batch(self, slots: int, capacity: int, has_queue: bool) -> PaddedBatch | SlotBatch:
-        may_differ = self.config.transformers or self.config.named_layers.keys() - {"mlp"}  # in what it caches
-        if may_differ or not (self.use_cache and fast.enabled):
+        if self.way != "slots":
             return PaddedBatch(self.forward, capacity, self.config.context, self.device)
         batch = SlotBatch(self.forward, slots, capacity, self.device, has_queue)
         if not self.any_rank:
@@ -171,8 +201,7 @@ class Sampler:
     def grad_mode(self) -> Callable[[], Any]:
         """Inference mode is faster. But it turns off autocast's cache, and what a layer keeps from it cannot train."""
         is_frozen = isinstance(self.model, nn.Module) and not any(p.requires_grad for p in self.model.parameters())
-        is_stock = not (self.config.transformers or self.config.named_layers)
-        return torch.inference_mode if is_frozen and is_stock else torch.no_grad
+        return torch.inference_mode if is_frozen and self.way == "slots" else torch.no_grad
 
     def keeping_casts(self) -> contextlib.AbstractContextManager[Any]:
         """In a run, each forward pass enters autocast, whose half-precision weights last until the outermost context
@@ -205,6 +234,22 @@ class Sampler:
 
     def text(self, completion: list[int], after: Sequence[int] = (), special: bool = False) -> str:
         return "".join(self.spell(completion, after, special))
+
+
+@probe.question
+def decodes_exactly(config: ModelConfig, way: Way) -> bool:
+    """Whether the log-probs of sampled tokens are those that a plain forward pass gives each whole sequence."""
+    model = probe.small_model(config).eval().requires_grad_(False)
+    tokenizer: Any = types.SimpleNamespace(size=model.config.vocab_size, stop_ids=set())
+    prompts = [probe.some_ids(1, length)[0].tolist() for length in (3, 20)]
+    sampler = Sampler(model, model.config, tokenizer, torch.device("cpu"), forced_way=way)
+    found, expected = [], []
+    for prompt, (ids, logps) in zip(prompts, sampler.complete(prompts, 3, [0, 1]), strict=True):
+        row = torch.tensor([prompt + ids])
+        found.append(torch.tensor(logps))
+        expected.append(model(row[:, :-1], row[:, 1:])[0, -len(ids) :])
+    keeps_tensors = any(isinstance(value, Tensor) for layer in model.modules() for value in vars(layer).values())
+    return probe.agree(found, expected) and not (keeps_tensors and way == "slots")  # see `grad_mode`
 
 
 def next_turn(row: Row, appended: list[int] | None) -> bool:

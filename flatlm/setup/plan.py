@@ -15,7 +15,7 @@ from flatlm.common.console import say, table, warn
 from flatlm.common.errors import UserError
 from flatlm.distributed.engine import Engine
 from flatlm.hf import to_hf, wrapper
-from flatlm.models import surgery
+from flatlm.models import probe, surgery
 from flatlm.models.building import flops_per_token, idle_parameters, make_model, non_embedding_parameters
 from flatlm.optimizers.named_optimizer import optimizer_class
 from flatlm.posttrain import lora, nf4
@@ -152,7 +152,7 @@ def step_repeats(config: Config) -> bool:
     """Whether all that the host does in a step is known to be the same in the next."""
     model, data = config.model, config.data
     is_ours = config.objective == "pretrain" and config.optim.name in OPTIMIZERS
-    is_ours &= not (model.named_layers or model.transformers or config.lora.rank)
+    is_ours &= not config.lora.rank and probe.is_static(model)
     varies = data.layout != "packed" or data.document_attention or config.loss.neftune_alpha
     is_watched = config.log.layers or config.log.grad_norms
     return is_ours and not (varies or model.activation_checkpointing or is_watched)

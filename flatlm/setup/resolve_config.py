@@ -9,11 +9,12 @@ from config_io import updated
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
 from flatlm.hf import wrapper
-from flatlm.layers.positions import SCALING_KEYS, TRAINED_WINDOW, check_scaling, rotary_frequencies, scaling_kind
+from flatlm.layers.rope_scaling import SCALING_KEYS, TRAINED_WINDOW, check_scaling, scaling_kind
 from flatlm.models.building import check_layer_arguments, outline, refuse_untrusted
 from flatlm.models.checkpoint import Checkpoint
 from flatlm.setup import vocabulary
 from flatlm.tokenizer import Tokenizer
+from model import rotary_frequencies
 from objectives import objective_class
 from pretrained import Pretrained, base_of, open_model, open_transformers
 

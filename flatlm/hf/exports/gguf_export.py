@@ -16,9 +16,10 @@ from flatlm.common.errors import UserError
 from flatlm.common.files import atomic_write
 from flatlm.hf import to_hf
 from flatlm.hf.exports.folder_export import why_not_stock
-from flatlm.layers.positions import TRAINED_WINDOW, rotary_frequencies, scaling_kind
+from flatlm.layers.rope_scaling import TRAINED_WINDOW, scaling_kind
 from flatlm.posttrain.chat.template import portable
 from flatlm.tokenizer import Tokenizer, byte_tokenizer
+from model import rotary_frequencies
 from pretrained import Pretrained
 
 # For each stock class and activation, the architecture in llama.cpp. The activation is no setting there.

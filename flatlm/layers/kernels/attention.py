@@ -1,4 +1,4 @@
-"""The fast twin of model.attention. `attention` picks the kernel, the same one whether compiled or not.
+"""Scaled dot-product attention. `attention` picks the kernel, the same one whether compiled or not.
 
 Time follows what the queries can see, and nothing of size time x time is built, but for the KV cache's mask and for
 compiled documents with attention dropout.
@@ -21,6 +21,9 @@ from flatlm.layers.masks import Documents, Mask, as_mask, band
 
 def attention(q: Tensor, k: Tensor, v: Tensor, visible: Mask, dropout: float = 0.0) -> Tensor:
     """q, k and v are (batch, heads, time, width); k and v may have fewer heads."""
+    if not fast.enabled:
+        with sdpa_kernel(SDPBackend.MATH):
+            return _sdpa(q, k, v, as_mask(visible, q, k), dropout)
     if isinstance(visible, Tensor) or visible.mask is not None:
         return _sdpa(q, k, v, as_mask(visible, q, k), dropout)
 

@@ -1,4 +1,7 @@
-"""Fast paths for a CPU: matrix products, attention over short rows, and the backward passes of small operations."""
+"""Kernels for a CPU: matrix products, RMSNorm, and attention over short rows. Each saves at least 3% of a step.
+
+On any other device, `linear` and `rms_norm` are torch's own.
+"""
 
 import math
 from typing import Any
@@ -8,6 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flatlm.layers import fast
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """Return the type in which a matmul with this weight is computed."""
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+
 
 # Matrix products. On AMD processors torch's default library, MKL, leaves AVX-512 unused, which oneDNN does not. On
 # Intel's too it is slow on the few rows of generation, unless it is handed them in another way.
@@ -70,24 +80,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-# Norms, activations and RoPE. Left to autograd, each is several passes over memory on a CPU, and keeps more
-# tensors than it needs. A GPU has kernels for them, and torch.compile makes its own.
+# RMSNorm. Left to autograd, it is several passes over memory on a CPU, and keeps more tensors than it needs.
+# A GPU has a kernel for it, and torch.compile makes its own.
 
 
 def by_hand(x: Tensor) -> bool:
     return fast.enabled and x.is_cpu and x.requires_grad and not torch.compiler.is_compiling()
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
-    return RMSNorm.apply(x, weight, eps) if by_hand(x) and x.dtype == weight.dtype == torch.float32 else None
-
-
-def relu_squared(x: Tensor) -> Tensor | None:
-    return ReluSquared.apply(x) if by_hand(x) else None
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
-    return Rotate.apply(x, cos, sin) if by_hand(x) else None
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if by_hand(x) and x.dtype == weight.dtype == torch.float32:
+        return RMSNorm.apply(x, weight, eps)
+    return F.rms_norm(x, weight.shape, weight, eps)
 
 
 class RMSNorm(torch.autograd.Function):
@@ -106,29 +110,6 @@ class RMSNorm(torch.autograd.Function):
         return d_x.add_((grad @ weight)[..., None] * scale, alpha=1 / len(weight)), d_weight, None
 
 
-class ReluSquared(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(positive := x.relu())
-        return positive * positive
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return torch.addcmul(grad.new_zeros(()), grad, ctx.saved_tensors[0], value=2)
-
-
-class Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return x.roll(x.shape[-1] // 2, dims=-1).mul_(sin).addcmul_(x, cos)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors  # the rotation the other way
-        return grad.roll(grad.shape[-1] // 2, dims=-1).mul_(-sin).addcmul_(grad, cos), None, None
-
-
 # Attention. On a few hundred tokens, torch's kernel computes the scores that causality then hides, and all of them
 # again for the backward pass. This takes the queries a block at a time, each with only the keys that it sees.
 
@@ -137,7 +118,7 @@ QUERIES = 64
 
 def is_short_causal(q: Tensor, k: Tensor) -> bool:
     """It keeps the attention weights, so on longer rows it would cost too much memory."""
-    if not (by_hand(q) and q.shape == k.shape and q.dtype == k.dtype == fast.compute_dtype(q) != torch.float16):
+    if not (by_hand(q) and q.shape == k.shape and q.dtype == k.dtype == compute_dtype(q) != torch.float16):
         return False
     shortest = 16 if q.dtype == torch.bfloat16 else QUERIES  # in bf16, torch's kernel is at its worst on short rows
     return shortest < q.shape[2] <= 4 * QUERIES

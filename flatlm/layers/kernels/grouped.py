@@ -23,7 +23,7 @@ def each_expert(
         hidden = activation(hidden) if gate is None else activation(linear(rows, gate)) * hidden
         return linear(hidden.to(dtype), down)  # autocast may run an activation in fp32, and does not know grouped_mm
 
-    dtype = fast.compute_dtype(up)
+    dtype = cpu.compute_dtype(up)
     experts, order = chosen.flatten().sort(stable=True)
     rows = x.flatten(0, 1).to(dtype).index_select(0, order // chosen.shape[-1])  # in the order of their experts
     ends = torch.searchsorted(experts, torch.arange(1, len(up) + 1, device=x.device), out_int32=True)

@@ -1,4 +1,4 @@
-"""Before the first step, each kernel that only a GPU has is run once, forward and backward, beside its plain twin.
+"""Before the first step, each kernel that only a GPU has is run once, forward and backward, beside the path without it.
 
 One that raises or disagrees is turned off. No collective is involved, so each rank can decide for itself.
 """
@@ -79,7 +79,7 @@ def try_gpu_paths(config: ModelConfig, device: torch.device, dtype: torch.dtype)
             continue
         try:
             error = difference(name, config, device, dtype)
-            fault = None if error <= TOLERANCE else f"differs from its plain twin by {error:.0%}"
+            fault = None if error <= TOLERANCE else f"differs from the plain path by {error:.0%}"
         except Exception as raised:  # whatever a driver or a library raises
             fault = f"raised {type(raised).__name__}: {raised}"
         if fault:

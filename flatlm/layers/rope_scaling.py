@@ -1,4 +1,4 @@
-"""RoPE with its scalings, and sinusoids. Computed from the positions: no buffers to save, shard or outgrow."""
+"""RoPE scaling for longer contexts, as Transformers has it: linear, Llama 3's and YaRN."""
 
 import math
 from typing import Any
@@ -34,16 +34,9 @@ def check_scaling(scaling: dict[str, Any] | None) -> None:
         raise UserError("model.rope_scaling needs a type and a factor, such as {rope_type: yarn, factor: 4}")
 
 
-def sinusoids(positions: Tensor, width: int) -> Tensor:
-    """Sines in the even channels and cosines in the odd, as in the original transformer."""
-    angles = positions[..., None] * 10000.0 ** (-torch.arange(0, width, 2, device=positions.device) / width)
-    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)[..., :width]
-
-
-def rotary_frequencies(config: ModelConfig, device: torch.device) -> tuple[Tensor, float]:
-    """RoPE's inverse frequencies (radians per token for each pair of channels), and YaRN's attention factor."""
-    width, scaling = config.d_head, config.rope_scaling or {}
-    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, width, 2, device=device) / width)
+def scaled(frequencies: Tensor, config: ModelConfig) -> tuple[Tensor, float]:
+    """Return RoPE's frequencies under model.rope_scaling, and YaRN's attention factor."""
+    width, scaling, device = config.d_head, config.rope_scaling or {}, frequencies.device
     kind, factor = scaling_kind(scaling), scaling.get("factor", 1.0)
     trained = scaling.get(TRAINED_WINDOW, config.context)
     if kind in ("default", "linear"):
@@ -63,11 +56,3 @@ def rotary_frequencies(config: ModelConfig, device: torch.device) -> tuple[Tenso
         gain = scaling.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
         return torch.lerp(frequencies, frequencies / factor, slowed), gain
     raise UserError(f"model.rope_scaling {scaling} is not supported: rope_type must be linear, llama3 or plain yarn")
-
-
-def rotation(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
-    """Cosines and signed sines for `model.rotate`, each (batch, time, 1, head width)."""
-    frequencies, gain = rotary_frequencies(config, positions.device)
-    angles = positions[..., None, None] * frequencies
-    cos, sin = gain * angles.cos(), gain * angles.sin()
-    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)

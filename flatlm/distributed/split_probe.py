@@ -1,0 +1,51 @@
+"""Before step 1, context and tensor parallelism split a miniature of the model, and compare it with the whole one."""
+
+import copy
+
+import torch
+
+from config import ModelConfig
+from flatlm.common.errors import UserError
+from flatlm.distributed import context_parallel, tensor_parallel
+from flatlm.distributed.mesh import Mesh
+from flatlm.models import probe
+from flatlm.optimizers.shards import whole
+
+
+@probe.question
+def splits_exactly(config: ModelConfig, mesh: Mesh, device: torch.device) -> bool:
+    """Whether log-probs, auxiliary losses and gradients stay the same. Every process must call it."""
+    parts = mesh.cp_size * mesh.tp_size
+    sizes = {"d_model": 16 * parts, "n_heads": 2 * parts, "d_mlp": 16 * parts * config.experts_per_token}
+    sizes["n_kv_heads"] = (2 if config.kv_heads == config.n_heads else 1) * parts
+    plain = probe.small_model(config, **sizes, dropout=0.0, attention_dropout=0.0).to(device)
+    ids = probe.some_ids(2, 32 - 32 % mesh.cp_size).to(device)
+    with torch.no_grad():
+        plain.train(probe.agree([plain(ids)], [plain(ids)]))  # A layer's own random draws cannot be compared.
+    split = copy.deepcopy(plain)
+    for block in split.blocks if mesh.tp_size > 1 else []:
+        tensor_parallel.split(block, mesh)
+    if mesh.cp_size > 1:
+        context_parallel.split(split, mesh)
+
+    found, expected = (probe.training_pass(model, ids, ids) for model in (split, plain))
+    for results in (found, expected):
+        torch.stack([result.sum() for result in results]).sum().backward()
+    tensor_parallel.combine_gradients(dict(split.named_parameters()), mesh, over_replicas=True)
+    for results, model in ((found, split), (expected, plain)):
+        results += [whole(p.grad) for p in model.parameters() if p.grad is not None]
+    return probe.agree(found, expected)
+
+
+def refuse_other_results(config: ModelConfig, mesh: Mesh, device: torch.device) -> None:
+    needs = {}
+    if mesh.cp_size > 1:
+        needs["train.context_parallel"] = "positions meet only in Attention.attend, which treats all heads alike"
+    if mesh.tp_size > 1:
+        needs["train.tensor_parallel"] = "heads and hidden units meet only in attention.out and mlp.down"
+    if needs and not splits_exactly(config, mesh, device):
+        raise UserError(
+            f"{' with '.join(needs)} cannot split this model: its results would change. The code in "
+            f"{probe.suspects(config)} must be such that {', and '.join(needs.values())}. "
+            f"Set {'=1 '.join(needs)}=1, and save memory with FSDP2 or model.activation_checkpointing=true"
+        )

@@ -1,0 +1,155 @@
+"""Asks the model's own code which shortcuts are safe for it, whether that code is model.py or a custom layer.
+
+Prefix sharing, context and tensor parallelism, the KV cache, CUDA graphs and DDP each assume something about a model.
+The config cannot tell whether that holds, since model.py may have been edited. So each of them tries its path on a
+miniature of the model, and compares the result with the plain path's. That takes some tens of milliseconds.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, Concatenate, ParamSpec
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from config import ModelConfig
+from flatlm.common.errors import UserError
+from flatlm.layers import shared_prefix
+from flatlm.models.building import new_model, outline, stored_tensors
+from flatlm.models.probe_logits import LENGTH, VOCABULARY, miniature, weights_for
+from model import Transformer
+
+P = ParamSpec("P")
+TOLERANCE = 1e-3  # of a result's norm
+READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}  # of a tensor's values
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Compute in full fp32 on the CPU, and leave every random generator as it was."""
+    of_python, of_numpy, precision = random.getstate(), np.random.get_state(), torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.random.fork_rng([]), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        torch.set_float32_matmul_precision(precision)
+
+
+def question(ask: Callable[Concatenate[ModelConfig, P], bool]) -> Callable[Concatenate[ModelConfig, P], bool]:
+    """The answer is no if trying raises, and for Transformers' own classes, of which we cannot make a miniature."""
+
+    @functools.wraps(ask)
+    def answer(config: ModelConfig, /, *args: P.args, **options: P.kwargs) -> bool:
+        try:
+            with undisturbed():
+                return not config.transformers and ask(config, *args, **options)
+        except UserError:
+            raise
+        except Exception:  # A layer that also fails on the plain path raises again when the real model runs.
+            return False
+
+    return answer
+
+
+def small_model(config: ModelConfig, **changes: Any) -> Transformer:
+    """Build the miniature, with weights so large that every layer shows in the result, also one that starts at zero."""
+    small = dataclasses.replace(miniature(config), **changes)
+    try:
+        model = new_model(small)
+    except Exception:  # A custom layer may need its real width.
+        widths = ("d_model", "n_heads", "n_kv_heads", "head_dim", "d_mlp")
+        real = {name: getattr(config, name) for name in widths}
+        model = new_model(dataclasses.replace(small, n_layers=min(config.n_layers, 4), **real))
+    for name, tensor in stored_tensors(model).items():
+        if tensor.is_floating_point():
+            tensor.data.copy_(weights_for(name, tensor.shape))
+    return model
+
+
+def some_ids(rows: int, time: int = LENGTH // 4) -> Tensor:
+    return torch.randint(VOCABULARY, (rows, time))
+
+
+def agree(found: list[Tensor], expected: list[Tensor]) -> bool:
+    pairs = zip(found, expected, strict=True)
+    return all(bool((ours - plain).norm() <= TOLERANCE * plain.norm() + 1e-5) for ours, plain in pairs)
+
+
+def training_pass(model: nn.Module, ids: Tensor, targets: Tensor, **options: Any) -> list[Tensor]:
+    """Return the log-probs of the targets, and then each auxiliary loss and statistic of the layers."""
+    logp, extras = model(ids, targets, extras_over=torch.ones_like(ids, dtype=torch.bool), **options)
+    return [logp, *(value for block in extras for value in block.values())]
+
+
+def suspects(config: ModelConfig) -> str:
+    """Name the code that a message should blame when an answer is no."""
+    ours = " or ".join([*config.named_layers.values(), "model.py"])
+    return "Transformers' own class" if config.transformers else ours
+
+
+@question
+def can_share_prefixes(config: ModelConfig) -> bool:
+    """Whether two completions can follow one copy of their prompt. Dropout and auxiliary losses rule that out too."""
+    model, ids, prompt = small_model(config), some_ids(2), 20
+    ids[1, :prompt] = ids[0, :prompt]
+    time, row = ids.shape[1], ids.view(1, -1)
+    shared = shared_prefix.layout([time, time], [time, time - prompt], row.device)
+    once, *extras = training_pass(model, row[:, shared.kept], row[:, shared.kept], lengths=shared)
+    return agree([once[:, shared.source], *extras], training_pass(model, row, row, lengths=shared.lengths))
+
+
+class Recorder(TorchFunctionMode):
+    """Notes each call of torch, with the shapes of its tensors and the values of its plain numbers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, ...]] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
+        arguments = [x for x in (*args, *(options or {}).values()) if isinstance(x, Tensor | int | float)]
+        self.calls.append((function.__name__, *(x.shape if isinstance(x, Tensor) else x for x in arguments)))
+        return function(*args, **options or {})
+
+
+def python_state(modules: list[Any]) -> list[Any]:
+    """Return the numbers that these objects keep in plain attributes, and the identity of such tensors."""
+    values = [value for module in modules for value in vars(module).values()]
+    return [id(x) if isinstance(x, Tensor) else x for x in values if isinstance(x, Tensor | int | float)]
+
+
+@question
+def is_static(config: ModelConfig) -> bool:
+    """Whether every training pass makes the same calls: it reads no tensor, and neither draws nor keeps anything."""
+    model, passes = small_model(config), []
+
+    def host_state() -> Any:
+        return python_state(list(model.modules())), random.getstate(), repr(np.random.get_state()[1:3])
+
+    before = host_state()
+    for ids in some_ids(2).split(1):
+        with Recorder() as recorder:
+            model(ids, extras_over=ids >= 0)
+        passes.append(recorder.calls)
+    return passes[0] == passes[1] and not READS & {call[0] for call in passes[0]} and host_state() == before
+
+
+@question
+def uses_every_parameter(config: ModelConfig) -> bool:
+    """Whether each has a gradient after every backward pass, so that DDP need not search for unused ones."""
+    model, ids = small_model(config), some_ids(1)
+    model(ids, ids).sum().backward()
+    return all(p.grad is not None for p in model.parameters() if p.requires_grad) and is_static(config)
+
+
+def has_buffers(config: ModelConfig) -> bool:
+    """Whether the layers have buffers, which a forward pass may change. Those of Transformers' classes are constant."""
+    return not config.transformers and any(True for _ in outline(config).buffers())

@@ -1,0 +1,175 @@
+"""An edit to model.py or train.py does what it says, on every path."""
+
+import ast
+import json
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SHORT, SMALL, column, python, random_model, small
+from test_decoder import sampler
+from test_engines import launcher
+
+from config import ModelConfig
+from flatlm.layers import fast
+from flatlm.models import probe
+from train import train
+
+SOURCE = (ROOT / "model.py").read_text()
+SHAPES = [{}, {"activation": "swiglu", "norm": "layernorm", "positions": "sinusoidal"}]
+
+
+def functions(tree):
+    """Each function of model.py that returns numbers, by its dotted name."""
+    owners = [("", tree), *((f"{node.name}.", node) for node in tree.body if isinstance(node, ast.ClassDef))]
+    found = {prefix + f.name: f for prefix, owner in owners for f in owner.body if isinstance(f, ast.FunctionDef)}
+    return {name: f for name, f in found.items() if "__init__" not in name and not name.startswith("make_")}
+
+
+def bend(value):
+    return (bend(value[0]), *value[1:]) if isinstance(value, tuple) else 0.6 * value + 0.1
+
+
+def bent_model(name, shape):
+    """From the text of model.py, with every `return x` of one function turned into `return bend(x)`."""
+    tree = ast.parse(SOURCE)
+    for node in ast.walk(functions(tree)[name]) if name else []:
+        if isinstance(node, ast.Return):
+            node.value = ast.Call(ast.Name("bend", ast.Load()), [node.value], [])
+    module = types.ModuleType("bent")
+    module.bend = bend
+    exec(compile(ast.fix_missing_locations(tree), "model.py", "exec"), vars(module))
+    torch.manual_seed(0)
+    sizes = {"n_layers": 2, "d_model": 64, "vocab_size": 50, "max_positions": 80, "init_std": 0.2}
+    return module.Transformer(ModelConfig(**sizes | shape))
+
+
+def losses(model):
+    """As training computes them with the fast paths on and off, and as validation does."""
+    ids = torch.randint(50, (2, 80), generator=torch.Generator().manual_seed(0))
+    found = []
+    for is_plain in (False, True):
+        with fast.plain(is_plain):
+            found.append(model.train()(ids, ids.roll(1), torch.ones(ids.shape)).item())
+    with torch.no_grad():
+        return [*found, model.eval()(ids, ids.roll(1), torch.ones(ids.shape)).item()]
+
+
+@pytest.mark.parametrize("name", functions(ast.parse(SOURCE)))
+def test_an_edit_to_any_function_changes_the_losses_alike_on_every_path(name):
+    changes = []
+    for shape in SHAPES:
+        bent = losses(bent_model(name, shape))
+        assert bent == pytest.approx([bent[0]] * 3, rel=1e-5)
+        changes.append(abs(bent[0] / losses(bent_model(None, shape))[0] - 1))
+    assert max(changes) > 1e-4
+
+
+LAYERS = """import random
+import torch
+import torch.nn.functional as F
+from flatlm.layers import masks
+from model import MLP, Attention, Block
+
+class Shifted(Block):
+    def forward(self, x, where, cache):
+        return super().forward(x + F.pad(x, (0, 0, 1, -1)) * (where.positions > 0)[..., None], where, cache)
+
+class Harmless(MLP):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+class Wide(Harmless):
+    def __init__(self, config):
+        assert config.d_model == 64
+        super().__init__(config)
+
+class LastOfTheKeys(Attention):
+    def attend(self, q, k, v, visible):
+        return super().attend(q, k, v, visible) + v[:, :, -q.shape[2] :]
+
+class WrittenOut(Attention):
+    def attend(self, q, k, v, visible):
+        return (0.5 * q @ k.mT + masks.as_bias(visible, q, k)).softmax(-1) @ v
+
+class AcrossUnits(MLP):
+    def forward(self, x):
+        return self.down(self.up(x).softmax(-1))
+
+class Measured(MLP):
+    def forward(self, x):
+        y = super().forward(x)
+        return y, {"size_loss": 100 * y.square().mean(-1)}
+
+class Counting(MLP):
+    calls = 0
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) * (self.calls < 1000)
+
+class Drawing(MLP):
+    def forward(self, x):
+        return super().forward(x) if random.random() < 0.9999 else x
+
+class Reading(MLP):
+    def forward(self, x):
+        return super().forward(x) if x.mean() < 1000 else x
+
+class Idle(MLP):
+    def forward(self, x):
+        return self.up(x)[..., : x.shape[-1]]
+"""
+
+
+@pytest.mark.parametrize(
+    ("switches", "shares", "way", "is_static", "uses_all"),
+    [
+        ({}, True, "slots", True, True),
+        ({"window": 4, "n_kv_heads": 2, "positions": "learned"}, True, "slots", True, True),
+        ({"dropout": 0.1}, False, "slots", True, True),
+        ({"mlp": "layers.py:Harmless"}, True, "slots", True, True),
+        ({"mlp": "layers.py:Wide", "d_model": 64}, True, "slots", True, True),
+        ({"block": "layers.py:Shifted"}, False, "alone", True, True),
+        ({"attention": "layers.py:LastOfTheKeys"}, True, "padded", True, True),
+        ({"mlp": "layers.py:Counting"}, True, "slots", False, False),
+        ({"mlp": "layers.py:Drawing"}, True, "slots", False, False),
+        ({"mlp": "layers.py:Reading"}, True, "slots", False, False),
+        ({"mlp": "layers.py:Idle"}, True, "slots", True, False),
+    ],
+)
+def test_a_model_gets_the_shortcuts_that_leave_its_results_alone(switches, shares, way, is_static, uses_all):
+    Path("layers.py").write_text(LAYERS)
+    model, before = random_model(**switches), torch.get_rng_state()
+    config, decoder = model.config, sampler(model, stops=[])
+    assert (probe.can_share_prefixes(config), decoder.way) == (shares, way)
+    assert (probe.is_static(config), probe.uses_every_parameter(config)) == (is_static, uses_all)
+    assert torch.equal(torch.get_rng_state(), before)
+    prompts = [[1, 2, 3, 4, 5], [6]]
+    for prompt, (ids, logps) in zip(prompts, decoder.complete(prompts, 6, [0, 1]), strict=True):
+        row = torch.tensor([prompt + ids])
+        assert logps == pytest.approx(model(row[:, :-1], row[:, 1:])[0, -6:].tolist(), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_parallelism_splits_a_custom_layer_exactly_or_refuses_it_before_step_one():
+    Path("layers.py").write_text(LAYERS)
+    layers = {"Shifted": "block", "WrittenOut": "attention", "AcrossUnits": "mlp", "Measured": "mlp"}
+    settings = {name: [f"model.{slot}=layers.py:{name}", "train.max_steps=3"] for name, slot in layers.items()}
+    jobs = {
+        f"{axis}-{name}": [*SMALL, *SHORT, *settings[name], f"train.{axis}_parallel=2", "train.timeout_minutes=2"]
+        for axis in ("context", "tensor")
+        for name in layers
+    }
+    Path("jobs.json").write_text(json.dumps(jobs))
+    python(*launcher("ddp"), ROOT / "tests" / "worker.py", "jobs.json")
+    for name in layers:
+        train(small(*settings[name]), name)
+    for job in jobs:
+        ending, name = Path(f"{job}.txt").read_text(), job.partition("-")[2]
+        if job in ("context-Shifted", "tensor-AcrossUnits"):
+            assert f"layers.py:{name} or model.py" in ending and not Path("runs", job).exists()
+            continue
+        assert ending == "finished", job
+        for metric in ("loss", "grad_norm", "layer/size_loss/0"):
+            assert column(f"runs/{job}", metric) == pytest.approx(column(f"runs/{name}", metric), rel=1e-3), job

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import importlib
 import inspect
 import sys
@@ -52,7 +53,8 @@ def importing_from(folder: Path) -> Iterator[None]:
 @functools.cache
 def run_file(path: Path, source: bytes) -> types.ModuleType:
     """Once for each content: all blocks get the same class, and a notebook's next run gets the edited one."""
-    module = types.ModuleType(f"flatlm_named_{run_file.cache_info().misses}")
+    digest = hashlib.sha256(bytes(path) + source).hexdigest()[:12]  # the same in every process, so pickle finds it
+    module = types.ModuleType(f"flatlm_named_{digest}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and torch.compile look there
     with importing_from(path.parent):

@@ -82,13 +82,15 @@ def check() -> str:
     return "Say it again, in one word."
 
 
-def write_caller(folder: str) -> None:
+def write_caller(folder: str, for_flatlm: bool = False) -> None:
     """The model under Qwen2.5's template, which has its tokens and can hold tools."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from trl.chat_template_utils import qwen2_5_chat_template
 
     tokenizer: Any = AutoTokenizer.from_pretrained(NAME)
     tokenizer.chat_template = qwen2_5_chat_template
+    if for_flatlm:  # which uses a response template only where calls are not JSON. An episode's ids stay the same
+        tokenizer.chat_template = qwen2_5_chat_template.replace("arguments | tojson", "arguments | list")
     call = {"type": "function", "function": {"name": "check", "arguments": {}}}
     tokenizer.response_template = {
         "defaults": {"role": "assistant", "tool_calls": [call]},
@@ -167,7 +169,7 @@ def with_flatlm(objective: str, file: Path, _: int) -> Result:
             settings += ["rollout.rewards=length", f"rollout.max_tokens={ARGS.new_tokens}"]
             settings += [f"rollout.group_size={ARGS.group_size}"]
         if objective == "tools":
-            write_caller(folder)
+            write_caller(folder, for_flatlm=True)
             settings += [f"model.init_from={folder}", "rollout.tools=[benchmarks.post_training:check]"]
             settings += ["rollout.max_turns=4"]
         if objective == "distill":

@@ -441,7 +441,7 @@ class RolloutConfig:
     environment: Code | None = key(None, "A class with `reset`, whose public methods are tools", ONLINE)
     max_turns: int = key(8, "Most turns that the model takes in one episode", EPISODES, least=1)
     tool_timeout: float | None = key(
-        30.0, "Seconds after which a tool call fails; null runs tools one by one in the main thread", EPISODES, above=0
+        30.0, "Seconds for a tool call, reset or get_reward; null runs them in the trainer itself", EPISODES, above=0
     )
 
 

@@ -1,8 +1,8 @@
 """The reward functions that ship. `rollout.rewards` names these, or yours.
 
 A reward takes `prompts`, `completions`, `completion_ids` and the rows' other columns, each a list, as in TRL. For a
-chat, prompts and completions are lists of messages. It returns a number for each completion, or None where it does
-not apply. It may be async, and may take TRL's `trainer_state`, `log_metric`, `log_extra` and `environments`.
+chat, prompts and completions are lists of messages. It returns a number for each completion, or None or NaN where
+it does not apply. It may be async, and may take TRL's `trainer_state`, `log_metric`, `log_extra` and `environments`.
 """
 
 import contextlib

@@ -1,13 +1,20 @@
 """Episodes with tools and environments. A script stands in for the model, but for the last tests."""
 
+import contextlib
 import dataclasses
 import json
+import os
 import random
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
-from helpers import ROOT, SHORT, assert_same_run, column, free_port, jsonl, python, small
+from helpers import ROOT, SHORT, SMALL, assert_same_run, column, free_port, jsonl, python, small
 from test_chat import REPLY, USER, templated
 
 from config import ModelConfig
@@ -22,10 +29,19 @@ from flatlm.tokenizer import END
 from train import train
 
 WORLD = '''
-import asyncio, random, signal, sqlite3, threading
+import asyncio, contextlib, enum, glob, io, os, random, signal, sqlite3, subprocess, sys, tempfile, threading, time
 
-hold = threading.Event()
-together = threading.Barrier(3)
+variables = {}
+
+def python(code: str) -> str:
+    """Runs Python.
+
+    Args:
+        code: The program.
+    """
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(code, globals(), variables)
+    return printed.getvalue().strip()
 
 def add(a: int, b: str = "0") -> int:
     """Adds.
@@ -47,21 +63,21 @@ async def echo(text: str) -> str:
 
 def hang() -> str:
     """Hangs."""
-    hold.wait()
+    threading.Event().wait()
 
-def meet() -> str:
-    """Returns only if three calls run at once."""
-    together.wait(20)
-    return "met"
+def meet(count):
+    """Returns only if so many calls run at once."""
+    open(f"here-{os.getpid()}", "w").close()
+    while len(glob.glob("here-*")) < count:
+        time.sleep(0.01)
 
 def leave() -> str:
     """Exits."""
     raise SystemExit("bye")
 
-def alarm() -> str:
-    """Needs the main thread."""
-    signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
-    return "set"
+async def leave_later() -> str:
+    """Exits."""
+    raise SystemExit("bye")
 
 def undocumented(a):
     return a
@@ -86,19 +102,46 @@ class Counter:
     async def get_reward(self):
         return self.value
 
-class Ledger(Counter):
-    def get_reward(self):
-        return self.database.execute("select 1").fetchone()[0]
-
 class Dice:
-    rolls = iter(range(100))
-
     def reset(self, **row):
-        return f" Roll {next(self.rolls)}."
+        return f" Roll {os.getpid()}."
+
+class Mood(enum.Enum):
+    CALM = 1
+
+class Shell:
+    """Runs the code in its row's columns, and in the model's calls."""
+
+    def __init__(self):
+        self.folder, self.resets, self.mood = tempfile.TemporaryDirectory(prefix="shell", dir="."), 0, Mood.CALM
+
+    def reset(self, on_reset="", on_reward="", **row):
+        self.resets, self.on_reward = self.resets + 1, on_reward
+        return python(on_reset)
+
+    def run(self, code: str) -> str:
+        """Runs Python.
+
+        Args:
+            code: The program.
+        """
+        return python(code)
+
+    def get_reward(self):
+        return float(python(self.on_reward) or self.resets)
+
+    def _plus(self, number):
+        return self.resets + number
+
+def calm(environments, **columns):
+    assert not hasattr(environments[0], "absent")
+    return [environment._plus(number=environment.mood is Mood.CALM) for environment in environments]
 
 def doubled(environments, **columns):
     return [2 * environment.value for environment in environments]
 '''
+SHELL = "rollout.environment=world.py:Shell"
+ENDLESS = "sum(range(10**15))"  # in C, where no signal is heeded
 
 
 @dataclasses.dataclass
@@ -136,13 +179,30 @@ def rollouts(turns, *settings, tokenizer=None, tools=("add",)):
     return Rollouts(config, script, 8)
 
 
+def example(**row):
+    return Example(np.zeros(1), note={"row": {"prompt": [USER]} | row})
+
+
 def play(*arguments, size=1, row=None, **options):
-    example = Example(np.zeros(1), note={"row": {"prompt": [USER]} | (row or {})})
-    return rollouts(*arguments, **options)([example], [(0,)], size)[0]
+    return rollouts(*arguments, **options)([example(**row or {})], [(0,)], size)[0]
 
 
-def results(group):
-    return [message["content"] for message in group.records[0]["completion"] if message["role"] == "tool"]
+def results(group, index=0):
+    return [message["content"] for message in group.records[index]["completion"] if message["role"] == "tool"]
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.05)
+    pytest.fail("it never happened")
 
 
 @pytest.mark.parametrize("name", [None, "qwen2_5", "qwen3_instruct_2507", "qwen3_coder", "llama3_1"])
@@ -186,14 +246,21 @@ def test_a_result_stays_text():
     [
         ('<tool_call>\n{"name": "add", "arguments": {"a": }\n</tool_call><|im_end|>', "could not be parsed"),
         (call("subtract"), "Tool subtract not found"),
+        (call("add", a="three"), "Argument a must be of type integer"),
         (call("add", c=1), "unexpected keyword argument"),
         (call("add", a=1, b="x"), "invalid literal"),
         (call("leave"), "bye"),
-        (call("hang"), "Timed out after 0.3 seconds"),
+        (call("leave_later"), "bye"),
+        (call("hang"), "Timed out after 1 seconds"),
+        (call("python", code="9**9**9"), "Timed out"),
+        (call("python", code=ENDLESS), "Timed out"),
+        (call("python", code="os._exit(0)"), "ended with status 0"),
+        (call("python", code="input()"), "EOF"),
     ],
 )
 def test_a_failure_goes_back_to_the_model_and_is_counted(turn, told):
-    group = play([turn, call("add", a=1), REPLY], "rollout.tool_timeout=0.3", tools=["add", "hang", "leave"])
+    tools = ["add", "hang", "leave", "leave_later", "python"]
+    group = play([turn, call("add", a=1), REPLY], "rollout.tool_timeout=1", tools=tools)
     assert told in results(group)[0] and results(group)[1] == "1"
     assert [group.records[0][name] for name in ("turns", "tool_calls", "tool_failures")] == [3, 2, 1]
 
@@ -203,10 +270,58 @@ def test_a_call_that_is_only_thought_about_is_not_run():
     assert play([thought], tokenizer=templated("qwen3")).records[0]["tool_calls"] == 0
 
 
-def test_tools_run_side_by_side_or_on_request_in_the_main_thread():
-    group = play([call("meet"), REPLY], tools=["meet"], size=3)
-    assert [record["completion"][1]["content"] for record in group.records] == ["met"] * 3
-    assert results(play([call("alarm"), REPLY], "rollout.tool_timeout=null", tools=["alarm"])) == ["set"]
+def test_episodes_run_side_by_side_and_each_gets_its_own_output():
+    code = "print(os.getpid()); meet(3); print(os.getpid())"
+    group = play([call("python", code=code), REPLY], tools=["python"], size=3)
+    printed = [results(group, index)[0].split() for index in range(3)]
+    assert all(first == second for first, second in printed) and len({first for first, _ in printed}) == 3
+
+
+def test_without_a_timeout_tools_and_environments_run_in_the_trainer():
+    code = "print(os.getpid(), threading.current_thread().name)"
+    turns = [call("python", code=code), call("run", code=code), REPLY]
+    group = play(turns, SHELL, "rollout.tool_timeout=null", "rollout.rewards=world.py:calm", tools=["python"], size=2)
+    assert results(group) == [f"{os.getpid()} MainThread"] * 2 and group.scores == {"Shell": [1, 1], "calm": [2, 2]}
+
+
+@pytest.mark.parametrize("tool", ["python", "run"])
+def test_what_a_tool_does_to_its_process_lasts_for_its_episode_alone(tool):
+    look, here = call(tool, code="print(os.getcwd(), os.getenv('LEFT'))"), os.getcwd()
+    sample = rollouts(
+        [look, call(tool, code="os.chdir('..'); os.environ['LEFT'] = '1'"), look], SHELL, tools=["python"]
+    )
+    for _ in range(2):
+        [group] = sample([example()], [(0,)], 1)
+        assert results(group) == [f"{here} None", "", f"{Path(here).parent} 1"]
+    assert os.getcwd() == here and "LEFT" not in os.environ
+
+
+def test_an_episode_depends_on_its_seed_and_not_on_the_episodes_before_it():
+    code = "import numpy; n = variables.get('n', 0) + 1; print(n, random.random(), numpy.random.rand(), hash('a'))"
+    turns = [call("python", code=code)] * 2
+    straight = rollouts(turns, tools=["python"])
+    [first], [second] = (straight([example()], [(step,)], 2) for step in (1, 2))
+    assert rollouts(turns, tools=["python"])([example()], [(2,)], 2) == [second]
+    printed = [line.split() for group in (first, second) for index in (0, 1) for line in results(group, index)]
+    counts, pythons, numpys, _ = zip(*printed, strict=True)
+    assert counts == ("1", "2") * 4 and len({*pythons, *numpys}) == 16
+
+
+def test_a_tool_may_start_processes_and_none_outlives_its_episode():
+    code = "import multiprocessing as m; p = m.get_context('fork').Process(target=hang); p.start(); time.sleep(0.1)"
+    turns = [call("python", code=f"{code}; p.terminate(); p.join(); print(p.exitcode)")]
+    turns += [call("python", code="print(os.getpid(), subprocess.Popen(['sleep', '600']).pid)"), REPLY]
+    sample = rollouts(turns, tools=["python"])
+    status, pids = results(sample([example()], [(0,)], 1)[0])
+    assert status == "-15"
+    wait_until(lambda: not any(is_running(int(pid)) for pid in pids.split()))
+
+
+def test_a_tool_may_be_defined_in_a_notebook(monkeypatch):
+    cell = {"__name__": "__main__"}
+    exec('def answer() -> int:\n    """Answers."""\n    return 42', cell)
+    monkeypatch.setattr(sys.modules["__main__"], "answer", cell["answer"], raising=False)
+    assert results(play([call("answer"), REPLY], "rollout.tools=[__main__:answer]")) == ["42"]
 
 
 def test_the_limits_end_an_episode_on_a_sampled_token():
@@ -233,10 +348,69 @@ def test_an_environment_follows_trls_contract():
     assert play(turns, *settings).records[0]["prompt"][0]["content"] == prompt
 
 
-def test_an_environment_that_cannot_score_after_a_timeout_leaves_the_episode_unscored():
-    settings = ["rollout.environment=world.py:Ledger", "rollout.tool_timeout=0.5"]
-    assert play([call("hang"), REPLY], *settings, tools=["hang"]).scores["Ledger"] == [None]
-    assert play([REPLY], *settings).scores["Ledger"] == [1]
+def test_an_environment_is_built_once_and_read_by_rewards_and_released_at_the_end():
+    sample = rollouts([REPLY], SHELL, "rollout.rewards=world.py:calm")
+    for resets in (1, 2):
+        assert sample([example()], [(0,)], 2)[0].scores == {"Shell": [resets] * 2, "calm": [resets + 1] * 2}
+    server = sample.agent.toolbox.server.process
+    assert len(list(Path().glob("shell*"))) == 2
+    del sample
+    assert server.returncode == 0 and not list(Path().glob("shell*"))
+
+
+def test_an_environment_whose_call_was_interrupted_still_scores_and_is_then_built_anew():
+    sample = rollouts([call("run", code="hang()"), REPLY], SHELL, "rollout.tool_timeout=1")
+    for _ in range(2):
+        [group] = sample([example()], [(0,)], 1)
+        assert "Timed out" in results(group)[0] and group.scores["Shell"] == [1]
+
+
+@pytest.mark.parametrize("code", ["os._exit(0)", "hang()", ENDLESS])
+def test_an_environment_that_hangs_or_exits_in_get_reward_loses_that_episode_alone(code, capsys):
+    sample = rollouts([REPLY], SHELL, "rollout.tool_timeout=1", "rollout.rewards=world.py:calm")
+    lost, other = sample([example(on_reward=code), example()], [(0,), (1,)], 1)
+    assert lost.rewards == [None] and other.scores == {"Shell": [1], "calm": [2]}
+    assert "1 of 2 episodes have no reward" in capsys.readouterr().err
+    assert sample([example()], [(0,)], 1)[0].rewards == [3]
+
+
+def test_an_environment_that_exits_in_a_call_leaves_its_episode_unscored():
+    turns = [call("run", code="os._exit(3)"), call("run", code="print(1)"), REPLY]
+    group = play(turns, SHELL, "rollout.unscored=-1")
+    assert "status 3" in results(group)[0] and "earlier call" in results(group)[1] and group.rewards == [-1]
+
+
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        ({"on_reset": "hang()"}, "reset .Timed out after 1 seconds.*raise rollout.tool_timeout"),
+        ({"on_reset": "os._exit(0)"}, "reset .The process ended with status 0"),
+        ({"on_reset": "1 / 0"}, "reset .ZeroDivisionError"),
+        ({"on_reward": "1 / 0"}, "get_reward .ZeroDivisionError"),
+        ({"on_reward": "print('inf')"}, "get_reward .it returned infinity"),
+    ],
+)
+def test_an_environments_own_failure_is_named(row, message):
+    with pytest.raises(UserError, match=message):
+        play([REPLY], SHELL, "rollout.tool_timeout=1", row=row)
+
+
+def test_nan_from_an_environment_means_no_score():
+    assert play([REPLY], SHELL, row={"on_reward": "print('nan')"}).scores["Shell"] == [None]
+
+
+def test_an_environment_may_supply_the_whole_prompt_with_no_data():
+    Path("quiz.py").write_text(
+        "import random\n"
+        "class Quiz:\n"
+        "    def reset(self, **row): return f'Say {random.randrange(100)}.'\n"
+        "    def get_reward(self): return random.random()\n"
+    )
+    settings = ["objective=online_grpo", "rollout.environment=quiz.py:Quiz", "data.seq_len=64", "rollout.max_tokens=4"]
+    train(small(*settings, "train.max_steps=2", "data.tokenizer=byte"), "quiz")
+    rows = map(json.loads, Path("runs/quiz/rollouts.jsonl").read_text(encoding="utf-8").splitlines())
+    prompts = {message["content"] for row in rows for message in row["prompt"]}
+    assert len(prompts) > 1 and all(prompt.startswith("Say ") for prompt in prompts)
 
 
 def test_episodes_of_a_group_may_have_different_prompts():
@@ -294,6 +468,44 @@ def test_a_run_with_tools_trains_the_policy_that_sampled_and_resumes_exactly(cal
     assert_same_run("runs/straight", "runs/broken")
     said = Path("runs/straight/rollouts.jsonl").read_text(encoding="utf-8")
     assert said == Path("runs/broken/rollouts.jsonl").read_text(encoding="utf-8") and '"role": "tool"' in said
+
+
+@pytest.mark.slow
+def test_a_signal_to_every_process_spoils_no_episode_and_a_kill_leaves_no_process():
+    Path("slow.py").write_text(
+        "import os, random, time\n"
+        "class Slow:\n"
+        "    def reset(self, **row): os.chdir('/')\n"
+        "    def get_reward(self):\n"
+        f"        while os.path.exists({os.path.abspath('hold')!r}):\n"
+        f"            open({os.path.abspath('waiting')!r}, 'w').close(); time.sleep(0.05)\n"
+        "        return random.random()\n"
+    )
+    rows = jsonl("a.jsonl", [{"question": f"{i}?"} for i in range(40)])
+    settings = ["objective=online_grpo", f"data.path={rows}", "rollout.environment=slow.py:Slow"]
+    settings += ["rollout.max_tokens=4", "train.max_steps=3", "train.batch_size=2", "rollout.group_size=2"]
+
+    def launch(name):
+        Path("hold").touch()
+        Path("waiting").unlink(missing_ok=True)
+        command = [sys.executable, ROOT / "train.py", "--run-name", name, "--set", *SMALL, *SHORT, *settings]
+        trainer = subprocess.Popen(command)
+        wait_until(Path("waiting").exists)
+        return trainer, psutil.Process(trainer.pid).children(recursive=True)
+
+    trainer, children = launch("killed")
+    trainer.kill()
+    trainer.wait()
+    wait_until(lambda: not any(is_running(child.pid) for child in children))
+    trainer, children = launch("broken")
+    for process in (trainer, *children):
+        process.send_signal(signal.SIGTERM)
+    Path("hold").unlink()
+    trainer.wait(120)
+    assert len(children) > 4 and len(column("runs/broken", "reward")) < 3
+    train(small(*settings), "broken", resume=True)
+    train(small(*settings), "straight")
+    assert_same_run("runs/straight", "runs/broken")
 
 
 @pytest.mark.slow

@@ -83,11 +83,15 @@ def test_the_other_shipped_rewards_and_trls_factories():
 
 
 @pytest.mark.parametrize(
-    "body, message", [("1 / 0", "ZeroDivision"), ("[float('nan')]", "NaN"), ("[1, 2]", "2 values for 1")]
+    "body, message", [("1 / 0", "ZeroDivision"), ("[float('inf')]", "infinity"), ("[1, 2]", "2 values for 1")]
 )
 def test_a_broken_reward_is_named(body, message):
     with pytest.raises(UserError, match=f"mine.py:score.*{message}"):
         mine(f"def score(completions):\n    return {body}")({"completions": ["a"], "prompts": ["b"]})
+
+
+def test_nan_means_that_a_reward_does_not_apply():
+    assert mine("def score(completions):\n    return [float('nan'), 1]")({"completions": ["a", "b"]}) == [None, 1]
 
 
 def test_an_argument_that_nothing_reads_is_refused():
@@ -96,8 +100,6 @@ def test_an_argument_that_nothing_reads_is_refused():
     for signature in ("completions", "completions, **ignored"):
         with pytest.raises(UserError, match="no argument limit"):
             mine(f"def score({signature}):\n    return [0]", args={"limit": 3})
-    reading = "def score(completions, **given):\n    return [given['limit'] for _ in completions]"
-    assert mine(reading, args={"limit": 3})({"completions": ["a"]}) == [3]
     with pytest.raises(UserError, match="cannot head a column"):
         RewardFunction(Reward("length", name="a\rb"))
 

@@ -36,6 +36,7 @@ class Episode:
     scores: dict[str, float | None] = dataclasses.field(default_factory=dict)  # by reward function
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)  # from their log_extra
     environment: Any = None
+    is_lost: bool = False  # its environment hung or ended its process, so nothing can score it
 
 
 @functools.lru_cache(maxsize=8)
@@ -87,23 +88,42 @@ class Agent:
         self.sampler = dataclasses.replace(sampler, config=within_window, slides=False)
         self.toolbox = Toolbox(config.rollout)
         self.has_failed: set[str] = set()  # the tools whose first failure has been shown
-        if not (self.config.rewards or hasattr(self.toolbox.sandboxes[0].environment, "get_reward")):
+        if not (self.config.rewards or self.toolbox.has_reward):
             raise UserError("nothing scores an episode. Set rollout.rewards, or give the environment a get_reward()")
         if self.toolbox.schemas:
             check_template(self.tokenizer, self.toolbox.schemas, config.data.allow_omissions)
 
     def play(self, rows: list[dict[str, Any]], seeds: list[tuple[int, ...]]) -> list[Episode]:
-        """The last part of a seed numbers the episodes of one prompt. They share the rest, and so one task."""
+        """Returns an episode for each row, with its environment's score."""
         sandboxes = self.toolbox.take(len(rows))
-        episodes = [self.begin(row, box, seed[:-1]) for row, box, seed in zip(rows, sandboxes, seeds, strict=True)]
+        episodes = [self.begin(row, box, seed) for row, box, seed in zip(rows, sandboxes, seeds, strict=True)]
 
         def respond(number: int, ids: list[int], logp: list[float]) -> Reply | None:
-            return self.take_turn(episodes[number], sandboxes[number], ids, logp)
+            if not (reply := self.take_turn(episodes[number], sandboxes[number], ids, logp)):
+                sandboxes[number].end_functions()  # now, so that there are few processes at a time
+            return reply
 
-        self.sampler.episodes([episode.prompt_ids for episode in episodes], self.config.max_tokens, seeds, respond)
-        for episode, scores in zip(episodes, [sandbox.start_scoring() for sandbox in sandboxes], strict=True):
-            episode.scores |= scores()
+        try:
+            self.sampler.episodes([episode.prompt_ids for episode in episodes], self.config.max_tokens, seeds, respond)
+            self.finish(episodes, sandboxes)
+        except BaseException:
+            self.toolbox.close()
+            raise
         return episodes
+
+    def finish(self, episodes: list[Episode], sandboxes: list[Sandbox]) -> None:
+        """An environment's score goes under the name of its class."""
+        scores = [self.toolbox.start(sandbox.score) for sandbox in sandboxes if self.toolbox.has_reward]
+        for episode, score in zip(episodes, scores, strict=False):
+            episode.scores[self.toolbox.environment_class.__name__] = score()
+        for episode, sandbox in zip(episodes, sandboxes, strict=True):
+            sandbox.end_functions()
+            episode.is_lost = sandbox.is_lost
+        if lost := sum(episode.is_lost for episode in episodes):
+            warn(
+                f"{lost} of {len(episodes)} episodes have no reward, since rollout.environment hung or ended its "
+                "process. If it needs longer, raise rollout.tool_timeout. To punish such episodes, set rollout.unscored"
+            )
 
     def begin(self, row: dict[str, Any], sandbox: Sandbox, seed: tuple[int, ...]) -> Episode:
         *earlier, last = as_messages(row["prompt"], "user")
@@ -141,7 +161,7 @@ class Agent:
         episode.counts["tool_calls"] += len(results)
         episode.counts["tool_failures"] += sum(result.failed for result in results)
         for name, text, failed in results:
-            if failed and name in self.toolbox.sandboxes[0].tools.keys() - self.has_failed:
+            if failed and name in self.toolbox.names - self.has_failed:
                 self.has_failed.add(name)
                 warn(f"the tool {name} failed, and the model was told {text:.200}. Later failures are only counted")
         ids = result_ids(self.tokenizer, results)

@@ -1,13 +1,7 @@
 """Loads a reward that the config names, and calls it as TRL's GRPOTrainer would."""
 
-import asyncio
-import difflib
-import dis
-import functools
 import inspect
 import math
-import threading
-from collections.abc import Callable
 from typing import Any
 
 import tenacity
@@ -16,42 +10,17 @@ from config import Reward
 from flatlm.common import named
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError, first_line, suggest
+from flatlm.posttrain.rl.tool_worker import accepted, awaited
 from rewards import SHIPPED
 
 
-@functools.cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a reward's client may be bound to it. In a thread, since a notebook runs its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def awaited(result: Any) -> Any:
-    return asyncio.run_coroutine_threadsafe(result, event_loop()).result() if inspect.iscoroutine(result) else result
-
-
-def kwargs_name(function: Callable[..., Any]) -> str | None:
-    """What it calls its **kwargs, if it has any."""
-    parameters = inspect.signature(function).parameters.values()
-    return next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
-
-
-def reads_kwargs(function: Callable[..., Any]) -> bool:
-    """Nearly every reward takes **kwargs, and most only to ignore other columns. Its bytecode tells which."""
-    name, code = kwargs_name(function), getattr(inspect.unwrap(function), "__code__", None)
-    if not (name and code):
-        return bool(name)
-    operands = [step.argval if isinstance(step.argval, tuple) else (step.argval,) for step in dis.Bytecode(code)]
-    return any(name in names for names in operands)
-
-
-def accepted(function: Callable[..., Any], columns: dict[str, Any]) -> dict[str, Any]:
-    """The columns that it can take. One named `self` would collide with a method's own first argument."""
-    parameters, takes_all = inspect.signature(function).parameters, kwargs_name(function)
-    if not inspect.isfunction(function):
-        columns = {name: values for name, values in columns.items() if name != "self"}
-    return {name: values for name, values in columns.items() if takes_all or name in parameters}
+def as_score(value: Any) -> float | None:
+    """As in TRL, NaN means None: the reward does not apply."""
+    if value is None or math.isnan(score := float(value)):
+        return None
+    if math.isinf(score):
+        raise ValueError("it returned infinity. Return a finite number, or None where it does not apply")
+    return score
 
 
 class RewardFunction:
@@ -67,18 +36,17 @@ class RewardFunction:
         try:
             function = named.find(config.function, "the function", SHIPPED)
             parameters = inspect.signature(function).parameters
-            takes_all = kwargs_name(function) and not inspect.isclass(function)
+            takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values()) and not inspect.isclass(function)
             is_factory = not (takes_all or {"prompts", "completions", "completion_ids"} & parameters.keys())
             self.function = function(**config.args) if is_factory else function
         except Exception as error:
             raise UserError(f"cannot load {self.label} ({first_line(error)}). Check rollout.rewards") from None
         self.args = {} if is_factory else config.args
-        for stray in sorted(self.args.keys() - parameters.keys()):
-            if not reads_kwargs(function) or difflib.get_close_matches(stray, parameters, cutoff=0.8):
-                raise UserError(
-                    f"{self.label} has no argument {stray}. {suggest(stray, parameters)} "
-                    "Correct its `args` in rollout.rewards, or add that parameter to the function"
-                )
+        if strays := sorted(self.args.keys() - parameters.keys()):  # **kwargs would swallow a misspelt one
+            raise UserError(
+                f"{self.label} has no argument {strays[0]}. {suggest(strays[0], parameters)} "
+                "Correct its `args` in rollout.rewards, or add that parameter to the function"
+            )
 
     def __call__(self, columns: dict[str, Any]) -> list[float | None]:
         given = accepted(self.function, columns) | self.args
@@ -89,8 +57,6 @@ class RewardFunction:
         values = self.attempt(given)
         if len(values) != len(columns["completions"]):
             raise UserError(f"{self.label} returned {len(values)} values for {len(columns['completions'])} completions")
-        if not all(value is None or math.isfinite(value) for value in values):
-            raise UserError(f"{self.label} returned NaN or infinity. Return None where it does not apply")
         return values
 
     def attempt(self, given: dict[str, Any]) -> list[float | None]:
@@ -104,7 +70,7 @@ class RewardFunction:
             reraise=True,
         )
         try:
-            return retrying(lambda: [None if v is None else float(v) for v in awaited(self.function(**given))])
+            return retrying(lambda: [as_score(value) for value in awaited(self.function(**given))])
         except Exception as error:
             raise UserError(
                 f"{self.label} failed ({first_line(error)}). It was given: {', '.join(given)}. "

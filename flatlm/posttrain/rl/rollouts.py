@@ -89,8 +89,10 @@ class Rollouts:
         rows = [(example.note or {})["row"] for example in repeated]
         numbered = [(*seed, i) for seed in seeds for i in range(size)]
         episodes = self.agent.play(rows, numbered) if self.agent else self.answer(repeated, numbered)
-        if episodes:
-            self.score(episodes, rows)
+        for episode in episodes:
+            episode.scores |= dict.fromkeys(function.name for function in self.functions)
+        if kept := [index for index, episode in enumerate(episodes) if not episode.is_lost]:
+            self.score([episodes[index] for index in kept], [rows[index] for index in kept])
         return [self.group(episodes[start : start + size]) for start in range(0, len(episodes), size)]
 
     def answer(self, examples: list[Example], seeds: list[tuple[int, ...]]) -> list[Episode]:

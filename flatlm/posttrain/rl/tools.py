@@ -1,31 +1,28 @@
-"""The user's tools and environment, under TRL's contract, and the threads in which they run.
+"""The user's tools and environment, under TRL's contract, and where each episode's calls run.
 
 A tool is a function with type hints and a docstring. An environment is a class with an instance for each episode:
 `reset(**row)` may return text to add to the prompt, `get_reward()` may score the episode, and its other public
 methods are tools.
 """
 
+import copy
 import functools
 import inspect
-import math
-import numbers
-import queue
-import threading
-import time
+import os
+import uuid
 import weakref
 from collections.abc import Callable
-from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from config import RolloutConfig
-from flatlm.common import named
 from flatlm.common.errors import UserError, first_line
-from flatlm.common.seeding import seeded
-from flatlm.posttrain.rl.reward_function import accepted, awaited
+from flatlm.posttrain.chat.argument_types import typed_arguments
+from flatlm.posttrain.rl.reward_function import as_score
+from flatlm.posttrain.rl.tool_worker import LocalWorker, NoAnswerError, Server, ToolError, Worker, load
 
 NOT_TOOLS = ("reset", "get_reward")
+CALLS_AT_ONCE = 64  # a call that waits for its turn is not yet timed
 
 
 class Result(NamedTuple):
@@ -38,143 +35,159 @@ def failure(name: str, reason: str) -> Result:
     return Result(name, str({"error": reason}), failed=True)  # as TRL words it
 
 
-def run_into(future: futures.Future, function: Callable[[], Any]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(awaited(function()))
-        except (Exception, SystemExit) as error:  # a tool that runs the model's code may meet exit()
-            future.set_exception(error)
+class EnvironmentProxy:
+    """An environment as rewards see it: attributes are copied from its process, and methods are called there."""
 
+    def __init__(self, ask: Callable[..., Any]) -> None:
+        self._ask = ask
 
-class Worker:
-    """One thread that runs what it is given in order. Unlike an executor's, one that hangs cannot block the exit."""
-
-    def __init__(self) -> None:
-        self.jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=self.work, daemon=True).start()
-
-    def work(self) -> None:
-        while job := self.jobs.get():
-            run_into(*job)
-
-    def close(self) -> None:
-        self.jobs.put(None)
+    def __getattr__(self, name: str) -> Any:
+        kind, value = ("missing", None) if name.startswith("__") else self._ask("attribute", name)
+        if kind == "missing":
+            raise AttributeError(f"the environment has no attribute {name!r}")
+        return (lambda *args, **kwargs: self._ask("method", name, args, kwargs)) if kind == "method" else value
 
 
 class Sandbox:
-    """Where one episode's calls run: an instance of the environment, if there is one, and a thread.
+    """Where one episode at a time runs. It guards against accidents, and is no security boundary.
 
-    The instance is made and used in that one thread, as a SQLite connection in it demands. It is no security boundary.
+    Functions run in a worker that is new for each episode. The environment has another, which lasts, since TRL's
+    contract is that an environment is built once and reset often.
     """
 
-    def __init__(self, functions: list[Callable[..., Any]], factory: Any, timeout: float | None) -> None:
-        self.timeout = timeout
-        self.worker = Worker() if timeout else None
-        self.is_stuck = False  # a call has timed out, and may still be running
-        self.environment = self.outcome("starting", self.submit(factory)) if factory else None
-        members = inspect.getmembers(type(self.environment), inspect.isfunction)  # an instance's would run properties
-        methods = [getattr(self.environment, name) for name, _ in members if name[0] != "_" and name not in NOT_TOOLS]
-        self.tools = {tool.__name__: tool for tool in [*functions, *methods]}
-        if len(self.tools) < len(functions) + len(methods):
-            raise UserError("two tools have the same name, in rollout.tools or rollout.environment. Rename one")
-        if factory and not hasattr(self.environment, "reset"):
-            raise UserError("rollout.environment needs a method reset(self, **row)")
+    def __init__(self, toolbox: "Toolbox") -> None:
+        self.toolbox = toolbox
+        self.function_worker: Worker | LocalWorker | None = None
+        self.environment_worker: Worker | LocalWorker | None = None
+        self.seed, self.requests = "", 0
 
-    def submit(self, function: Callable[[], Any]) -> futures.Future:
-        future: futures.Future = futures.Future()
-        if self.worker:
-            self.worker.jobs.put((future, function))
-        else:
-            run_into(future, function)
-        return future
+    @property
+    def is_lost(self) -> bool:
+        """Whether the environment's state is gone, so that nothing can score the episode."""
+        return bool(self.environment_worker and self.environment_worker.is_lost)
 
-    def outcome(self, doing: str, future: futures.Future) -> Any:
-        """Of the environment's own work. Unlike a tool's failure, its failure is not the model's doing."""
-        if error := future.exception():
-            raise UserError(f"rollout.environment failed in {doing} ({first_line(error)})")
-        return future.result()
+    @property
+    def environment(self) -> Any:
+        if isinstance(self.environment_worker, LocalWorker):
+            return self.environment_worker.host.environment
+        return EnvironmentProxy(functools.partial(self.ask, self.environment_worker))
+
+    def ask(self, worker: Any, request: str, *args: Any) -> Any:
+        """Each request of an episode has its own seed, so that a tool's random draws are the same on resume."""
+        self.requests += 1
+        return worker.ask(f"{self.seed} {self.requests}", request, *args)
+
+    def prepare(self, doing: str, seed: str, request: str, *args: Any) -> Any:
+        """Asks for what comes before an episode. Unlike a tool's failure, a failure here is not the model's doing."""
+        assert self.environment_worker
+        try:
+            return self.environment_worker.ask(seed, request, *args)
+        except ToolError as error:
+            advice = ". If it needs longer, raise rollout.tool_timeout" * self.environment_worker.has_timed_out
+            raise UserError(f"rollout.environment failed in {doing} ({error}){advice}") from None
+
+    def build(self) -> None:
+        """Builds the environment, unless the last episode left it sound."""
+        if (worker := self.environment_worker) and not (worker.is_lost or worker.has_timed_out):
+            return
+        if worker:
+            worker.close()
+        self.environment_worker = self.toolbox.new_worker()
+        self.prepare("starting", uuid.uuid4().hex, "build")  # instances that pick a port or a name pick different ones
 
     def reset(self, row: dict[str, Any], seed: tuple[int, ...]) -> str:
-        if self.environment is None:
+        """The last part of `seed` numbers the episodes of one prompt. They share the rest, and so one task."""
+        self.seed, self.requests = str(seed), 0
+        if not self.toolbox.host.factory:
             return ""
-        reset = self.environment.reset
-        with seeded(str(seed)):  # so that a task drawn at random is the same on resume
-            observation = self.outcome("reset", self.submit(lambda: reset(**accepted(reset, row))))
+        self.build()
+        observation = self.prepare("reset", str(seed[:-1]), "reset", row)
         if not isinstance(observation, str | None):
             raise UserError(f"rollout.environment's reset returned {observation!r:.60}. Return text or None")
         return observation or ""
 
+    def call(self, name: str, arguments: dict[str, Any]) -> Result:
+        if name not in self.toolbox.names:
+            return failure(name, f"Tool {name} not found.")
+        arguments, problems = typed_arguments(name, arguments, self.toolbox.schemas)
+        if problems:
+            return failure(name, " ".join(problems))
+        worker = self.environment_worker
+        if name in self.toolbox.host.functions:
+            if not self.function_worker or self.function_worker.is_lost:
+                self.function_worker = self.toolbox.new_worker()
+            worker = self.function_worker
+        try:
+            return Result(name, self.ask(worker, "call", name, arguments))
+        except ToolError as error:
+            return failure(name, error.text)
+
     def start(self, calls: list[dict[str, Any]]) -> Callable[[], list[Result]]:
         """Starts a turn's calls, one after the other. What is returned waits for their results."""
-        began = time.monotonic()
-        started = [(call["name"], self.submit(functools.partial(self.call, call))) for call in calls]
+        return self.toolbox.start(lambda: [self.call(call["name"], call["arguments"]) for call in calls])
 
-        def results() -> list[Result]:
-            found = [self.result(name, future, began, turn) for turn, (name, future) in enumerate(started, 1)]
-            if self.worker and not all(future.done() and not future.cancelled() for _, future in started):
-                self.worker.close()
-                self.worker, self.is_stuck = Worker(), True
-            return found
+    def end_functions(self) -> None:
+        if self.function_worker:
+            self.function_worker.close()
+            self.function_worker = None
 
-        return results
-
-    def call(self, call: dict[str, Any]) -> str:
-        if call["name"] not in self.tools:
-            raise ValueError(f"Tool {call['name']} not found.")
-        return str(awaited(self.tools[call["name"]](**call["arguments"])))
-
-    def result(self, name: str, future: futures.Future, began: float, place: int) -> Result:
-        futures.wait([future], max(0, began + place * (self.timeout or 0) - time.monotonic()))
-        if not future.done():
-            future.cancel()
-            return failure(name, f"Timed out after {self.timeout:g} seconds.")
-        error = future.exception()
-        return failure(name, str(error) or type(error).__name__) if error else Result(name, future.result())
-
-    def start_scoring(self) -> Callable[[], dict[str, float | None]]:
-        """Starts the environment's get_reward, if it has one. Its score goes under the name of its class."""
-        if not (get_reward := getattr(self.environment, "get_reward", None)):
-            return dict
-        future = self.submit(get_reward)
-
-        def scores() -> dict[str, float | None]:
-            if self.is_stuck and (not futures.wait([future], self.timeout).done or future.exception()):
-                return {type(self.environment).__name__: None}  # its state belongs to the thread that was abandoned
-            score = self.outcome("get_reward", future)
-            if not (score is None or (isinstance(score, numbers.Real | np.bool_) and math.isfinite(score))):
-                raise UserError(f"rollout.environment's get_reward returned {score!r:.60}. Return a number or None")
-            return {type(self.environment).__name__: None if score is None else float(score)}
-
-        return scores
-
-    def close(self) -> None:
-        if self.worker:
-            self.worker.close()
+    def score(self) -> float | None:
+        """Calls get_reward. That may run the model's code, so a hang or an exit loses the episode and not the run."""
+        assert self.environment_worker
+        try:
+            return as_score(self.ask(self.environment_worker, "method", "get_reward", (), {}))
+        except (ToolError, TypeError, ValueError) as error:
+            if not (isinstance(error, NoAnswerError) or self.environment_worker.has_timed_out):
+                raise UserError(f"rollout.environment failed in get_reward ({error})") from None
+        self.environment_worker.close()
+        return None
 
 
 class Toolbox:
     """Loading it runs the user's code. A checkpoint's is loaded only to resume or evaluate it, if trusted."""
 
     def __init__(self, config: RolloutConfig) -> None:
-        self.timeout = config.tool_timeout
-        self.functions = [named.find(name, "an entry of rollout.tools") for name in config.tools]
-        self.factory = named.find(config.environment, "rollout.environment") if config.environment else None
+        if config.tool_timeout and not hasattr(os, "fork"):
+            raise UserError("tools run in forked processes, which this system lacks. Set rollout.tool_timeout=null")
+        self.host = load(config.tools, config.environment)
+        self.server = Server(config.tools, config.environment, config.tool_timeout) if config.tool_timeout else None
+        self.threads = ThreadPoolExecutor(CALLS_AT_ONCE)  # each waits for a worker while the model goes on decoding
         self.sandboxes: list[Sandbox] = []
-        weakref.finalize(self, close_all, self.sandboxes)
-        self.schemas = [schema_of(tool) for tool in self.take(1)[0].tools.values()]
+        self.environment_class: type = type(None)
+        if self.host.factory:
+            [sandbox] = self.take(1)
+            sandbox.build()
+            self.environment_class = sandbox.prepare("starting", "", "environment_class")
+            if not hasattr(self.environment_class, "reset"):
+                raise UserError("rollout.environment needs a method reset(self, **row)")
+        members = inspect.getmembers(self.environment_class, inspect.isfunction)
+        methods = {name: method for name, method in members if name[0] != "_" and name not in NOT_TOOLS}
+        self.names = self.host.functions.keys() | methods.keys()
+        if len(self.names) < len(config.tools) + len(methods):
+            raise UserError("two tools have the same name, in rollout.tools or rollout.environment. Rename one")
+        self.schemas = [schema_of(tool) for tool in [*self.host.functions.values(), *methods.values()]]
+        self.has_reward = hasattr(self.environment_class, "get_reward")
+
+    def new_worker(self) -> Worker | LocalWorker:
+        return Worker(self.server) if self.server else LocalWorker(copy.copy(self.host))
 
     def take(self, count: int) -> list[Sandbox]:
-        """As in TRL, an environment is built once and reset often."""
-        close_all([sandbox for sandbox in self.sandboxes if sandbox.is_stuck])
-        self.sandboxes[:] = [sandbox for sandbox in self.sandboxes if not sandbox.is_stuck]
-        while len(self.sandboxes) < count:
-            self.sandboxes.append(Sandbox(self.functions, self.factory, self.timeout))
+        # With a weak reference, the toolbox is freed as soon as its run ends, and that ends the processes.
+        self.sandboxes += [Sandbox(weakref.proxy(self)) for _ in range(count - len(self.sandboxes))]
         return self.sandboxes[:count]
 
+    def start(self, job: Callable[[], Any]) -> Callable[[], Any]:
+        """Returns a function that waits for the job's result."""
+        if self.server:
+            return self.threads.submit(job).result
+        result = job()
+        return lambda: result
 
-def close_all(sandboxes: list[Sandbox]) -> None:
-    for sandbox in sandboxes:
-        sandbox.close()
+    def close(self) -> None:
+        """Ends the calls that are running, after an error."""
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        if self.server:
+            self.server.close()
 
 
 def schema_of(tool: Callable[..., Any]) -> dict[str, Any]:

@@ -1,0 +1,326 @@
+"""The worker processes in which the user's tools and environments run, so that they cannot harm the trainer.
+
+The trainer starts one server, which imports the user's code once and forks a worker on request. A fork takes
+milliseconds and shares the server's memory, where a pool's new interpreter would import everything again. This module
+imports no torch, so the server is only as large as the user's code makes it.
+"""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import inspect
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+import zlib
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import cloudpickle
+import psutil
+
+from flatlm.common import named
+from flatlm.common.errors import RunError, first_line
+from flatlm.common.seeding import seeded
+
+GRACE_SECONDS = 2  # for a worker to heed an interrupt, or to clean up, before it is killed
+# A scheduler sends these to every process of a job. The trainer then finishes its step, for which it needs the tools.
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+
+
+class ToolError(Exception):
+    """The user's code raised an exception. `text` is what the model is told, without the name of its class."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text or message
+
+
+class NoAnswerError(ToolError):
+    """The user's code timed out, or ended its process."""
+
+
+@functools.cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client may be bound to it. In a thread, since a notebook runs its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def awaited(result: Any) -> Any:
+    """Returns the result of a function that may be async."""
+
+    async def finish() -> Any:
+        try:
+            return await result
+        except SystemExit as error:  # which would end the loop
+            raise RuntimeError(str(error)) from None
+
+    if not inspect.iscoroutine(result):
+        return result
+    future = asyncio.run_coroutine_threadsafe(finish(), event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # if the wait was interrupted
+
+
+def accepted(function: Callable[..., Any], columns: dict[str, Any]) -> dict[str, Any]:
+    """Returns the columns that `function` takes. One named `self` would collide with a method's first argument."""
+    if not inspect.isfunction(function):
+        columns = {name: values for name, values in columns.items() if name != "self"}
+    return {name: values for name, values in columns.items() if named.takes(function, name)}
+
+
+class Host:
+    """Holds the user's functions and an instance of their environment. Its methods are what a worker can be asked."""
+
+    def __init__(self, functions: dict[str, Callable[..., Any]], factory: Any) -> None:
+        self.functions = functions
+        self.factory = factory
+        self.environment: Any = None
+
+    def build(self) -> None:
+        self.environment = awaited(self.factory())
+
+    def environment_class(self) -> type:
+        return type(self.environment)
+
+    def reset(self, row: dict[str, Any]) -> Any:
+        return awaited(self.environment.reset(**accepted(self.environment.reset, row)))
+
+    def call(self, name: str, arguments: dict[str, Any]) -> str:
+        tool = self.functions[name] if name in self.functions else getattr(self.environment, name)
+        return str(awaited(tool(**arguments)))
+
+    def attribute(self, name: str) -> tuple[str, Any]:
+        """Returns `method`, `missing` or `value`, and the value."""
+        try:
+            value = getattr(self.environment, name)
+        except AttributeError:
+            return "missing", None
+        return ("method", None) if inspect.ismethod(value) else ("value", value)
+
+    def method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return awaited(getattr(self.environment, name)(*args, **kwargs))
+
+
+def load(tools: list[Any], environment: Any) -> Host:
+    """Imports what the config names. In the server, what a notebook defined arrives as itself and not as a name."""
+
+    def find(name: Any, key: str) -> Any:
+        with contextlib.chdir(os.getcwd()):  # in case its file changes the working folder
+            return named.find(name, key) if isinstance(name, str) else name
+
+    functions = [find(name, "an entry of rollout.tools") for name in tools]
+    return Host({function.__name__: function for function in functions}, find(environment, "rollout.environment"))
+
+
+class LocalWorker:
+    """Runs requests in the trainer's own thread, for rollout.tool_timeout=null."""
+
+    is_lost = has_timed_out = False
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+
+    def ask(self, seed: str, request: str, *args: Any) -> Any:
+        try:
+            with seeded(seed):
+                return getattr(self.host, request)(*args)
+        except (Exception, SystemExit) as error:  # a tool that runs the model's code may meet exit()
+            raise ToolError(first_line(error), str(error) or type(error).__name__) from None
+
+    def close(self) -> None:
+        pass
+
+
+class Worker:
+    """The trainer's end of one worker process."""
+
+    def __init__(self, server: "Server") -> None:
+        self.server = server
+        self.connection, self.pid = server.fork()
+        self.is_lost = False  # the process has ended, and its environment with it
+        self.has_timed_out = False
+
+    def ask(self, seed: str, request: str, *args: Any) -> Any:
+        """Calls a method of the worker's Host. After a timeout, it is interrupted, and killed if that does not help."""
+        if self.is_lost:
+            raise NoAnswerError("An earlier call ended the process.")
+        try:
+            self.connection.send((seed, request, args))
+            if self.connection.poll(self.server.timeout):
+                failure, value = self.connection.recv()
+                if failure:
+                    raise ToolError(*failure)
+                return value
+        except (EOFError, ConnectionError):
+            raise NoAnswerError(f"The process ended with status {self.close()}.") from None
+        self.has_timed_out = True
+        os.kill(self.pid, signal.SIGUSR2)
+        has_answered = False
+        with contextlib.suppress(EOFError, ConnectionError):
+            has_answered = self.connection.poll(GRACE_SECONDS) and bool(self.connection.recv_bytes())
+        if not has_answered:
+            self.close()
+        raise NoAnswerError(f"Timed out after {self.server.timeout:g} seconds.")
+
+    def close(self) -> int | None:
+        """Kills the process and those that it started, and returns its exit status."""
+        if self.is_lost:
+            return None
+        self.is_lost = True
+        status = self.server.ask(self.pid)
+        self.connection.close()
+        return status
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    ours, theirs = socket.socketpair()
+    for end in (ours, theirs):
+        end.setblocking(True)  # whatever the user's code has given socket.setdefaulttimeout
+    return ours, theirs
+
+
+class Server:
+    """The trainer's end of the process that forks the workers. They all end when the trainer does, however it does."""
+
+    def __init__(self, tools: list[str], environment: str | None, timeout: float) -> None:
+        import resource  # which Windows lacks
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each worker takes one, and 1,024 is a usual limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10_240)), hard))
+        self.timeout, self.lock = timeout, threading.Lock()
+        self.socket, theirs = socket_pair()
+        # Threads of OpenMP do not survive a fork. A fixed hash seed keeps the order of a set the same on resume.
+        variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | variables,
+                start_new_session=True,  # so that Ctrl-C reaches only the trainer
+            )
+        self.close = weakref.finalize(self, end_server, self.socket, self.process)
+        # The server cannot import what a notebook or a script has defined, so that is sent to it.
+        names = [environment, *tools]
+        sent = [named.find(name, "a tool") if name and name.startswith("__main__:") else name for name in names]
+        assert self.process.stdin
+        with self.process.stdin as file:
+            cloudpickle.dump(sent, file)
+
+    def ask(self, pid: int, *files: int) -> int:
+        """Given a pid, kills that worker and returns its exit status. Given 0 and a socket, returns a new one's pid."""
+        with self.lock, contextlib.suppress(OSError):
+            socket.send_fds(self.socket, [b"%d" % pid], files)
+            if answer := self.socket.recv(32):
+                return int(answer)
+        raise RunError("the process that starts the tools has ended. Any error of its own is printed above")
+
+    def fork(self) -> tuple[Connection, int]:
+        ours, theirs = socket_pair()
+        with ours, theirs:
+            return Connection(os.dup(ours.fileno())), self.ask(0, theirs.fileno())
+
+
+def end_server(ours: socket.socket, process: subprocess.Popen[bytes]) -> None:
+    ours.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(5 * GRACE_SECONDS)
+    process.kill()  # if a thread of the user's code keeps it alive
+
+
+def work(connection: Connection, host: Host, lifeline: int) -> None:
+    """Answers the trainer's requests, in a worker, until the server closes the other end of the pipe `lifeline`."""
+    worker, is_busy, as_built = LocalWorker(host), False, None
+
+    def interrupt(number: int, frame: object) -> None:
+        if is_busy:
+            raise KeyboardInterrupt
+
+    def detach() -> None:
+        """A process that a tool forks cannot answer in its place, and can be terminated as usual."""
+        connection.close()
+        for name in STOP_SIGNALS:
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=detach)
+    signal.signal(signal.SIGUSR2, interrupt)
+    while lifeline not in wait([connection, lifeline]):
+        seed, request, args = connection.recv()
+        if request == "reset":  # undo what the last episode did to the process
+            as_built = as_built or (os.getcwd(), dict(os.environ), sys.stdout, sys.stderr)
+            folder, variables, sys.stdout, sys.stderr = as_built
+            os.chdir(folder)
+            os.environ.clear()
+            os.environ.update(variables)
+        if torch := sys.modules.get("torch"):  # or every fork would draw the same numbers
+            torch.default_generator.manual_seed(zlib.crc32(seed.encode()))
+        try:
+            is_busy = True
+            answer = cloudpickle.dumps((None, worker.ask(seed, request, *args)))
+            is_busy = False
+        except BaseException as error:  # also an interrupt, and a value that cannot be pickled
+            is_busy = False
+            failure = (str(error), error.text) if isinstance(error, ToolError) else (first_line(error),)
+            answer = cloudpickle.dumps((failure, None))
+        connection.send_bytes(answer)
+
+
+def kill(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def serve(trainer: socket.socket) -> None:
+    """Forks and kills workers as `Server.ask` requests, until the trainer closes its socket or dies."""
+    for name in (*STOP_SIGNALS, "SIGUSR2"):
+        signal.signal(getattr(signal, name), lambda *_: None)  # with SIG_IGN, a tool's subprocesses would ignore it too
+    environment, *tools = pickle.load(sys.stdin.buffer)
+    with seeded(0):  # for what the top level of a file draws. It also imports numpy.random once for all workers
+        host = load(tools, environment)
+    gc.freeze()  # so that collecting garbage in a worker does not copy the server's memory
+    workers: set[int] = set()
+    lifeline, held_end = os.pipe()
+    with contextlib.suppress(ConnectionError):
+        while (request := socket.recv_fds(trainer, 32, 1))[0]:
+            if pid := int(request[0]):
+                kill(pid)
+                workers.remove(pid)
+                trainer.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+                continue
+            [file] = request[1]
+            os.set_inheritable(file, False)
+            if not (pid := os.fork()):
+                try:
+                    trainer.close()
+                    os.close(held_end)
+                    work(Connection(file), host, lifeline)
+                finally:  # the trainer has gone, so let the environment release what it holds
+                    host.environment = None
+                    gc.collect()
+                    os._exit(1)
+            os.setpgid(pid, pid)  # a group of its own, with the processes that it starts
+            os.close(file)
+            workers.add(pid)
+            trainer.send(b"%d" % pid)
+    os.close(held_end)
+    for pid in workers:
+        os.kill(pid, signal.SIGUSR2)
+    psutil.wait_procs([psutil.Process(pid) for pid in workers], GRACE_SECONDS)
+    for pid in workers:
+        kill(pid)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))

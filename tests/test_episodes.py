@@ -307,6 +307,13 @@ def test_an_episode_depends_on_its_seed_and_not_on_the_episodes_before_it():
     assert counts == ("1", "2") * 4 and len({*pythons, *numpys}) == 16
 
 
+def test_torchs_generator_differs_between_episodes_and_repeats():
+    Path("dice.py").write_text('import torch\ndef roll() -> float:\n    """Rolls."""\n    return torch.rand(()).item()')
+    sample = rollouts([call("roll")], "rollout.tools=[dice.py:roll]")
+    [group] = sample([example()], [(0,)], 2)
+    assert results(group, 0) != results(group, 1) and sample([example()], [(0,)], 2) == [group]
+
+
 def test_a_tool_may_start_processes_and_none_outlives_its_episode():
     code = "import multiprocessing as m; p = m.get_context('fork').Process(target=hang); p.start(); time.sleep(0.1)"
     turns = [call("python", code=f"{code}; p.terminate(); p.join(); print(p.exitcode)")]

@@ -232,8 +232,8 @@ def test_calls_are_those_that_transformers_parses(name, theirs):
 @pytest.mark.parametrize("name", IN_JSON + IN_TAGS)
 def test_arguments_arrive_with_their_schemas_types(name):
     tokenizer = tokenizer_of(name)
-    said = {"text": 7, "count": "7", "ratio": 7, "exact": "true", "sizes": ["7", 7.0], "names": {"a": 7}, "limit": 7.0}
-    meant = {"text": "7", "count": 7, "ratio": 7.0, "exact": True, "sizes": [7, 7], "names": {"a": "7"}, "limit": 7}
+    said = {"text": 7, "count": "7", "ratio": 10**20, "exact": "true", "sizes": ["7", 7.0], "names": {"a": 7}}
+    meant = {"text": "7", "count": 7, "ratio": 1e20, "exact": True, "sizes": [7, 7], "names": {"a": "7"}}
     assert parsed(tokenizer, turn(tokenizer, said)) == (spelled(meant), 0)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from typing import Any
 
 from flatlm.posttrain.chat.messages import function_of, structured
@@ -31,7 +32,7 @@ def readings(value: Any, from_tags: bool) -> list[Any]:
             parsed = json.loads(json.dumps(parsed, allow_nan=False))  # only what JSON can hold
             if not isinstance(parsed, str):
                 return [*readings(parsed, False), value] if from_tags else [value, *readings(parsed, False)]
-    elif type(value) is int and abs(value) <= 2**53:
+    elif type(value) is int and abs(value) <= sys.float_info.max:
         return [value, float(value)]
     elif type(value) is float and value.is_integer():
         return [value, int(value)]

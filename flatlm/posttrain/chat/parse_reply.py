@@ -53,8 +53,8 @@ class ReplyFormat(NamedTuple):
 
 
 def pattern(pieces: Pieces) -> str:
-    """Returns a regular expression for the pieces, with any white space before each."""
-    return "".join(r"\s*" + (WORD if piece in (NAME, CALL_ID) else re.escape(piece)) for piece in pieces)
+    """Returns a regular expression for the pieces, with any white space between them."""
+    return r"\s*".join(WORD if piece in (NAME, CALL_ID) else re.escape(piece) for piece in pieces)
 
 
 def common_prefix(a: Pieces, b: Pieces) -> Pieces:
@@ -96,9 +96,9 @@ def tagged_argument(call: str, after: Pieces) -> tuple[Pieces, str, Pieces] | No
     to_value = "|".join(pattern(PIECE.findall(text)) for text in (to_text, to_number))
     # A value keeps its white space, apart from the line break that the template puts on either side of it.
     space = r"\n?" if to_text.endswith("\n") else ""
-    end = space + pattern(closing).removeprefix(r"\s*")
     follows = f"{pattern(opening)}|{pattern(after[len(closing) :][:1])}"  # any other closing tag is part of the value
-    argument = rf"{pattern(opening)}\s*({WORD})(?:{to_value}){space}(.*?){end}(?={follows})"
+    value = rf"{space}(.*?){space}{pattern(closing)}(?=\s*(?:{follows}))"
+    argument = rf"\s*{pattern(opening)}\s*({WORD})\s*(?:{to_value}){value}"
     return without_suffix(first, opening), argument, after[len(closing) :]
 
 
@@ -129,11 +129,11 @@ def find_call_format(tokenizer: Tokenizer, reasoning: str, answer: str) -> CallF
     # The first tag that an ordinary answer lacks marks a call. Without one, the whole heading does.
     heading = opening if keys else [*opening, NAME, *after_name]
     own_tags = [index for index, piece in enumerate(heading) if TAG.fullmatch(piece) and piece not in answer]
-    marker = pattern(heading[: own_tags[0] + 1] if own_tags else heading).removeprefix(r"\s*")
+    marker = pattern(heading[: own_tags[0] + 1] if own_tags else heading)
     is_bare = bool(keys) and not opening
     if not (own_tags or is_bare or "<" in marker):  # plain words, such as `Action:`, mark a call at a line's start
         marker = f"(?m:^){marker}"
-    name = "" if keys else rf"\s*({WORD}){pattern(after_name)}"
+    name = "" if keys else rf"\s*({WORD})\s*{pattern(after_name)}"
     lead = pattern(without_suffix(head, opening))
     return CallFormat(lead, marker, pattern(opening) + name, pattern(closing), keys, argument, is_bare)
 
@@ -148,7 +148,7 @@ def find_format(tokenizer: Tokenizer, template: str | None) -> ReplyFormat:
     if after_reasoning and TAG.fullmatch(after_reasoning[0]):  # an answer's heading may follow, which a call lacks
         heading = common_suffix(after_reasoning[1:], PIECE.findall(answer.partition(REPLY["content"])[0]))
         after_reasoning = without_suffix(after_reasoning, heading)
-    empty_reasoning = pattern(before_reasoning + after_reasoning)
+    empty_reasoning = r"\s*" + pattern(before_reasoning + after_reasoning)
     before, _, after = re.sub(f"^{empty_reasoning}", "", answer).partition(REPLY["content"])
     call = find_call_format(tokenizer, empty_reasoning, answer)
     return ReplyFormat(before_reasoning, after_reasoning, PIECE.findall(before), after.strip(), call)
@@ -185,7 +185,8 @@ def parse_call(text: str, start: int, form: CallFormat, tools: Tools) -> tuple[l
             calls = [as_call(name, arguments, tools) for name, arguments in fields]
         else:
             calls = [as_call(opening[1], value, tools)]
-    return calls, expect(form.closing + (r"\s*\Z" if form.is_bare else ""), text, end).end()
+    closing = rf"\s*{form.closing}" if form.closing else ""
+    return calls, expect(closing + (r"\s*\Z" if form.is_bare else ""), text, end).end()
 
 
 def find_bare_call(text: str, form: CallFormat, tools: Tools) -> tuple[str, list[dict[str, Any]], int]:
@@ -202,7 +203,8 @@ def find_calls(text: str, form: CallFormat, thought: str, tools: Tools) -> tuple
 
     The text is read once from left to right, so a marker inside a call, or inside a `thought`, is not a marker.
     """
-    content, calls, malformed, position = text, [], 0, 0
+    calls: list[dict[str, Any]] = []
+    content, malformed, position = text, 0, 0
     while found := re.compile(f"{thought}|(?P<call>{form.marker})", re.DOTALL).search(text, position):
         position = found.end()
         if found["call"] is None:
@@ -245,7 +247,7 @@ def parse_reply(tokenizer: Tokenizer, text: str, tools: Tools, stop: str = "") -
     message: Message = {"role": "assistant"}
     # Reasoning that is never closed lasts to the end of the turn. A call that is only thought about is not made.
     thought = rf"{pattern(form.before_reasoning)}(.*?)(?:{pattern(form.after_reasoning)}|\Z)"
-    if form.after_reasoning and (found := re.match(thought, text, re.DOTALL)):
+    if form.after_reasoning and (found := re.match(rf"\s*{thought}", text, re.DOTALL)):
         text = text[found.end() :]
         if reasoning := found[1].strip():
             message["reasoning_content"] = reasoning
@@ -259,7 +261,7 @@ def parse_reply(tokenizer: Tokenizer, text: str, tools: Tools, stop: str = "") -
         if "channel" in form.call.opening:
             text = CHANNEL_FIRST.sub(r"\1<|channel|>commentary json<|message|>", text, count=1)
         text, calls, malformed = find_calls(text, form.call, thought, tools)
-    message["content"] = re.sub(f"^{pattern(form.before_answer)}", "", text).strip()
+    message["content"] = re.sub(f"^{pattern(form.before_answer)}", "", text.lstrip()).strip()
     return message | {"tool_calls": calls} if calls else message, malformed
 
 

@@ -161,7 +161,7 @@ class Toolbox:
             if not hasattr(self.environment_class, "reset"):
                 raise UserError("rollout.environment needs a method reset(self, **row)")
         members = inspect.getmembers(self.environment_class, inspect.isfunction)
-        methods = {name: method for name, method in members if name[0] != "_" and name not in NOT_TOOLS}
+        methods: dict[str, Any] = {name: tool for name, tool in members if name[0] != "_" and name not in NOT_TOOLS}
         self.names = self.host.functions.keys() | methods.keys()
         if len(self.names) < len(config.tools) + len(methods):
             raise UserError("two tools have the same name, in rollout.tools or rollout.environment. Rename one")

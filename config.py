@@ -268,14 +268,14 @@ class DataConfig:
     )
     decontaminate: bool = key(True, "Take copies of validation and test text out of every training source")
     allow_omissions: bool = key(False, "Train a chat even if the chat template leaves out a part of it", CHATS)
-    row_rules: Literal[1, 2] = key(
-        2, "How columns are read and held-out rows found; 1 is filled in for runs of checkpoint format 1 or 2"
+    row_rules: Literal[1, 2, 3] = key(
+        3, "The version of the rules for folders, columns and held-out rows; a stored run keeps its own"
     )
     folder_split: str | None = key(
         None, "Which files of a folder or glob are read: a split, or `all`, backups included; null is train"
     )
     odd_files: Literal["refuse", "allow"] = key(
-        "refuse", "allow passes over a folder's unreadable files, and reads as prose a text that starts like a table"
+        "refuse", "allow passes over a folder's PDFs and archives, and reads as prose a text that starts like a table"
     )
     skip_steps: list[int] = key([], "Steps whose batches are left out; no other batch moves", least=1)
     start_epoch: int = key(0, "Begin this many epochs into the data", least=0)

@@ -359,7 +359,9 @@ class RewardModel(Objective):
         pairs = self.count(batch)
         scores = by_answer(self.log_probs(self.model, batch, score=reward_head), batch, 2 * pairs)
         chosen, rejected = scores[: 2 * pairs].view(pairs, 2).T
-        loss = -F.logsigmoid(chosen - rejected) + self.config.loss.center_rewards * (chosen + rejected).square()
+        margins = torch.tensor([(example.note or {}).get("margin", 0.0) for example in batch.examples])
+        loss = -F.logsigmoid(chosen - rejected - send(margins, self.device))
+        loss = loss + self.config.loss.center_rewards * (chosen + rejected).square()
         return loss.sum(), pair_metrics(chosen, rejected)
 
 

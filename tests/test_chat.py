@@ -20,7 +20,6 @@ from flatlm.lab.data_report import marked
 from flatlm.posttrain.chat import conversations, loss_mask
 from flatlm.posttrain.chat.batch_encode import Parts
 from flatlm.setup.data_stats import describe, statistics
-from flatlm.sources.builtin_data import BUILTIN
 from flatlm.sources.sources import training_sources
 from flatlm.tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer
 
@@ -122,8 +121,8 @@ def test_other_names_are_mapped_and_mistakes_name_their_line():
 
 def test_long_rows_keep_their_answer_and_useless_rows_are_counted():
     rows = [{"prompt": "p" * 50 + "?", "completion": "A."}, {"messages": [USER]}, {"prompt": "a", "completion": None}]
-    text, counts = shown("sft", rows, "data.seq_len=9", "data.too_long=cut", "data.max_dropped=0.7")
-    assert text == f"pppppp?«A.{END}»" and counts == {"long rows cut": 1, "rows with nothing to learn dropped": 2}
+    text, counts = shown("sft", rows, "data.seq_len=9", "data.too_long=cut")
+    assert text == f"pppppp?«A.{END}»" and counts == {"long rows cut": 1, "rows with nothing to learn skipped": 2}
     assert (
         shown(
             "dpo", [{"prompt": "p" * 50, "chosen": "c" * 50, "rejected": "r"}], "data.seq_len=9", "data.too_long=cut"
@@ -242,7 +241,6 @@ def test_worker_processes_change_neither_rows_nor_counts_nor_errors(monkeypatch)
             f"data.path={path}",
             "data.val_fraction=0",
             f"data.cache_dir={folder}",
-            "data.max_dropped=0.01",
         )
         corpus = data.feeds["a"].rows.corpus
         return corpus.tokens.tolist(), corpus.flags.tolist(), corpus.facts["counts"]
@@ -252,7 +250,7 @@ def test_worker_processes_change_neither_rows_nor_counts_nor_errors(monkeypatch)
     random_state = torch.get_rng_state()
     in_workers = cached("a")
     assert torch.equal(random_state, torch.get_rng_state())
-    assert in_workers[2]["rows with nothing to learn dropped"] == 1
+    assert in_workers[2]["rows with nothing to learn skipped"] == 1
     with pytest.raises(UserError, match=r"^a.jsonl, line 401: .*not a message"):
         shown("sft", [*rows, *[{"messages": [{"role": "narrator"}]}] * 50], "data.too_long=cut")
     monkeypatch.setattr(conversations, "CHUNK_RECORDS", len(rows))
@@ -285,11 +283,13 @@ def test_the_default_template_adds_no_ids():
     ],
 )
 def test_real_files_are_all_accounted_for(objective, name, rows):
-    settings = ["data.seq_len=256", "data.val_fraction=0", "data.too_long=cut", "data.max_dropped=0.02"]
+    settings = ["data.seq_len=256", "data.val_fraction=0", "data.too_long=cut"]
     data, _ = open_data(f"objective={objective}", f"data.path={shared(name)}", *settings)
     [part] = statistics(data)
     assert (
-        part["rows"] + sum(n for what, n in part["counts"].items() if "dropped" in what) == rows < 1.25 * part["rows"]
+        part["rows"] + sum(n for what, n in part["counts"].items() if what.endswith(("dropped", "skipped")))
+        == rows
+        < 1.25 * part["rows"]
     )
 
 
@@ -305,7 +305,7 @@ def test_long_rows_are_refused_with_the_least_length_that_fits(objective):
 
 
 def test_one_setting_is_enough_for_rows_that_are_long_and_rows_that_are_bad():
-    rows = [{"question": "Q?", "answer": answer} for answer in ["A."] * 8 + ["", "A" * 200]]
+    rows = [{"question": "Q?", "answer": answer} for answer in ["A."] * 8 + [[7], "A" * 200]]
     with pytest.raises(UserError, match=r"(?s)line 10: 1 of 10 rows are longer.*line 9: .*data.max_dropped=0.2$"):
         loaded("sft", rows)
     assert len(loaded("sft", rows, "data.max_dropped=0.2")[0]) == 8
@@ -389,15 +389,44 @@ def test_the_older_rules_give_the_rows_that_stored_runs_had():
     assert twice.count("Q?") == 2
 
 
-def test_the_built_in_pairs_need_no_setting(monkeypatch):
-    rows = [{"question": "1+1=", "chosen": "2", "rejected": wrong} for wrong in "123"]
-    monkeypatch.setitem(BUILTIN, "equal", lambda split: rows)
-    assert len(loaded("dpo", [], "data.path=builtin:equal")[0]) == 2
-
-
 def test_scores_in_a_table_are_numbers_and_its_totals_are_no_group():
     row = {"question": "Q?", "chosen": "A.", "rejected": "B.", "score_chosen": "8,5", "score_rejected": "\u22122"}
-    assert loaded("grpo", [row])[0][0].note == {"rewards": [8.5, -2]}
-    for bad, message in [({"score_chosen": "1,000"}, "finite numbers"), ({"chosen": "", "rejected": ""}, "no answer")]:
-        with pytest.raises(UserError, match=f"line 2: .*{message}"):
-            loaded("grpo", [row, row | bad])
+    rows, _ = loaded("grpo", [row, row | {"chosen": "", "rejected": ""}])
+    assert len(rows) == 1 and rows[0].note == {"rewards": [8.5, -2]}
+    with pytest.raises(UserError, match="line 2: .*finite numbers"):
+        loaded("grpo", [row, row | {"score_chosen": "1,000"}])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q?", "choices": ["x", "y"], "answer": "B"},
+        {"question": "Q?", "options": '["x", "y"]', "answer": "B"},
+        {"question": "Q?", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answer": "B"},
+        {"question": "Q?", "choices": [{"label": "A", "text": "x"}, {"label": "B", "text": "y"}], "answer": "B"},
+        {"question": "Q?", "options": {"A": "x", "B": "y", "C": None}, "answer": "B"},
+        {"question": "Q?", "choices": ["A. x", "B. y"], "answer": "B"},
+        {"question": "Q?", "choices": "A. x\nB. y", "answer": "B"},
+        {"question": "Q?\nA. x\nB. y", "choices": ["x", "y"], "answer": "B"},
+        {"messages": [USER, REPLY | {"content": "B"}], "choices": ["x", "y"]},
+    ],
+)
+def test_a_question_is_shown_with_its_options(row):
+    asked = "User:\nQ?\nA. x\nB. y\nAssistant:\n"
+    assert shown("sft", [row])[0] == f"{asked}«B{END}»"
+    assert shown("online_grpo", [row], "data.seq_len=120")[0] == asked
+
+
+def test_options_stay_out_on_request_and_in_a_stored_run():
+    row = {"question": "Q?", "choices": ["x", "y"], "answer": "A.", "options": {"temperature": 1, "top_p": 1}}
+    assert (
+        shown("sft", [row], "data.columns={choices: null}")[0] == shown("sft", [row], "data.row_rules=2")[0] == ANSWERED
+    )
+
+
+def test_a_margin_goes_with_a_reward_models_pair():
+    rows = [{"question": "Q?", "chosen": "A.", "rejected": "B.", "margin": margin} for margin in (2, "0,5", None)]
+    assert [loaded("reward", rows)[0][i].note for i in range(3)] == [{"margin": 2}, {"margin": 0.5}, {}]
+    assert loaded("reward", rows, "data.row_rules=2")[0][0].note == {}
+    with pytest.raises(UserError, match="line 1: margin must be a finite number"):
+        loaded("reward", [rows[0] | {"margin": "wide"}])

@@ -187,7 +187,7 @@ def test_a_document_that_exceeds_its_row_is_refused_dropped_or_cut():
 @pytest.mark.parametrize(
     "row, message",
     [
-        ({"text": "", "body": "here"}, "the row is empty. These columns are not used: body"),
+        ({"text": "", "body": "here"}, "the row has nothing to train on, unless that is in these columns: body"),
         ({"body": "here"}, "there is no field text, only: body"),
         ({"text": 7}, "text is 7, not text"),
     ],
@@ -202,3 +202,35 @@ def test_a_row_is_dropped_only_if_the_config_allows_it(row, message):
         with pytest.raises(UserError, match=rf"(?s)a.jsonl, line 20: {message}.*data.max_dropped=0.05$"):
             open_data(*settings, *allowance)
     assert open_data(*settings, "data.max_dropped=0.05")[0].rows_per_epoch == 19
+
+
+USER = {"role": "user", "content": "Anyone there?"}
+
+
+@pytest.mark.parametrize(
+    "objective, columns, idle",
+    [
+        ("pretrain", ["text"], [{"text": "", "id": "x"}, {"text": " \n"}, {"text": None}, {}]),
+        ("sft", ["question", "answer"], [{"question": "Why?", "answer": "", "id": "x"}, {"messages": [USER]}, {}]),
+        ("dpo", ["prompt", "chosen", "rejected"], [{"prompt": "?", "chosen": "Z" * 999, "rejected": "Z" * 999}]),
+        ("online_grpo", ["question", "answer"], [{"question": "", "answer": "4"}]),
+    ],
+)
+def test_rows_with_nothing_to_learn_are_counted_and_change_nothing(objective, columns, idle):
+    def opened(name, rows):
+        settings = ["data.tokenizer=char", "data.seq_len=400", "data.too_long=refuse", "data.val_fraction=0.2"]
+        data, tokenizer = open_data(f"objective={objective}", f"data.path={jsonl(name, rows)}", *settings)
+        [feed], [held_out] = data.feeds.values(), data.validation.values()
+        skipped = sum(count for what, count in feed.rows.corpus.facts["counts"].items() if "skipped" in what)
+        return skipped, tokenizer.identity, rows_of(data, 60), [held_out[i].ids.tolist() for i in range(len(held_out))]
+
+    rows = [{name: name + text for name in [*columns, "id"]} for text in sentences(30)]
+    assert opened("a.jsonl", [*idle, *rows[:9], *idle, *rows[9:]]) == (2 * len(idle), *opened("b.jsonl", rows)[1:])
+
+
+def test_a_row_without_an_answer_is_refused_if_another_column_may_hold_it():
+    rows = [{"question": "Q?", "answer": "A.", "solution": ""}] * 9 + [
+        {"question": "Q?", "answer": "", "solution": "S"}
+    ]
+    with pytest.raises(UserError, match="line 10: .*in these columns: solution"):
+        open_data("objective=sft", f"data.path={jsonl('a.jsonl', rows)}")

@@ -167,11 +167,11 @@ def test_a_hopeless_file_is_not_read_to_its_end():
 
 def test_a_stream_has_a_small_allowance_over_all_its_blocks():
     tally = stats.Tally(rows=1000)
-    tally.add(stats.EMPTY, "here", count=12)
+    tally.add(stats.UNUSABLE, "here", count=12)
     source = Source("a", name="a", streaming=True)
     seen = stats.check_dropped(stats.Tally(rows=400).facts(), source, DataConfig())
     seen = stats.check_dropped(tally.facts(), source, DataConfig(), seen)
-    tally.add(stats.EMPTY, "there")
+    tally.add(stats.UNUSABLE, "there")
     with pytest.raises(UserError, match="25 of 2,400 rows"):
         stats.check_dropped(tally.facts(), source, DataConfig(), seen)
 

@@ -3,15 +3,16 @@
 import gzip
 import json
 import lzma
+import re
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import jsonl, open_data, sentences
+from helpers import jsonl, open_data, sentences, small
 
 from flatlm.common.errors import UserError
-from flatlm.sources import folders
+from flatlm.sources import sources
 
 PARTS = {"train": sentences(40, 1), "validation": sentences(9, 2), "test": sentences(7, 3)}
 
@@ -36,6 +37,19 @@ def trained(path, *overrides):
     return opened(path, "data.val_fraction=0", *overrides)[0]
 
 
+def read(path, *overrides):
+    [source] = sources.training_sources(small(f"data.path={path}", *overrides).data)
+    return list(map(str, sources.all_files(source, Path("cache"), text_counts=True)))
+
+
+def make(names):
+    """Each file in set/ holds its own name: as a row, if it is named like rows."""
+    for name in names:
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("set", name).write_text(json.dumps({"text": name}) if ".jsonl" in name else name)
+    return sorted(names)
+
+
 def notes(path, *overrides):
     [feed] = open_data(f"data.path={path}", "data.val_fraction=0", *overrides)[0].feeds.values()
     return " ".join(feed.rows.corpus.facts["notes"])
@@ -58,7 +72,7 @@ def test_splits_are_those_that_datasets_finds(layout, names):
     Path("set/README.md").write_text("About this data.")
     root = str(Path("set").resolve())
     theirs = DataFilesDict.from_patterns(get_data_patterns(root), root)
-    assert {split: folders.list_files(Path(root), split) for split in PARTS} == theirs
+    assert {split: read(root, f"data.folder_split={split}") for split in PARTS} == theirs
     assert opened("set") == opened("set/**/*.jsonl") == [sorted(texts) for texts in PARTS.values()]
 
 
@@ -70,7 +84,7 @@ def test_a_split_can_be_chosen():
     assert trained("null", "data.sources=[{path: set, split: dev}]") == validation
     assert trained("set", "data.folder_split=all") == sorted(train + validation + test)
     assert opened(jsonl("other.jsonl", sentences(9, 4)), "data.val_path=set")[1] == validation
-    with pytest.raises(UserError, match="no split extra.*test, train, validation"):
+    with pytest.raises(UserError, match="no split extra.*=test or .*=train or .*=validation"):
         trained("set", "data.folder_split=extra")
 
 
@@ -94,21 +108,67 @@ def test_the_innermost_name_gives_the_split(layout):
     assert opened("set") == [sorted(texts) for texts in PARTS.values()]
 
 
-def test_scripts_and_logs_beside_rows_are_passed_over():
-    write("set/p0.jsonl", ["First."])
-    write("set/p1.jsonl-00001", ["Second."])
-    for name in ("prep.py", "download.log", "more.txt"):
-        Path("set", name).write_text(name)
-    assert trained("set") == ["First.", "Second.", "more.txt"] and "download.log, prep.py" in notes("set")
-    assert len(trained("set", "data.folder_split=all")) == 5
+def test_a_word_in_the_name_of_a_document_is_no_split():
+    names = ["post-training.md", "train.py", "eval.py", "requirements-dev.txt", "requirements/dev.txt", "scripts/test"]
+    names = make([*names, "Chapter 3 - The Test.txt", "Chapter 1.txt", "src/training/a.py", "test_data/a.txt"])
+    assert trained("set") == names and not sources.validation_sources(small("data.path=set").data)
 
 
-def test_a_word_in_the_name_of_a_page_or_a_script_is_no_split():
-    Path("set/test").mkdir(parents=True)
-    names = ["post-training.md", "dev-notes.md", "eval.py", "test/model.py"]
-    for name in names:
-        Path("set", name).write_text(name)
-    assert trained("set") == sorted(names)
+@pytest.mark.parametrize("layout", ["{}.txt", "{}/a.md", "{}/pos/a.txt", "wiki.{}.raw", "en/{}/a.txt"])
+def test_documents_are_split_by_a_whole_name_or_if_every_text_has_a_splits_word(layout):
+    names = [layout.format(split) for split in ("train", "valid", "test")]
+    make([*names, "README.md"])
+    assert opened("set") == [[name] for name in names]
+
+
+def test_settings_libraries_and_notebooks_do_not_stop_a_folder_of_code():
+    code = make(["a.py", "b/c.js", "README.md"])
+    package = json.dumps({"name": "a", "contributors": [{"name": "b"}]}, indent=1)
+    notebook = json.dumps({"cells": [{"outputs": [{"text": "1"}]}]})
+    for name, text in {"package.json": package, "config.dev.json": '{"debug": 1}', "a.ipynb": notebook}.items():
+        Path("set", name).write_text(text)
+    Path("set/a.so").write_bytes(b"\x7fELF" + bytes(99))
+    assert trained("set") == sorted([*code, package, '{"debug": 1}', notebook])
+    assert "passed over 1 files" in notes("set") and not sources.validation_sources(small("data.path=set").data)
+
+
+def test_documents_beside_rows_are_refused_with_a_glob_for_each():
+    documents = make(["a.py", "b/c.md", "b/odd,[1].x,y", "Makefile", "README.md"])
+    rows = make(["examples/sample.jsonl", "p1.jsonl-00001"])
+    for path in ("set", "set/*"):
+        with pytest.raises(UserError, match="holds documents and rows") as refusal:
+            trained(path)
+        globs = re.findall(r"--set 'data.path=(.*)'", str(refusal.value))
+        assert [trained(pattern) for pattern in globs] == [documents, rows]
+    assert trained("set/**/*.{py,jsonl}") == ["a.py", "examples/sample.jsonl"]
+
+
+def test_chats_pass_over_documents_and_metadata():
+    make(["prep.py", "test/test_prep.py"])
+    Path("set/eval_results.json").write_text('{"loss": 1}')
+    Path("set/chats.json").write_text(json.dumps({"data": [{"question": "Q?", "answer": "A."}]}))
+    data, _ = open_data("objective=sft", "data.path=set", "data.val_fraction=0")
+    assert data.rows_per_epoch == 1 and not data.test
+
+
+@pytest.mark.parametrize(
+    "names, expected",
+    [
+        (["a.py", "b.txt", "requirements-dev.txt", "The Test.txt"], [["a.py", "b.txt"], ["requirements-dev.txt"]]),
+        (["a.py", "b.md", "c/sample.jsonl", "c/val.jsonl"], [["b.md", "c/sample.jsonl"], ["c/val.jsonl"]]),
+    ],
+)
+def test_a_stored_run_reads_the_files_that_it_had(names, expected):
+    make(names)
+    assert opened("set", "data.row_rules=2")[:2] == expected
+
+
+def test_a_message_keeps_the_name_of_a_file_with_a_long_path():
+    make(["a.txt"])
+    (deep := Path("set", *["a long folder name"] * 20)).mkdir(parents=True)
+    (deep / "paper.pdf").write_bytes(b"%PDF-1.7")
+    with pytest.raises(UserError, match="/paper.pdf"):
+        trained("set")
 
 
 def test_nanogpts_folder_trains_on_train_bin():
@@ -170,7 +230,7 @@ def test_a_readme_is_data_only_among_other_texts():
     Path("set/README.md").write_text("First.")
     with zipfile.ZipFile("set/shard.zip", "w") as archive:
         archive.writestr("a.txt", "Inside.")
-    with pytest.raises(UserError, match="no data files.*shard.zip"):
+    with pytest.raises(UserError, match="neither text nor rows.*shard.zip"):
         trained("set")
     Path("set/shard.zip").unlink()
     Path("set/guide.md").write_text("Second.")

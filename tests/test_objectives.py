@@ -165,7 +165,8 @@ def preferences():
         return [{"role": "assistant", "content": text}]
 
     prompts = [[{"role": "user", "content": str(i)}] for i in range(60)]
-    return [{"prompt": p, "chosen": reply("yes"), "rejected": reply("no" * (1 + i % 2))} for i, p in enumerate(prompts)]
+    rows = [{"prompt": p, "chosen": reply("yes"), "rejected": reply("no" * (1 + i % 2))} for i, p in enumerate(prompts)]
+    return [row | {"margin": i / 100} for i, row in enumerate(rows)]
 
 
 def judge_config(base, *more):

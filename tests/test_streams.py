@@ -265,7 +265,7 @@ def test_the_next_block_is_ready_before_it_is_asked_for():
     assert after == BlockStart(epoch=1)
 
 
-BAD_LINES = [b"{oops", b'{"text": "caf\xe9"}', b'{"body": "a"}', b'{"text": ""}', b"7"]
+BAD_LINES = [b"{oops", b'{"text": "caf\xe9"}', b'{"body": "a"}', b'{"text": "", "body": "a"}', b"7"]
 
 
 def with_bad_lines(blocks):
@@ -328,7 +328,7 @@ def test_a_streamed_folder_skips_empty_files_and_refuses_a_text_at_once():
     Path("set/_SUCCESS").touch()
     assert len(set(map(tuple, rows_of(sharded_stream("data.val_fraction=0"), 250)))) == 120
     Path("set/zz.txt").write_text("A note.")
-    with pytest.raises(UserError, match="zz.txt is one document"):
+    with pytest.raises(UserError, match="holds documents and rows.*\n.*zz.txt"):
         sharded_stream()
 
 

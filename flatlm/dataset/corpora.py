@@ -185,7 +185,7 @@ def form_of(data: DataConfig) -> str:
     return "pairs" if names & {"chosen", *(chosen for chosen, _ in formats.PAIRS)} else "chats"
 
 
-def load_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool = True) -> Corpus:
+def cached_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool) -> Corpus:
     encoder, root = Encoder(source, config), sources.cache_folder(config.data)
     is_text = encoder.form == "text"
 
@@ -203,9 +203,19 @@ def load_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: b
 
     mark = sources.fingerprint(source, is_text, root)
     key = digest(token_cache.VERSION, mark, encoder.settings(tokenizer), shuffle)
-    corpus = token_cache.open_corpus(token_cache.entry(root / "corpora" / key, build), tokenizer.eos)
-    stats.check_dropped(corpus.facts, source, config.data)
-    if len(corpus) < (2 if is_text else 1):
+    return token_cache.open_corpus(token_cache.entry(root / "corpora" / key, build), tokenizer.eos)
+
+
+def held_out_facts(config: Config, tokenizer: Tokenizer) -> Iterator[tuple[dict[str, Any], Source]]:
+    """Read only for a refusal, so that the launch which follows its advice is not refused for these sources."""
+    for source in named_held_out(config.data):
+        yield cached_corpus(source, config, tokenizer, shuffle=False).facts, source
+
+
+def load_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool = True) -> Corpus:
+    corpus = cached_corpus(source, config, tokenizer, shuffle)
+    stats.check_dropped(corpus.facts, source, config.data, others=held_out_facts(config, tokenizer))
+    if len(corpus) < (2 if config.form == "text" else 1):
         why = json.dumps(corpus.facts["counts"]) if corpus.facts["counts"] else "no rows"
         advice = "Check the file and its field names"
         if fitting := corpus.facts["fitting_length"]:

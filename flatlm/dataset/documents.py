@@ -18,7 +18,7 @@ from flatlm.posttrain.chat.formats import Exchange
 from flatlm.posttrain.chat.messages import REASONING
 from flatlm.posttrain.chat.template import DEFAULT_TEMPLATE, render
 from flatlm.posttrain.chat.template_probe import adapt
-from flatlm.sources.records import Record
+from flatlm.sources.records import Record, setting
 from flatlm.tokenizer import ESCAPE, Tokenizer, byte_tokenizer
 
 HEADINGS = "System:\nUser:\nAssistant:\nTool:\n"  # what the default template writes around plain messages
@@ -95,7 +95,8 @@ def token_file_pieces(path: Path, source: Source, tokenizer: Tokenizer) -> Itera
                 "Set data.tokenizer to the one that made the file"
             )
         if ids.dtype == np.uint16 and not source.dtype and len(part) > 64 and not part[1::2].any():
-            raise UserError(f"every second id in {path} is 0, as if it held uint32. Set the source's `dtype`")
+            advice = setting(source, "dtype", "uint32")
+            raise UserError(f"every second id in {path} is 0, as if it held uint32. Say so: {advice}")
         hasher.update(part := part.astype(np.int32))
         key = hasher.digest() if start + BATCH >= len(ids) else None
         yield Piece(part, len(part), key, hasher.digest(), str(path))

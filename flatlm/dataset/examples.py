@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     fingerprint: bytes = b""  # a hash of the content without its white space, by which copies are known
     where: str = ""  # its file, and line or row
     flags: np.ndarray | None = None
-    note: bytes = b""  # JSON: a group's rewards, a label, or a prompt's other columns
+    note: bytes = b""  # JSON: a group's rewards, a label, a margin, or a prompt's other columns
 
 
 def without_spaces(text: bytes) -> bytes:

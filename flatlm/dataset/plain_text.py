@@ -13,7 +13,7 @@ from flatlm.common.errors import UserError
 from flatlm.dataset import stats
 from flatlm.dataset.examples import Piece, without_spaces
 from flatlm.dataset.stats import Tally
-from flatlm.sources.records import Record, listed
+from flatlm.sources.records import Record, is_blank, listed, setting
 from flatlm.tokenizer import END, Tokenizer, escape, utf8
 
 PIECE = 2**14  # characters in one text given to the tokenizer
@@ -39,16 +39,20 @@ class PlainText:
     literal: bool  # whether markers such as <|endoftext|> stay text
     tally: Tally
 
-    def text_of(self, record: Record) -> str:
+    def text_of(self, record: Record) -> str | None:
+        """None for a row such as {}, which has no field to read."""
         if record.problem:
             raise UserError(record.problem)
         name = str(self.source.text_field)
         found = [name] if name in record.fields else [n for n in record.fields if n.strip().lower() == name.lower()]
+        if not found and is_blank(record):
+            return None
         if len(found) != 1:
+            longest = max(record.fields, key=lambda own: len(str(record.fields[own])))
             raise UserError(
-                f"there is no field {name}, only: {listed(record.fields)}. "
-                "Set data.text_field (in eval.py, --text-field), leave the file out with a glob, "
-                "or to train on chats set objective=sft"
+                f"there is no field {name}, only: {listed(record.fields)}. Name the one that holds the text, as in "
+                f"{setting(self.source, 'text_field', longest)} (in eval.py, --text-field). Or leave the file out with "
+                "a glob, or to train on chats set objective=sft"
             )
         text = record.fields[found[0]]
         if not isinstance(text, str | None):
@@ -70,15 +74,19 @@ class PlainText:
                 self.tally.add(stats.UNUSABLE, f"{record.where}: {error}")
                 self.tally.refuse_if_hopeless(self.source)
                 continue
+            if text is None:
+                self.tally.skip(stats.EMPTY, record)
+                continue
             where = where if inside else record.where
             if join is not None and not record.continues:
                 yield join + text if inside else text, False, where
                 inside = True
             elif inside or (text and not text.isspace()):
+                self.tally.keep(record)
                 yield text, not record.continues, where
                 inside = record.continues
             elif not (record.continues or is_file):  # a text file that is blank loses nothing
-                self.tally.add(stats.EMPTY, where)
+                self.tally.skip(stats.EMPTY, record)
             is_file = record.continues
         if inside:
             yield "", True, where

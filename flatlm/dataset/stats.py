@@ -3,20 +3,36 @@
 import dataclasses
 import math
 from collections import Counter
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 from config import DataConfig, Source
 from flatlm.common.errors import UserError
-from flatlm.sources.records import listed
+from flatlm.sources.records import Record, key_of, listed
 
 UNUSABLE = "unusable rows dropped"
-EMPTY = "empty rows dropped"
-NOTHING_TO_LEARN = "rows with nothing to learn dropped"
+EMPTY = "empty rows skipped"
+NOTHING_TO_LEARN = "rows with nothing to learn skipped"
 TOO_LONG = "long rows dropped"
-REASONS = {UNUSABLE: "", EMPTY: ": the row is empty", NOTHING_TO_LEARN: ": it has no answer, or two that are the same"}
 PLACES = 3  # that are named for each kind
 HOPELESS = 1000  # if so many rows open a source and none is usable, the rest are not read
 STREAM_SHARE, STREAM_ROWS = 0.01, 10  # a stream cannot look ahead, so by default it may drop the larger of these
+
+
+class Skipped(NamedTuple):
+    """Rows that are skipped for one reason, and that fill the same columns."""
+
+    what: str
+    columns: tuple[str, ...]
+
+
+def filled_columns(record: Record) -> tuple[str, ...]:
+    """Return the names of the columns that hold text, or a list or an object that may."""
+    return tuple(
+        name.strip().lower()
+        for name, value in record.fields.items()
+        if isinstance(value, str | list | dict) and value and not (isinstance(value, str) and value.isspace())
+    )
 
 
 @dataclasses.dataclass
@@ -26,6 +42,32 @@ class Tally:
     places: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     unused: set[str] = dataclasses.field(default_factory=set)  # columns
     fitting_length: int = 0  # the data.seq_len at which no row would be too long
+    kept_columns: Counter[str] = dataclasses.field(default_factory=Counter)  # how many usable rows fill each
+    skipped: Counter[Skipped] = dataclasses.field(default_factory=Counter)
+    first_skipped: dict[Skipped, str] = dataclasses.field(default_factory=dict)
+
+    def keep(self, record: Record) -> None:
+        self.kept_columns.update(filled_columns(record))
+
+    def skip(self, what: str, record: Record, read: Collection[str] = ()) -> None:
+        """Count a row that holds nothing to learn in the columns that were `read`. Its others are judged at the end."""
+        group = Skipped(what, tuple(name for name in filled_columns(record) if name not in read))
+        self.skipped[group] += 1
+        self.first_skipped.setdefault(group, record.where)
+
+    def settle_skipped(self) -> None:
+        """A column such as an id or a title is filled in usable rows too. One that is not may hold the missing text."""
+        skipped_columns: Counter[str] = Counter()
+        for group, count in self.skipped.items():
+            skipped_columns.update(dict.fromkeys(group.columns, count))
+        for group, count in self.skipped.items():
+            where = self.first_skipped[group]
+            if strays := [name for name in group.columns if skipped_columns[name] > self.kept_columns[name]]:
+                problem = f"the row has nothing to train on, unless that is in these columns: {listed(strays)}"
+                self.add(UNUSABLE, f"{where}: {problem}. Name the column with data.text_field or data.columns", count)
+            else:
+                self.add(group.what, where, count)
+        self.skipped.clear()
 
     def add(self, what: str, where: str, count: int = 1) -> None:
         self.counts[what] += count
@@ -42,6 +84,11 @@ class Tally:
         self.rows += other.rows
         self.counts.update(other.counts)
         self.unused |= other.unused
+        self.kept_columns.update(other.kept_columns)
+        self.skipped.update(other.skipped)
+        self.first_skipped |= {
+            group: where for group, where in other.first_skipped.items() if group not in self.first_skipped
+        }
         self.fitting_length = max(self.fitting_length, other.fitting_length)
         for what, places in other.places.items():
             self.locate(what, places)
@@ -59,11 +106,11 @@ class Tally:
 
     def facts(self) -> dict[str, Any]:
         """What is stored with the tokens, so that a launch with a warm cache can be judged as the first was."""
+        self.settle_skipped()
         return {
             "rows": self.rows,
             "counts": {what: count for what, count in self.counts.items() if count},
             "first": {what: places[0] for what, places in self.places.items()},
-            "unused": listed(sorted(self.unused)),
             "fitting_length": self.fitting_length,
             "notes": self.notes(),
         }
@@ -73,18 +120,24 @@ def too_long(source: Source, data: DataConfig) -> str:
     return source.too_long or data.too_long
 
 
+def losses(facts: dict[str, Any], source: Source, data: DataConfig) -> tuple[int, int]:
+    """Return how many rows are unusable, and how many are refused for their length."""
+    counts = Counter(facts["counts"])
+    return counts[UNUSABLE], counts[TOO_LONG] if too_long(source, data) == "refuse" else 0
+
+
 def check_dropped(
-    facts: dict[str, Any], source: Source, data: DataConfig, before: tuple[int, int] = (0, 0)
+    facts: dict[str, Any],
+    source: Source,
+    data: DataConfig,
+    before: tuple[int, int] = (0, 0),
+    others: Iterable[tuple[dict[str, Any], Source]] = (),
 ) -> tuple[int, int]:
-    """Refuses a source that loses more rows than the config allows.
+    """Refuses a source that loses more rows than the config allows. Its advice suffices for the `others` too.
 
     Returns how many rows were read and how many dropped. A stream passes those on, as `before`, to its next block.
     """
-    counts = Counter(facts["counts"])
-    bad = sum(counts[what] for what in REASONS)
-    if str(source.path).startswith("builtin:"):  # a generated pair can have equal answers, and no user can mend it
-        bad -= counts[NOTHING_TO_LEARN]
-    long = counts[TOO_LONG] if too_long(source, data) == "refuse" else 0
+    bad, long = losses(facts, source, data)
     rows = before[0] + facts["rows"]
     dropped = before[1] + bad + long
     share = data.max_dropped if source.max_dropped is None else source.max_dropped
@@ -95,20 +148,21 @@ def check_dropped(
     if dropped <= allowed or not (bad or long):
         return rows, dropped
 
+    fitting, needed = facts["fitting_length"], dropped / rows
+    for other_facts, other in others:
+        fitting = max(fitting, other_facts["fitting_length"])
+        needed = max(needed, sum(losses(other_facts, other, data)) / max(1, other_facts["rows"]))
     problems = []
     if long:
+        key = key_of(source, "too_long")
         problems.append(
             f"{facts['first'][TOO_LONG]}: {long:,} of {facts['rows']:,} rows are longer than data.seq_len "
-            f"({data.seq_len}). Set data.seq_len={facts['fitting_length']}, which fits them all, "
-            "or data.too_long=drop, or data.too_long=cut"
+            f"({data.seq_len}). Set data.seq_len={fitting}, which fits them all, or {key}=drop, or {key}=cut"
             + (". Of these, --resume takes only drop" if before[0] else "")
         )
     if bad:
-        what = max(REASONS, key=lambda what: counts[what])
-        unused = f". These columns are not used: {facts['unused']}" if facts["unused"] and what != UNUSABLE else ""
-        cause = f"{facts['first'][what]}{REASONS[what]}{unused}".rstrip(".")
-        key = "data.max_dropped" if source.max_dropped is None else "the source's max_dropped"
-        enough = math.ceil(100 * dropped / rows) / 100
-        advice = f" Fix them, or leave them all out with {key}={enough:g}" if dropped < rows else ""
+        setting = f"{key_of(source, 'max_dropped')}={math.ceil(100 * needed) / 100:g}"
+        advice = f" Fix them, or leave them all out with {setting}" if dropped < rows else ""
+        cause = facts["first"][UNUSABLE].rstrip(".")
         problems.append(f"{cause}. In all, {dropped:,} of {rows:,} rows of {source.name} cannot be used.{advice}")
     raise UserError("\n".join(problems))

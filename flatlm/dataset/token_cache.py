@@ -22,7 +22,7 @@ from flatlm.common.lock import locked
 from flatlm.dataset.examples import Piece
 from flatlm.dataset.stats import Tally
 
-VERSION = 3  # part of every entry's name. Raise it when a change to the code changes the tokens
+VERSION = 4  # part of every entry's name. Raise it when a change to the code changes the tokens
 SIZES = ".sizes"  # of an entry's other files
 INDEX = ("offsets", "ends", "sizes", "keys", "fingerprints", "note_offsets", "note_lengths")  # a file each
 

@@ -1,34 +1,60 @@
-"""Which files of a folder or glob are data, and which split each belongs to.
+"""Which files of a folder or glob are read. There are two rules.
 
-Listing opens no file and makes no Path, since every launch does it. Choosing opens them, and only a new cache needs it.
+A split is a whole name, such as the folder `test/` or `valid.txt`, or one of the hub's patterns on a file of rows.
+A folder holds one kind of data: documents, rows or token ids. If it holds several, the error gives a glob for each.
+
+Listing goes by names and makes no Path, since every launch does it. Only a new cache needs the files opened.
 Splits have the names that `datasets.data_files.get_data_patterns` knows. It is not called: it takes no glob, walks
 the folder once for each of a hundred patterns, and silently leaves out files that have no split in their name.
 """
 
 import glob
 import itertools
-import mimetypes
 import os
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from config import Source
 from flatlm.common.errors import UserError
-from flatlm.common.textfiles import Note, text_head
-from flatlm.sources.readers import COMPRESSED, JSON_START, READERS, ROW_FILES, suffix
-from flatlm.sources.records import listed
+from flatlm.common.textfiles import CHUNK, Note, text_head
+from flatlm.sources.json_files import read_json
+from flatlm.sources.readers import COMPRESSED, JSON_START, NOTEBOOK, READERS, ROW_FILES, Reader, read_text, suffix
+from flatlm.sources.records import CompletedSource, key_of, listed, names_any, setting
+
+Splits = dict[str | None, list[str]]  # files by the split that they are named for, or None
+
+DOCUMENTS, ROWS, TOKEN_IDS = KINDS = "documents", "rows", "token ids"
+METADATA = "metadata"  # it does not decide a folder's kind, and is read only as one document among others
+UNREADABLE = "unreadable"  # it holds text that no reader can get at
 
 TOKEN_FILES = (".bin", ".npy")
-CORPUS_FILES = {*ROW_FILES, *TOKEN_FILES, ".txt", ".text", ".raw", ".tokens", ""}  # whose name may be that of a split
+PLAIN_TEXT = (".txt", ".text", ".raw", ".tokens", "")  # unlike train.py or test.md, such a file can be a split
+HOLD_TEXT = {*READERS, ".pdf", ".epub", ".doc", ".docx", ".odt", ".pptx", ".xls", ".xlsx", ".ods", ".sqlite", ".avro"}
+HOLD_TEXT |= {".orc", ".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4"}
 ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|citation)(\.(md|txt|rst|cff))?|dataset_infos?\.json", re.I)
 BACKUP = re.compile(r"(\.(bak|backup|old|orig|tmp|swp)(\.(\d+|gz|zst|xz|bz2))?|~)$", re.I)
+BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "prompt", "instruction", "question", "input", "chosen")
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
 ALL = "all"  # the split that is every file
+
+
+def is_glob(path: str) -> bool:
+    return bool(glob.has_magic(path) or BRACES.search(path))
+
+
+def matches(pattern: str) -> Iterator[str]:
+    """Yield what a glob matches. As in a shell, `*.{py,md}` is `*.py` and `*.md`."""
+    if braces := BRACES.search(pattern):
+        for choice in braces[1].split(","):
+            yield from matches(pattern[: braces.start()] + choice + pattern[braces.end() :])
+    else:
+        yield from glob.iglob(pattern, recursive=True)
 
 
 def walk(folder: str, seen: set[str]) -> Iterator[str]:
@@ -42,131 +68,226 @@ def walk(folder: str, seen: set[str]) -> Iterator[str]:
             yield from walk(entry.path, seen)
 
 
+def in_order(files: Iterable[str]) -> list[str]:
+    return sorted(files, key=lambda file: file.split(os.sep))
+
+
 def every_file(path: Path) -> list[str]:
     if path.is_dir():
         return list(walk(str(path), set()))
-    matches = sorted(glob.glob(str(path), recursive=True), key=lambda match: match.split(os.sep))
-    files = [file for match in matches for file in (walk(match, set()) if os.path.isdir(match) else [match])]
+    found = in_order(matches(str(path)))
+    files = [file for match in found for file in (walk(match, set()) if os.path.isdir(match) else [match])]
     return list(dict.fromkeys(files))
 
 
-def kind(file: str) -> str:
+def root_of(path: Path) -> Path:
+    """Return the folder itself, or the one that holds all of a glob's matches."""
+    return path if path.is_dir() else Path(*itertools.takewhile(lambda part: not is_glob(part), path.parts))
+
+
+def extension(file: str) -> str:
     return suffix(os.path.basename(file))
 
 
-def is_about(file: str | Path) -> bool:
+def is_about(file: str) -> bool:
     return bool(ABOUT.fullmatch(os.path.basename(file)))
 
 
-def by_split(path: Path, asked: str = "train") -> dict[str | None, list[str]]:
-    """The files under the split that their path names as a word, as in data/train-00001.parquet or test/a.txt.
-
-    A file's own name counts first, then its folders from the innermost.
-    Those that name none are under None. Backups are left out, unless nothing else is there.
-    """
-    if path.is_file():
-        return {None: [str(path)]}
-    if (path / "dataset_dict.json").exists():  # written by `datasets`' save_to_disk
-        folders = sorted(folder for folder in path.iterdir() if folder.is_dir())
-        return {split_name(folder.name): by_split(folder)[None] for folder in folders}
-    if (path / "dataset_info.json").exists() and (saved := sorted(path.glob("*.arrow"))):
-        return {None: list(map(str, saved))}
-    root = path if path.is_dir() else Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-    word = re.compile(rf"(?<![a-z])({re.escape(asked.lower())}|{'|'.join(SPLITS)})(?:set)?(?![a-z])")
-    has_split_folders = (root / "train").is_dir()
-    files = every_file(path)
-    splits: dict[str | None, list[str]] = {}
-    for file in [file for file in files if not BACKUP.search(file)] or files:
-        names = file.removeprefix(f"{root}{os.sep}").lower().split(os.sep)
-        if kind(file) not in CORPUS_FILES:  # in training.md or test_model.py, it is only a word
-            names = names[:-1] if has_split_folders else []
-        found = next(filter(None, map(word.search, reversed(names))), None)
-        splits.setdefault(split_name(found[1]) if found else None, []).append(file)
-    return splits
+def is_named_as_rows(file: str) -> bool:
+    """Token ids count too, and so does a shard such as a.jsonl-00001."""
+    ending = extension(file).partition("-")[0]
+    return ending in ROW_FILES or ending in TOKEN_FILES
 
 
 def split_name(word: str) -> str:
     return SPLITS.get(word.lower(), word.lower())
 
 
-def named_splits(path: Path) -> set[str]:
-    """The splits that a folder or glob is divided into. None if all its data is of one."""
-    splits = by_split(path)
-    parts = [name for name, files in splits.items() if not all(map(is_about, files))]
+def saved_splits(path: Path) -> Splits:
+    """Return the files of a dataset that `datasets`' save_to_disk wrote, or nothing for any other path."""
+    if (path / "dataset_dict.json").exists():
+        folders = sorted(folder for folder in path.iterdir() if folder.is_dir())
+        return {split_name(folder.name): list(map(str, sorted(folder.glob("*.arrow")))) for folder in folders}
+    files = sorted(path.glob("*.arrow")) if (path / "dataset_info.json").exists() else []
+    return {None: list(map(str, files))} if files else {}
+
+
+def by_split(path: Path, asked: str | None) -> Splits:
+    """Group the files by the split that they are named for. Backups are left out, unless nothing else is there."""
+    if saved := saved_splits(path):
+        return {None: list(itertools.chain(*saved.values()))} if asked == ALL else saved
+    files = every_file(path)
+    if asked == ALL:
+        return {None: files}
+    files = [file for file in files if not BACKUP.search(file)] or files
+    root = f"{root_of(path)}{os.sep}"
+    names = {file: file.removeprefix(root).lower().split(os.sep) for file in files}
+    word = re.compile(rf"(?<![a-z])({re.escape((asked or 'train').lower())}|{'|'.join(SPLITS)})(?:set)?(?![a-z])")
+
+    def by_whole_name(file: str) -> str | None:
+        top, *below = names[file]
+        if not below and extension(file) not in PLAIN_TEXT:
+            return None
+        found = word.fullmatch(top if below else top.partition(".")[0])
+        return found and split_name(found[1])
+
+    def by_pattern(file: str) -> str | None:
+        """The file's own name counts first, then its folders from the innermost."""
+        found = next(filter(None, map(word.search, reversed(names[file]))), None)
+        return found and split_name(found[1])
+
+    # wiki.train.raw and wiki.test.raw are splits, since no text beside them has another sort of name.
+    texts = [file for file in files if extension(file) in PLAIN_TEXT and not is_about(file)]
+    patterned = set(texts) if all(map(by_pattern, texts)) and "train" in map(by_pattern, texts) else set()
+    splits: Splits = {}
+    for file in files:
+        name_of = by_pattern if file in patterned or is_named_as_rows(file) else by_whole_name
+        splits.setdefault(name_of(file), []).append(file)
+    return splits
+
+
+def is_settings(file: str, source: CompletedSource) -> bool:
+    """Whether a .json file is one small object that is neither a row nor a wrapper of rows, as package.json is."""
+    if extension(file) != ".json" or os.path.getsize(file) > CHUNK:
+        return False
+    mapped = re.findall(r"\w+", " ".join(map(str, (source.columns or {}).values())).lower())
+    wanted = {str(source.text_field).lower(), *CHAT_COLUMNS, *mapped}
+    try:
+        records = list(itertools.islice(read_json(Path(file), source, wanted), 2))
+    except UserError:  # reported if the file is read as rows
+        return False
+    is_object = (text_head(Path(file), source.encoding) or "").lstrip().startswith("{")
+    return is_object and len(records) == 1 and not names_any(records[0].fields, wanted)
+
+
+def kind_of(file: str, source: CompletedSource, text_counts: bool = True) -> str | None:
+    """Return what a file holds. None is no text at all: it is empty, or a picture, a library or the like."""
+    ending = extension(file)
+    if not (os.path.isfile(file) and os.path.getsize(file)):
+        return None
+    if is_about(file) or is_settings(file, source):
+        return METADATA
+    if ending in ROW_FILES or ending in TOKEN_FILES:
+        return ROWS if ending in ROW_FILES else TOKEN_IDS
+    if (head := text_head(Path(file), source.encoding)) is None:
+        return UNREADABLE if ending in HOLD_TEXT else None
+    may_be_prose = text_counts and (ending in READERS or source.odd_files == "allow" and not is_named_as_rows(file))
+    return ROWS if JSON_START.match(head) and ending != NOTEBOOK and not may_be_prose else DOCUMENTS
+
+
+def named_splits(path: Path, source: CompletedSource) -> set[str]:
+    """Return the splits that a folder or glob is divided into, or none if all its data is of one."""
+    splits = by_split(path, None)
+
+    def holding_data(groups: Iterable[tuple[str | None, Iterable[str]]]) -> list[str | None]:
+        return [name for name, files in groups if any(kind_of(file, source) in KINDS for file in files)]
+
+    if len(splits) < 2:
+        return set()
+    parts = holding_data((name, filter(is_named_as_rows, files)) for name, files in splits.items())
+    parts = parts or holding_data(splits.items())
     return {name for name in parts if name} if len(parts) > 1 else set()
 
 
 def list_files(path: Path, split: str | None) -> list[str]:
-    """What a file, folder or glob holds of a split. With no split: all but what is named for validation or test."""
-    is_saved = (path / "dataset_dict.json").exists() or (path / "dataset_info.json").exists()
-    if split == ALL and not (is_saved and any(path.glob("**/*.arrow"))) and not path.is_file():
-        return every_file(path)
-    split = None if split == ALL else split
-    splits = by_split(path, split or "train")
-    unnamed = splits.get(None, [])
-    if splits.keys() <= {None} and (split_name(split or "train") == "train" or is_saved or not path.is_dir()):
-        return unnamed
-    if not split and not is_saved:
-        has_unnamed = not all(map(is_about, unnamed))
-        if not splits.keys() & {"validation", "test"} or (len(splits.keys() - {None}) == 1 and not has_unnamed):
-            return sorted(itertools.chain(*splits.values()), key=lambda file: file.split(os.sep))
-        if "train" not in splits and has_unnamed:
-            return unnamed
-        kinds = ROW_FILES | set(map(kind, splits.get("train", [])))
-        if unclear := [file for file in unnamed if kind(file) in kinds and not is_about(file)]:
+    """List the files that `data_files` may choose from, without opening any."""
+    splits = by_split(path, split)
+    asked = split_name(split or "train")
+    others = {"train", "validation", "test"} - {asked} if asked in splits else set()
+    return in_order(file for name, files in splits.items() if name not in others for file in files)
+
+
+def glob_of(root: Path, files: list[str], others: list[str]) -> str:
+    """Write a glob for the files' extensions, less any that the other files have too."""
+
+    def ending(file: str) -> str:
+        name = os.path.basename(file)
+        start = name.lower().rfind(extension(file))
+        pattern = f"*{glob.escape(name[start:])}" if extension(file) else glob.escape(name)
+        return re.sub(r"\d{3,}", lambda digits: "[0-9]" * len(digits[0]), re.sub("[{,}]", "?", pattern))
+
+    endings = sorted(set(map(ending, files)) - set(map(ending, others)) or set(map(ending, files)))
+    return os.path.join(glob.escape(str(root)), "**", endings[0] if len(endings) == 1 else f"{{{','.join(endings)}}}")
+
+
+def refuse_several_kinds(path: Path, source: CompletedSource, by_kind: dict[str | None, list[str]]) -> None:
+    present = [kind for kind in KINDS if kind in by_kind]
+    lines = [f"{path} holds {' and '.join(present)}. Choose which to read:"]
+    for kind in present:
+        files = by_kind[kind] + (by_kind.get(METADATA, []) if kind == DOCUMENTS else [])
+        pattern = glob_of(root_of(path), files, by_kind.get(ROWS, []) if kind == DOCUMENTS else [])
+        is_one_of_several = not isinstance(source.path, str) and len(source.path) > 1  # a setting would replace all
+        advice = shlex.quote(pattern) if is_one_of_several else setting(source, "path", pattern)
+        lines.append(f"  the {kind} ({len(by_kind[kind]):,} files, such as {by_kind[kind][0]}): {advice}")
+    if UNREADABLE in by_kind:
+        lines.append(f"No choice reads these, which must first be converted or unpacked: {listed(by_kind[UNREADABLE])}")
+    raise UserError("\n".join(lines))
+
+
+def readable(path: Path, source: CompletedSource, by_kind: dict[str | None, list[str]], text_counts: bool) -> set[str]:
+    """Return the files of the one kind that the folder holds. A glob that chooses its files may match several kinds."""
+    root = root_of(path)
+    present = [kind for kind in (KINDS if text_counts else [ROWS]) if kind in by_kind]
+    if TOKEN_IDS in present and root / "train" in (Path(file).with_suffix("") for file in by_kind[TOKEN_IDS]):
+        return set(by_kind[TOKEN_IDS])  # as nanoGPT leaves them, beside the script and the text that they came from
+    if len(present) > 1 and path.relative_to(root).as_posix() in (".", "*", "**", "**/*"):
+        refuse_several_kinds(path, source, by_kind)
+    if UNREADABLE in by_kind and source.odd_files != "allow":
+        raise UserError(
+            f"{path} holds files that are neither text nor rows: {listed(by_kind[UNREADABLE])}. "
+            f"Convert or unpack them. To train without them, set {key_of(source, 'odd_files')}=allow"
+        )
+    metadata = by_kind.get(METADATA, [])
+    if present:
+        return {file for kind in present for file in by_kind[kind]}
+    if objects := {file for file in metadata if not is_about(file)}:  # their reader names the column that they lack
+        return objects
+    if text_counts and by_kind.keys() == {METADATA}:
+        return set(metadata)
+    unread = "".join(f", only such as {files[0]}" for files in list(by_kind.values())[-1:])
+    raise UserError(f"{path} holds no data files that this objective can read{unread}. Check or unpack it")
+
+
+def splits_to_read(path: Path, source: CompletedSource, present: Splits) -> list[str | None] | None:
+    """Choose among the splits that hold data. None is all of them."""
+    asked, name = source.split, split_name(source.split or "train")
+    if present.keys() == {None} and (name in ("train", ALL) or not path.is_dir()):
+        return None
+    if not asked and not saved_splits(path):
+        if len(present) == 1 or not present.keys() & {"validation", "test"}:
+            return None
+        if None in present and "train" in present:
             raise UserError(
-                f"{path} is divided into splits, but {unclear[0]} is named for none, and may hold test rows. "
+                f"{path} is divided into splits, but {present[None][0]} is named for none, and may hold test data. "
                 "Set data.folder_split=train to read only the files that are named for it, or data.folder_split=all "
-                "to read every file. Or put train in the names of those to train on"
+                "to read every file"
             )
-    if (asked := split_name(split or "train")) not in splits:
-        present = ", ".join(sorted(name for name in splits if name)) or "train"
-        raise UserError(
-            f"{path} has no split {split or asked}. Name a file, or set the source's `split` or data.folder_split "
-            f"to one of: {present}"
-        )
-    return splits[asked]
+    if name in present or (name == "train" and None in present):
+        return [name if name in present else None]
+    key = source.keys.get("split", "data.folder_split")
+    advice = " or ".join(f"{key}={own}" for own in sorted({own or "train" for own in present}))
+    raise UserError(f"{path} has no split {asked or name}. Name a file, or set {advice}")
 
 
-def is_media(path: Path) -> bool:
-    return (mimetypes.guess_type(path.name)[0] or "").startswith(("image/", "audio/", "video/", "font/"))
+def data_files(path: Path, source: CompletedSource, text_counts: bool, note: Note) -> dict[str, Reader | None]:
+    """Return the files to read, with the reader of any that its extension would misread.
 
+    `text_counts` says whether the objective can use plain text.
+    """
+    splits = by_split(path, source.split)
+    kinds = {file: kind_of(file, source, text_counts) for file in in_order(itertools.chain(*splits.values()))}
+    by_kind: dict[str | None, list[str]] = {}
+    for file, kind in kinds.items():
+        by_kind.setdefault(kind, []).append(file)
+    data = readable(path, source, by_kind, text_counts)
+    present = {name: own for name, files in splits.items() if (own := [file for file in files if file in data])}
+    found = {file for name in splits_to_read(path, source, present) or splits for file in splits[name]}
+    kept = found & data
+    if any(kinds[file] == DOCUMENTS and not file.lower().endswith(COMPRESSED) for file in kept):
+        kept |= found.intersection(by_kind.get(METADATA, []))
 
-def is_loose_text(path: Path, head: str | None) -> bool:
-    return bool(head) and path.suffix.lower() not in COMPRESSED and not JSON_START.match(head or "")
-
-
-def data_files(path: Path, source: Source, text_counts: bool, note: Note) -> list[Path]:
-    """The files to read. `text_counts` says whether the objective can use plain text."""
-    found = list(map(Path, list_files(path, source.split)))
-    if path.is_file():
-        return found
-    token_files = [file for file in found if suffix(file) in TOKEN_FILES]
-    others = [file for file in found if file.is_file() and suffix(file) not in (*ROW_FILES, *TOKEN_FILES)]
-    heads = {file: head[:256] for file in others if (head := text_head(file, source.encoding)) is not None}
-    texts = {file for file, head in heads.items() if text_counts or JSON_START.match(head)}
-    if source.split != ALL and any(suffix(file) in ROW_FILES and not is_about(file) for file in found):
-        texts -= {file for file in texts if suffix(file) not in READERS and is_loose_text(file, heads[file])}  # prep.py
-    readable = [file for file in found if file in texts or (suffix(file) in ROW_FILES and file.is_file())]
-    kept = [file for file in readable if not is_about(file)]
-    data = [file for file in found if not is_about(file)]
-    if text_counts and token_files and (not kept or any(file.stem in SPLITS for file in token_files)):
-        kept, data = token_files, []  # as nanoGPT leaves them, beside the script and the text that they came from
-    elif not data or any(is_loose_text(file, heads.get(file)) for file in kept):
-        kept = readable  # among other texts, a README is one more
-    if not kept:
-        unread = f", only such as {data[0].name}" if data else ""
-        raise UserError(f"{path} holds no data files that this objective can read{unread}. Check or unpack it")
-    unread_data = [file for file in sorted(set(data) - set(kept)) if file not in heads and not is_media(file)]
-    if unread_data and source.odd_files != "allow":
-        raise UserError(
-            f"{path} holds files that are neither text nor rows: {listed([str(file) for file in unread_data])}. "
-            "Convert or unpack them. To train without them, set data.odd_files=allow"
-        )
-    if split_name(source.split or "train") not in (ALL, "validation", "test"):
-        outside = set(map(Path, itertools.chain(*by_split(path).values()))) - set(found)
-        if names := sorted(str(file) for file in outside if not is_about(file)):
-            note(f"{path}: {len(names):,} files are outside the training split: {listed(names[:5])}")
-    if passed := sorted(file.name for file in set(found) - set(kept) if not is_about(file)):
+    if (outside := in_order(data - found)) and split_name(source.split or "train") not in ("validation", "test"):
+        note(f"{path}: {len(outside):,} files are outside the training split: {listed(outside[:5])}")
+    if passed := [os.path.basename(file) for file in in_order(found - kept) if not is_about(file)]:
         note(f"{path}: passed over {len(passed):,} files that hold no data for this objective: {listed(passed[:5])}")
-    return kept
+    return {file: None if file in data else read_text for file in in_order(kept)}

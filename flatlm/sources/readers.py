@@ -12,12 +12,13 @@ from flatlm.common.errors import UserError
 from flatlm.common.textfiles import CHUNK, File, open_text, text_head
 from flatlm.sources.columnar import read_columnar
 from flatlm.sources.json_files import read_json, read_json_lines
-from flatlm.sources.records import Record, names_any
+from flatlm.sources.records import Record, key_of, names_any, setting
 from flatlm.sources.tables import read_table
 
 Reader = Callable[[File, Source, Collection[str], bool], Iterator[Record]]
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
+NOTEBOOK = ".ipynb"  # JSON, but one document
 COPY = re.compile(r"\.(\d+|bak|backup|old|orig)")  # as in a.jsonl.1
 JSON_START = re.compile(r'\s*(\[[\s\[]*\{\s*|\{ ?)"')
 JSON_KEY = re.compile(r'"([^"]*)"\s*:')
@@ -59,7 +60,7 @@ def choose_reader(path: File, source: Source, wanted: Collection[str]) -> Reader
         return READERS[extension]
     head = text_head(path, source.encoding) or ""
     cells = [cell.strip('"') for cell in re.split("[,;\t]", head.partition("\n")[0].strip())]
-    if JSON_START.match(head):
+    if JSON_START.match(head) and extension != NOTEBOOK:
         may_be_text = str(source.text_field).lower() in wanted
         has_columns = names_any(JSON_KEY.findall(head), wanted)
         if not may_be_text or not extension or (has_columns and extension not in READERS):
@@ -72,7 +73,7 @@ def choose_reader(path: File, source: Source, wanted: Collection[str]) -> Reader
     if source.odd_files != "allow":
         raise UserError(
             f"{path} starts like {looks_like}, but is named like plain text. If it holds rows, name it {name}. "
-            "To train on it as it stands, set data.odd_files=allow"
+            f"To train on it as it stands, set {key_of(source, 'odd_files')}=allow"
         )
     return read_text
 
@@ -81,16 +82,21 @@ def refuse_unstreamable(path: File, source: Source, wanted: Collection[str]) -> 
     if source.streaming and suffix(path) not in ROW_FILES and choose_reader(path, source, wanted) is read_text:
         raise UserError(
             f"{path} is one document, and only files of rows can be streamed. "
-            "Leave it out with a glob, or set `streaming: false`"
+            f"Leave it out with a glob, or use {setting(source, 'streaming', False)}"
         )
 
 
 def read_file(
-    path: File, source: Source, wanted: Collection[str], keep_broken: bool = False, start: int = 0
+    path: File,
+    source: Source,
+    wanted: Collection[str],
+    keep_broken: bool = False,
+    start: int = 0,
+    reader: Reader | None = None,
 ) -> Iterator[Record]:
     """The records from number `start` on. `wanted` are the lower-case names of the columns that the objective reads."""
     if suffix(path) in COLUMNAR:
         return read_columnar(path, start)
     refuse_unstreamable(path, source, wanted)
-    reader = choose_reader(path, source, wanted)
+    reader = reader or choose_reader(path, source, wanted)
     return itertools.islice(reader(path, source, wanted, keep_broken), start, None)

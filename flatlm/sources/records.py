@@ -1,10 +1,13 @@
 """One entry of a data file, where it came from, and how large it may be."""
 
+import dataclasses
 import hashlib
 import json
+import shlex
 from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
+from config import DataConfig, Source
 from flatlm.common.errors import UserError, abridged
 from flatlm.common.textfiles import File
 
@@ -12,6 +15,30 @@ MAX_ROW = 2**28  # characters in one record; a plain text file has no limit
 MAX_NESTING = 200
 MAX_NOTES = 8  # of one source: a folder can hold thousands of files that are doubtful alike
 MAX_LISTED = 20  # names in one message
+
+
+@dataclasses.dataclass
+class CompletedSource(Source):
+    """A source with all that it takes from the data section."""
+
+    keys: dict[str, str] = dataclasses.field(default_factory=dict)  # see `key_of`
+    row_rules: int = 3
+
+
+def key_of(source: Source, name: str) -> str:
+    """Return the config key that decides one of the source's settings: its own, or else the data section's."""
+    return getattr(source, "keys", {}).get(name, f"data.{name}")
+
+
+def setting(source: Source, name: str, value: Any) -> str:
+    """Return the `--set` that gives a source this value, ready to be pasted into a shell."""
+    key, beside_path = key_of(source, name), key_of(source, "path").removesuffix("path")
+    if name not in DataConfig.__dataclass_fields__:  # such as `header`, which only an entry of a list of sources has
+        is_entry = "sources." in beside_path
+        key, value = (
+            (beside_path + name, value) if is_entry else (f"{beside_path}sources", [{"path": source.path, name: value}])
+        )
+    return "--set " + shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
 
 
 class Record(NamedTuple):
@@ -26,6 +53,10 @@ def broken(where: str, problem: str, keep: bool) -> Record:
     if not keep:
         raise UserError(f"{where}: {problem}")
     return Record({}, where, problem=problem)
+
+
+def is_blank(record: Record) -> bool:
+    return not record.problem and all(value in (None, "", []) for value in record.fields.values())
 
 
 def numbered(rows: Iterable[dict[str, Any]], where: object, start: int = 0) -> Iterator[Record]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import glob
 import itertools
 import os
 import re
@@ -11,21 +10,22 @@ import sys
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from config import DataConfig, Source, source_names
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError, redact, suggest
 from flatlm.common.textfiles import File, Note
-from flatlm.sources import hub_datasets, urls
+from flatlm.sources import folders, hub_datasets, old_folders, urls
 from flatlm.sources.builtin_data import BUILTIN
-from flatlm.sources.folders import ALL, TOKEN_FILES, data_files, list_files, named_splits
+from flatlm.sources.folders import ALL, TOKEN_FILES
 from flatlm.sources.hub_datasets import Shard
-from flatlm.sources.readers import READERS, ROW_FILES, read_file, refuse_unstreamable, suffix
-from flatlm.sources.records import Record, numbered
+from flatlm.sources.readers import READERS, ROW_FILES, Reader, read_file, refuse_unstreamable, suffix
+from flatlm.sources.records import CompletedSource, Record, numbered
 from flatlm.sources.urls import is_url
 
-NOT_CONTENT = ("name", "weight", "too_long", "max_dropped")  # keys of a source that do not change its records
+NOT_CONTENT = ("name", "keys", "weight", "too_long", "max_dropped")  # keys of a source that do not change its records
 
 
 def ignore(note: str) -> None:
@@ -36,30 +36,43 @@ def paths(source: Source) -> list[str]:
     return [source.path] if isinstance(source.path, str) else source.path
 
 
-def complete(sources: list[Source], data: DataConfig) -> list[Source]:
-    """Fill in what each source leaves to the data section, and give each a name of its own."""
-    completed = []
+def complete(sources: list[Source], data: DataConfig, key: str = "data.path") -> list[Source]:
+    """Fill in what each source leaves to the data section, and give each a name of its own. `key` holds them."""
+    completed: list[Source] = []
     for name, source in zip(source_names(sources), sources, strict=True):
         encoding = source.encoding or data.encoding
         try:
             "a".encode(encoding or "utf-8")
         except LookupError:
             raise UserError(f"there is no encoding {encoding}. Use a name such as cp1251, latin-1 or gbk") from None
-        inherited: dict[str, Any] = {
+        filled: dict[str, Any] = {
+            "name": name,
+            "encoding": encoding,
             "text_field": source.text_field or data.text_field,
             "columns": data.columns if source.columns is None else source.columns,
             "odd_files": source.odd_files or data.odd_files,
+            "row_rules": data.row_rules,
         }
+        own = [setting for setting, value in vars(source).items() if value is not None]
+        filled["keys"] = {s: f"{key}.{name}.{s}" for s in own} if key.endswith("sources") else {"path": key}
         if data.folder_split and not source.split and any(map(is_divisible, paths(source))):
-            inherited["split"] = data.folder_split
-        completed.append(dataclasses.replace(source, name=name, encoding=encoding, **inherited))
+            filled["split"] = data.folder_split
+        completed.append(CompletedSource(**vars(source) | filled))
     return completed
 
 
 def is_divisible(path: str) -> bool:
     """Whether it is a folder or a glob. It need not exist: a stored run's config is also read on other machines."""
     local = Path(path).expanduser()
-    return not is_url(path) and (local.is_dir() or (glob.has_magic(path) and not local.is_file()))
+    return not is_url(path) and (local.is_dir() or (folders.is_glob(path) and not local.is_file()))
+
+
+def folder_rules(source: Source) -> ModuleType:
+    return old_folders if isinstance(source, CompletedSource) and source.row_rules < 3 else folders
+
+
+def named_splits(path: str, source: Source) -> set[str]:
+    return folder_rules(source).named_splits(Path(path).expanduser(), source) if is_divisible(path) else set()
 
 
 def configured(data: DataConfig) -> list[Source]:
@@ -67,26 +80,25 @@ def configured(data: DataConfig) -> list[Source]:
 
 
 def training_sources(data: DataConfig) -> list[Source]:
-    return complete(configured(data), data)
+    return complete(configured(data), data, "data.path" if data.path else "data.sources")
 
 
 def folder_parts(data: DataConfig, split: str) -> list[Source]:
     """That split of each training folder which has one, under the training source's name."""
     parts = []
     for given, source in zip(configured(data), training_sources(data), strict=True):
-        if not given.split and data.folder_split in (None, "train"):
-            folders = filter(is_divisible, paths(source))
-            if having := [path for path in folders if split in named_splits(Path(path).expanduser())]:
-                parts.append(dataclasses.replace(source, path=having, split=split, streaming=False))
+        is_for_training = not given.split and data.folder_split in (None, "train")
+        if is_for_training and (having := [path for path in paths(source) if split in named_splits(path, source)]):
+            parts.append(dataclasses.replace(source, path=having, split=split, streaming=False))
     return parts
 
 
-def held_out_sources(given: list[Source], data: DataConfig, split: str) -> list[Source]:
+def held_out_sources(given: list[Source], data: DataConfig, split: str, key: str = "data.val_path") -> list[Source]:
     """Of a hub dataset, or a folder that is divided into splits, that split is meant."""
     folder_split = ALL if data.folder_split == ALL else None
     found = []
-    for source in complete(given, dataclasses.replace(data, folder_split=folder_split)):
-        is_divided = any(named_splits(Path(path).expanduser()) for path in filter(is_divisible, paths(source)))
+    for source in complete(given, dataclasses.replace(data, folder_split=folder_split), key):
+        is_divided = any(named_splits(path, source) for path in paths(source))
         own_split = source.split or (split if is_divided else None)
         if not own_split and data.row_rules > 1 and any(map(is_hub_name, paths(source))):
             own_split = split + hub_datasets.OR_ONLY
@@ -96,13 +108,13 @@ def held_out_sources(given: list[Source], data: DataConfig, split: str) -> list[
 
 def validation_sources(data: DataConfig) -> list[Source]:
     if given := [Source(data.val_path)] if data.val_path else data.val_sources:
-        return held_out_sources(given, data, "validation")
+        return held_out_sources(given, data, "validation", "data.val_path" if data.val_path else "data.val_sources")
     return folder_parts(data, "validation") if data.val_fraction else []
 
 
 def test_sources(data: DataConfig) -> list[Source]:
     if data.test_path:
-        return held_out_sources([Source(data.test_path)], data, "test")
+        return held_out_sources([Source(data.test_path)], data, "test", "data.test_path")
     return [] if data.test_fraction else folder_parts(data, "test")
 
 
@@ -133,7 +145,7 @@ def kind_of(path: str) -> str:
         return "builtin"
     if is_url(path):
         return "url"
-    if local.exists() or any(glob.iglob(str(local), recursive=True)):
+    if local.exists() or any(folders.matches(str(local))):
         return "local"
     if is_hub_name(path):
         return "hub"
@@ -149,19 +161,22 @@ def local_paths(source: Source) -> list[Path]:
     return [Path(path).expanduser() for path in of_kind(source, "local")]
 
 
-def local_files(source: Source, text_counts: bool, note: Note) -> list[Path]:
-    return [file for path in local_paths(source) for file in data_files(path, source, text_counts, note)]
+def local_files(source: Source, text_counts: bool, note: Note) -> Iterator[tuple[Path, Reader | None]]:
+    for path in local_paths(source):
+        files = {path: None} if path.is_file() else folder_rules(source).data_files(path, source, text_counts, note)
+        yield from ((Path(file), reader) for file, reader in files.items())
 
 
 def all_files(source: Source, cache: Path, text_counts: bool, note: Note = ignore) -> list[Path]:
-    return [urls.download(url, cache) for url in of_kind(source, "url")] + local_files(source, text_counts, note)
+    downloads = [urls.download(url, cache) for url in of_kind(source, "url")]
+    return downloads + [file for file, _ in local_files(source, text_counts, note)]
 
 
 def file_stats(source: Source) -> dict[str, os.stat_result]:
     """Of each local file that may be data. None is opened, so a launch is quick however many there are."""
     stats = {}
     for path in local_paths(source):
-        for file in list_files(path, source.split):
+        for file in [str(path)] if path.is_file() else folder_rules(source).list_files(path, source.split):
             with contextlib.suppress(FileNotFoundError):  # a broken link
                 stats[file] = os.stat(file)
     return stats
@@ -201,20 +216,20 @@ def shards(source: Source, wanted: Collection[str], cache: Path, note: Note, kee
         rows = BUILTIN[name.removeprefix("builtin:")](source.split or "train")
         return numbered(itertools.islice(rows, start, None), name, start)
 
-    def local(file: Path) -> Shard:
-        if not file.stat().st_size:  # such as Spark's _SUCCESS. It stays a shard, so that the others keep their order
+    def local(file: Path, reader: Reader | None) -> Shard:
+        if not file.stat().st_size:  # it stays a shard, so that the others keep their order
             if suffix(file) in ROW_FILES:
                 note(f"{file} is empty")
             return lambda start: iter(())
         refuse_unstreamable(file, source, wanted)  # now, and not when the run reaches it
-        return functools.partial(read_file, file, source, wanted, keep_broken)
+        return functools.partial(read_file, file, source, wanted, keep_broken, reader=reader)
 
     files: list[File] = [
         urls.RemoteFile(url, redact(url), functools.partial(urls.download, url, cache), source.streaming)
         for url in of_kind(source, "url")
     ]
     found: list[Shard] = [functools.partial(read_file, file, source, wanted, keep_broken) for file in files]
-    found += map(local, local_files(source, str(source.text_field).lower() in wanted, note))
+    found += itertools.starmap(local, local_files(source, str(source.text_field).lower() in wanted, note))
     found += [functools.partial(builtin, name) for name in of_kind(source, "builtin")]
     for name in of_kind(source, "hub"):
         found += hub_datasets.shards(name, source, wanted, cache, keep_broken)

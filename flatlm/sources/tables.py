@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from config import Source
 from flatlm.common.errors import UserError
 from flatlm.common.textfiles import File, open_text
-from flatlm.sources.records import Record, broken, check_size, lines_of, listed, names_any
+from flatlm.sources.records import Record, broken, check_size, lines_of, listed, names_any, setting
 
 HEADER_LINES = 20  # a table's header may stand below a title
 MAX_QUOTED = 2**25  # characters of a row that runs over several lines. A longer one has an unclosed quote
@@ -84,9 +84,12 @@ def read_header(lines: list[str], path: File, source: Source, wanted: Collection
                 "For plain text, name the column with data.text_field (in eval.py, --text-field). Chats, pairs and "
                 "groups need their objective (sft, dpo, grpo), and data.columns for other names"
             )
+        cells = max((cells_of(first, delimiter) for delimiter in delimiters), key=len)
+        names = [f"column{number}" for number in range(1, len(cells) + 1)]
+        names[cells.index(max(cells, key=len))] = str(source.text_field)
         raise NoHeaderError(
             f"{path} has none {missing}. Its first line is {first.strip()[:200]!r}. If that is no header, name the "
-            f"columns: --set 'data.sources=[{{path: FILE, header: [text, label]}}]'. {advice}"
+            f"columns, as in {setting(source, 'header', names)}. {advice}"
         )
     index, delimiter = found
     names = [name.strip() for name in cells_of(lines[index], delimiter)]

@@ -8,7 +8,7 @@ from typing import Any
 from config import Source
 from flatlm.common.errors import UserError, suggest
 from flatlm.posttrain.chat import formats
-from flatlm.sources.records import listed
+from flatlm.sources.records import listed, setting
 
 # Not str.format, which would follow attributes, and stumble over the braces of a JSON example in an instruction.
 FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
@@ -28,9 +28,28 @@ def wanted(source: Source) -> set[str]:
     return formats.COLUMNS | {name for theirs in mapping(source).values() for name in named_in(theirs)}
 
 
+def of_question(source: Source) -> set[str]:
+    """Return the columns that make up a row's question, in which no answer can hide."""
+    ours = {*formats.PROMPTS, *formats.SYSTEMS, *formats.PASSAGES, *formats.TOOLS, *formats.CHOICES}
+    return ours | {name for key, theirs in mapping(source).items() if key in ours for name in named_in(theirs)}
+
+
+def passed_over(mapped: set[str], read: set[str], source: Source) -> UserError:
+    """The error for keys of data.columns that lost to other columns of the row, which were `read` in their place."""
+    own = mapping(source)
+    roles = [names for names in (formats.PROMPTS, formats.COMPLETIONS, formats.SYSTEMS) if mapped.intersection(names)]
+    rivals = sorted(name for names in roles for name in read.intersection(names) - own.keys())
+    advice = f"Remove that: {setting(source, 'columns', {key: own[key] for key in own if key not in mapped})}"
+    if rivals:
+        advice += f". Or hide the others: {setting(source, 'columns', own | dict.fromkeys(rivals))}"
+    return UserError(
+        f"data.columns maps {listed(sorted(mapped))}, but the row is read from its other columns. {advice}"
+    )
+
+
 def check_names(source: Source, form: str) -> None:
     """A reward may read a column of any name, so beside prompts only a near miss of ours is taken for a slip."""
-    known = {*formats.COLUMNS, *formats.LABELS, *formats.SCORES}
+    known = {*formats.COLUMNS, *formats.LABELS, *formats.SCORES, *formats.CHOICES, "margin"}
     for ours in mapping(source).keys() - known:
         if form != "prompts" or difflib.get_close_matches(ours, [*formats.PROMPTS, *formats.SYSTEMS], cutoff=0.8):
             raise UserError(

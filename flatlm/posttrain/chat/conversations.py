@@ -22,7 +22,7 @@ from flatlm.posttrain.chat.formats import Exchange
 from flatlm.posttrain.chat.loss_mask import Sequence
 from flatlm.posttrain.chat.messages import function_of, split_reasoning, split_tools, structured, without_nulls
 from flatlm.posttrain.chat.workers import map_on_all_cores
-from flatlm.sources.records import Record
+from flatlm.sources.records import Record, is_blank
 from flatlm.tokenizer import Tokenizer, escape, utf8
 
 CHUNK_RECORDS = 64  # chats that one process tokenizes at a time
@@ -64,7 +64,10 @@ class Conversations:
         try:
             yield
         except (UserError, TypeError, ValueError) as error:  # the last two come from values of the wrong shape
-            self.tally.add(stats.UNUSABLE, f"{record.where}: {error}")
+            if is_blank(record):
+                self.tally.skip(stats.EMPTY, record)
+            else:
+                self.tally.add(stats.UNUSABLE, f"{record.where}: {error}")
 
     def exchanges(self, records: Iterable[Record]) -> Iterator[tuple[Exchange, Record]]:
         for record in records:
@@ -76,27 +79,39 @@ class Conversations:
                 parts = formats.unnested(row)
                 self.tally.rows += len(parts) - 1
                 for fields in parts:
-                    yield from ((exchange, record) for exchange in self.take(fields, record.where))
+                    yield from ((exchange, record) for exchange in self.take(fields, record))
 
-    def take(self, fields: dict[str, Any], where: str) -> list[Exchange]:
+    def take(self, fields: dict[str, Any], record: Record) -> list[Exchange]:
         """What is left in `fields` afterwards was not used."""
         if self.form == "chats" and not self.labels.take(fields, numbers_count=not self.is_old):
-            self.tally.add("rows labelled false dropped", where)
+            self.tally.add("rows labelled false dropped", record.where)
             return []
         if not self.needs_prompt and all(formats.is_empty(fields.get(name)) for name in formats.PROMPTS):
             return [Exchange([{"role": "user", "content": ""}], [], [])]  # the environment supplies it
+        names = set(fields)
         exchanges = formats.take_exchanges(fields, self.form)
         if not exchanges:
-            self.tally.add(stats.EMPTY, where)
+            self.tally.skip(stats.EMPTY, record)
+        elif self.config.data.row_rules > 2:
+            exchanges = formats.with_choices(exchanges, fields)
+            exchanges = formats.with_margin(exchanges, fields) if self.form == "ranked" else exchanges
+            exchanges = [exchange for exchange in exchanges if not self.skips(exchange, record)]
         if self.form != "prompts":  # whose other columns go to the rewards
             unused = {name for name, value in fields.items() if name and not formats.is_empty(value)}
             if exchanges and not self.is_old and (passed_over := unused & columns.mapping(self.source).keys()):
-                raise UserError(
-                    f"data.columns maps {min(passed_over)}, but the row is read from its other columns. "
-                    "Remove that key, or hide the others as in data.columns={prompt: null}"
-                )
+                raise columns.passed_over(passed_over, names - fields.keys(), self.source)
             self.tally.unused |= unused
         return exchanges
+
+    def skips(self, exchange: Exchange, record: Record) -> bool:
+        """Whether a row has nothing to learn whatever the tokenizer, so that its length and its words do not count."""
+        if self.form in ("pairs", "ranked") and exchange.answers[0] == exchange.answers[1]:
+            self.tally.add(stats.NOTHING_TO_LEARN, record.where)
+        elif self.form == "chats" and not has_answer(exchange):
+            self.tally.skip(stats.NOTHING_TO_LEARN, record, columns.of_question(self.source))
+        else:
+            return False
+        return True
 
     def pieces(self, records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Piece]:
         records = iter(records)
@@ -106,7 +121,7 @@ class Conversations:
             self.tally.refuse_if_hopeless(self.source)
             self.labels.merge(labels)
             yield from pieces
-        self.labels.refuse_classes(str(self.source.name))
+        self.labels.refuse_classes(self.source)
 
     def encode_chunk(self, records: list[Record], tokenizer: Tokenizer) -> tuple[list[Piece], Tally, formats.Labels]:
         """This may run in another process, so what it counts is returned."""
@@ -191,11 +206,12 @@ class Conversations:
         longest = max((len(sequence.ids) for answer in answers for sequence in answer), default=0)
         is_pair = self.form in ("pairs", "ranked")
         if longest > self.room and not self.cuts:
+            self.tally.keep(record)
             self.tally.add_long(record.where, self.config.data.row_length + longest - self.room)
             return None
-        is_blank = self.form == "groups" and not (self.is_old or says_something(exchange))  # as a table's totals are
-        if not answers or not all(answers) or is_blank or (is_pair and answers[0] == answers[1]):
-            self.tally.add(stats.NOTHING_TO_LEARN, record.where)
+        is_silent = self.form == "groups" and not (self.is_old or says_something(exchange))  # as a table's totals are
+        if not answers or not all(answers) or is_silent or (is_pair and answers[0] == answers[1]):
+            self.tally.skip(stats.NOTHING_TO_LEARN, record, columns.of_question(self.source))
             return None
         if longest > self.room:
             self.tally.add("long rows cut", record.where)
@@ -209,12 +225,13 @@ class Conversations:
 
     def identified(self, ids: np.ndarray, exchange: Exchange, record: Record) -> Piece:
         """With its size, key and fingerprint, none of which depends on the tokenizer."""
+        self.tally.keep(record)
         if not self.needs_prompt:  # an environment reads the other columns, so they tell the rows apart
             exchange = exchange._replace(answers=[json.dumps(record.fields, sort_keys=True, default=str)])
         content = content_of(exchange)
         said = "".join(text for part in (exchange.prompt, *exchange.answers) for text in texts_of(part))
         fingerprint = hashlib.blake2b(without_spaces(said.encode()), digest_size=8).digest()
-        return Piece(ids, len(content), key_of(exchange, content), fingerprint, record.where)
+        return Piece(ids, len(content), hash_of(exchange, content), fingerprint, record.where)
 
     def note(self, exchange: Exchange, record: Record) -> bytes:
         note: dict[str, Any] = {}
@@ -227,7 +244,7 @@ class Conversations:
         elif self.form == "labelled":
             note = {"label": bool(exchange.rewards[0])}
         elif exchange.rewards:
-            note = {"rewards": exchange.rewards}
+            note = {"margin": exchange.rewards[0]} if self.form == "ranked" else {"rewards": exchange.rewards}
         return json.dumps(note, default=str).encode() if note else b""
 
     def fit(self, sequence: Sequence) -> Sequence:
@@ -255,11 +272,17 @@ def texts_of(part: Any) -> Iterator[str]:
         yield from (*split_reasoning(message), str(calls or ""), "\0")
 
 
+def has_answer(exchange: Exchange) -> bool:
+    [answer] = exchange.answers
+    said = answer if isinstance(answer, str) else [message for message in answer if message["role"] == "assistant"]
+    return says_something(exchange._replace(answers=[said]))
+
+
 def says_something(exchange: Exchange) -> bool:
     return any(text.strip("\0") for answer in exchange.answers for text in texts_of(answer))
 
 
-def key_of(exchange: Exchange, content: bytes) -> bytes:
+def hash_of(exchange: Exchange, content: bytes) -> bytes:
     """Records that ask the same thing share the high half of their key, and so fall on one side of the split."""
     asked = exchange.prompt or [m for m in exchange.answers[0] if isinstance(m, dict) and m["role"] == "user"][:1]
     question = json.dumps(asked or content.hex(), sort_keys=True, default=str).encode()

@@ -7,11 +7,13 @@ import contextlib
 import dataclasses
 import math
 import re
+import string
 from typing import Any, NamedTuple
 
+from config import Source
 from flatlm.common.errors import UserError
 from flatlm.posttrain.chat.messages import Messages, as_messages, as_text, maybe_messages, structured, with_tools
-from flatlm.sources.records import listed
+from flatlm.sources.records import listed, setting
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 COMPLETIONS = ("completion", "output", "response", "answer")
@@ -20,6 +22,7 @@ SYSTEMS = ("system", "system_prompt", "system_message")
 PASSAGES = ("context", "passage")
 TOOLS = ("tools", "functions")
 LABELS = ("label", "kto_tag")
+CHOICES = ("choices", "options")
 VERDICTS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 SCORES = ("score_chosen", "score_rejected")
 PAIRS = [("preferred_output", "non_preferred_output"), ("chosen_messages", "rejected_messages")]  # by other names
@@ -42,7 +45,7 @@ class Exchange(NamedTuple):
 
     prompt: str | Messages
     answers: list[Any]  # none for a prompt alone, one for SFT, chosen and rejected for DPO, a group for GRPO
-    rewards: list[float]  # of each answer of a group. A label is 1 or 0
+    rewards: list[float]  # of each answer of a group. A label is 1 or 0, and a reward model's pair may have its margin
 
 
 def unnested(record: dict[str, Any]) -> list[dict[str, Any]]:
@@ -109,13 +112,14 @@ class Labels:
             ) < 2:
                 self.answers[label] = self.answers.get(label, set()) | answers
 
-    def refuse_classes(self, source: str) -> None:
+    def refuse_classes(self, source: Source) -> None:
         """Labels are classes if they take other values too, or if each has the one answer that names it."""
         names_them = self.rows >= 10 and [len(answers) for answers in self.answers.values()] == [1, 1]
         if "0" in self.answers and (self.answers.keys() - {"0", "1"} or names_them):
+            advice = setting(source, "columns", (source.columns or {}) | dict.fromkeys(LABELS))
             raise UserError(
-                f"a label of 0 or false means that a row is not trained, but the labels of {source} look like classes. "
-                "To train every row, add `label: null` to data.columns"
+                f"a label of 0 or false means that a row is not trained, but the labels of {source.name} look like "
+                f"classes. To train every row, hide them: {advice}"
             )
 
 
@@ -306,3 +310,66 @@ def completed(exchange: Exchange, record: dict[str, Any]) -> Exchange:
     if prompt:
         return Exchange(with_tools(prompt, tools), answers, rewards)
     return Exchange([], [with_tools(answer, tools) for answer in answers], rewards)
+
+
+def labelled_options(choices: Any) -> list[tuple[str, str]]:
+    """Return each option of a list, of ARC's {label: [...], text: [...]} or of {A: ..., B: ...}, with its label."""
+    if isinstance(choices, dict) and all(isinstance(choices.get(name), list) for name in ("label", "text")):
+        choices = dict(zip(choices["label"], choices["text"], strict=True))
+    if isinstance(choices, list) and all(isinstance(o, dict) and o.keys() >= {"label", "text"} for o in choices):
+        choices = {option["label"]: option["text"] for option in choices}
+    if isinstance(choices, list) and not any(isinstance(option, list | dict) for option in choices):
+        letters = string.ascii_uppercase
+        labels = letters if len(choices) <= len(letters) else map(str, range(len(choices)))
+        choices = dict(zip(labels, choices, strict=False))
+    if not isinstance(choices, dict) or any(len(str(label)) > 3 for label in choices):  # such as {temperature: 1}
+        return []
+    return [(str(label), str(text)) for label, text in choices.items() if text is not None]
+
+
+def take_options(record: dict[str, Any]) -> list[str]:
+    """Return the lines that show a multiple-choice question's options, such as "A. Paris"."""
+    for name in CHOICES:
+        if len(options := labelled_options(structured(record.get(name)))) > 1:
+            del record[name]
+            is_lettered = all(text.lstrip("(").startswith((f"{a}.", f"{a})", f"{a}:")) for a, text in options)
+            return [text if is_lettered else f"{label}. {text}" for label, text in options]
+    return [record.pop("choices")] if isinstance(record.get("choices"), str) and record["choices"] else []
+
+
+def followed_by(question: Any, options: list[str]) -> Any:
+    """Add the options to a text, or to a chat's last user turn, unless they are there already."""
+    if isinstance(question, str):
+        words = f" {words_of(question)} "
+        is_shown = all(f" {words_of(option)} " in words for option in options)
+        return question if is_shown else "\n".join([question, *options])
+    last = max((i for i, message in enumerate(question) if message["role"] == "user"), default=None)
+    return [m | {"content": followed_by(m["content"], options)} if i == last else m for i, m in enumerate(question)]
+
+
+def words_of(text: str) -> str:
+    return " ".join(re.findall(r"\w+", text))
+
+
+def with_choices(exchanges: list[Exchange], record: dict[str, Any]) -> list[Exchange]:
+    if not (options := take_options(record)):
+        return exchanges
+
+    def shown(exchange: Exchange) -> Exchange:
+        if exchange.prompt == []:  # a whole chat
+            return exchange._replace(answers=[followed_by(answer, options) for answer in exchange.answers])
+        prompt = followed_by(exchange.prompt, options)
+        needs_break = isinstance(prompt, str) and prompt != exchange.prompt  # or the answer would continue an option
+        return exchange._replace(prompt=f"{prompt}\n" if needs_break else prompt)
+
+    return list(map(shown, exchanges))
+
+
+def with_margin(exchanges: list[Exchange], record: dict[str, Any]) -> list[Exchange]:
+    """A reward model should score the chosen answer at least this much above the rejected one."""
+    if (margin := take(record, "margin")) is None:
+        return exchanges
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(number := as_number(margin)):
+            return [exchange._replace(rewards=[number]) for exchange in exchanges]
+    raise UserError(f"margin must be a finite number such as 0.5, not {margin!r:.60}")

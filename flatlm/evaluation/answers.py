@@ -20,6 +20,7 @@ from flatlm.common.errors import UserError
 from flatlm.common.files import append_text, write_text
 from flatlm.common.lock import locked
 from flatlm.dataset.documents import Encoder
+from flatlm.dataset.stats import UNUSABLE
 from flatlm.evaluation.rows import reading
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import formats, loss_mask
@@ -120,8 +121,7 @@ class Questions:
         if len(exchanges) > 1:
             raise UserError("it holds several questions. Give each a row")
         if not exchanges:
-            [place, *_] = itertools.chain(*self.encoder.tally.places.values())
-            raise UserError("it has no question" if place == record.where else place)
+            raise UserError(self.encoder.tally.places.get(UNUSABLE, ["it has no question"])[0])
         return exchanges[0].prompt
 
 

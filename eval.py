@@ -44,7 +44,7 @@ def choose_config(pretrained: Pretrained, name: str, args: argparse.Namespace) -
     if args.data:
         config = rows.config_for_file(pretrained, args.data, settings)
         form = "prompts" if args.rewards is not None else args.form or rows.find_form(config.data)
-        if form == "pairs" and run and run.form == "ranked":
+        if form == "pairs" and pretrained.is_reward_model:
             form = "ranked"
         config = rows.reading(config, form)
         if form == "text" and "data.seq_len" not in config.asked:
@@ -139,6 +139,8 @@ def score_model(names: list[str], args: argparse.Namespace, tasks: Any) -> Score
         config = choose_config(pretrained, names[-1], args)
         if config.form == "prompts" or args.rewards is not None:
             settle_sampling(config, pretrained, args)
+    if tasks or (config and config.form != "ranked"):
+        pretrained.require_language_model()
     model, tokenizer = pretrained.load(choose_device(args.device)), pretrained.tokenizer
     results = score_rows(model, pretrained, config, args) if config else {}
     if args.test:

@@ -8,6 +8,7 @@ python export.py runs/tiny tiny.gguf --gguf          one file, for llama.cpp and
 
 import argparse
 import contextlib
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -22,10 +23,12 @@ from flatlm.hf import to_hf
 from flatlm.hf.exports.adapter_export import write_adapter
 from flatlm.hf.exports.averaging import open_average
 from flatlm.hf.exports.classifier_export import make_classifier
-from flatlm.hf.exports.folder_export import DTYPES, verify, why_not_stock, write_folder, write_tokenizer
-from flatlm.hf.exports.model_card import is_reward_model, merged_into, model_card
+from flatlm.hf.exports.folder_export import DTYPES, verify, why_not_stock, write_extras, write_folder, write_tokenizer
+from flatlm.hf.exports.model_card import merged_into, model_card
+from flatlm.hf.hf_folder import NOTES
 from flatlm.models.building import training_only
-from pretrained import Pretrained, base_of, open_model
+from flatlm.models.checkpoint import SCORE_ROW
+from pretrained import Pretrained, open_model
 
 
 def refuse_taken(out: Path) -> None:
@@ -56,18 +59,24 @@ def export(
     refuse_taken(out)
     pretrained = open_models(names, weights, trust_code)
     model = pretrained.load()
-    reason = to_hf.why_no_stock_class(pretrained.config) or why_not_stock(pretrained, model)
+    reason = why_not_stock(pretrained, model)
     as_fork = bool(reason)
-    if as_fork and is_reward_model(pretrained):
-        raise UserError(f"a reward model is exported as a stock classifier, but {reason}. A reward can name its run")
+    as_classifier = pretrained.is_reward_model and not as_fork and bool(to_hf.classifier_name(pretrained.config))
+    left_out = training_only(model)
+    extras = {name: pretrained.read(name) for name in left_out} if as_fork else {}
     with aside(out) as folder:
         write_folder(folder, pretrained, model, dtype, as_fork)
         difference = verify(folder, pretrained, model, dtype, as_fork)
-        if is_reward_model(pretrained):
-            difference = make_classifier(folder, pretrained.tokenizer, model, dtype)
-        left_out = training_only(model)
+        if as_classifier:
+            difference, head = make_classifier(folder, pretrained.tokenizer, model, dtype)
+            if head is not None and pretrained.has_head:
+                extras["head.weight"] = head
+        elif pretrained.is_reward_model:
+            write_text(folder / NOTES, json.dumps({"score_token_id": SCORE_ROW}))
+            say(f"no classifier of Transformers scores as this model does. Its score is logits[:, -1, {SCORE_ROW}]")
+        write_extras(folder, pretrained, extras, as_fork)
         parameters = sum(p.numel() for name, p in model.named_parameters() if name not in left_out)
-        write_text(folder / "README.md", model_card(pretrained, parameters, weights, as_fork))
+        write_text(folder / "README.md", model_card(pretrained, parameters, weights, as_fork, as_classifier))
     if note := merged_into(pretrained):
         say(note.strip())
     if as_fork:
@@ -81,14 +90,14 @@ def export_adapter(
 ) -> float:
     with aside(out) as folder:
         pretrained = open_model(name, weights, trust_code)
-        if not (pretrained.saved and pretrained.saved.config.lora.rank):
+        if not pretrained.base:
             raise UserError(f"{name} has no adapters: it was not trained with lora.rank. Leave out --adapter")
-        if is_reward_model(pretrained):
-            raise UserError(f"{name} is a reward model, which is exported whole. Leave out --adapter")
-        pretrained.saved.config.lora.quantize = None  # they are checked on the base as peft opens it: unquantised
-        write_adapter(folder, pretrained, weights, DTYPES[dtype], base_of(pretrained.saved, trust_code))
+        model = pretrained.load()
+        if reason := why_not_stock(pretrained, model):
+            raise UserError(f"peft needs a stock class, and {reason}. Leave out --adapter")
+        write_adapter(folder, pretrained, DTYPES[dtype])
         write_tokenizer(folder, pretrained.tokenizer, pretrained.config.vocab_size or 0)
-        return verify(folder, pretrained, pretrained.load(), dtype)
+        return verify(folder, pretrained, model, dtype)
 
 
 def export_gguf(
@@ -100,8 +109,8 @@ def export_gguf(
     from flatlm.hf.exports.gguf_export import write_gguf
 
     pretrained = open_models(names, weights, trust_code)
-    if is_reward_model(pretrained):
-        raise UserError("a reward model is exported as a Transformers classifier. Leave out --gguf")
+    if pretrained.is_reward_model:
+        raise UserError("a reward model is exported for Transformers. Leave out --gguf")
     if note := merged_into(pretrained):
         say(note.strip())
     if out.suffix == ".gguf":

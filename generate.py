@@ -158,6 +158,7 @@ def main() -> None:
     if args.compile and (missing := missing_for_compile(device)):
         raise UserError(f"--compile needs {missing}. Leave it out")
     pretrained = open_model(args.model, trust_code=args.trust_code)
+    pretrained.require_language_model()
     sampler = Sampler(
         pretrained.load(device),
         pretrained.config,

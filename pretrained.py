@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +15,11 @@ from config import ModelConfig
 from flatlm.common import hub
 from flatlm.common.errors import UserError
 from flatlm.common.files import atomic_write
-from flatlm.hf import from_hf, wrapper
+from flatlm.hf import from_hf, to_hf, wrapper
 from flatlm.hf.hf_folder import Adapted, Stored, open_stored
 from flatlm.models import checkpoint, migrations, surgery
 from flatlm.models.building import new_model, outline, refuse_untrusted, stored_tensors
-from flatlm.models.probe_logits import refuse_changed_model
+from flatlm.models.probe_logits import refuse_changed_export, refuse_changed_model
 from flatlm.posttrain import lora, nf4
 from flatlm.tokenizer import Tokenizer, load_tokenizer
 from model import Transformer
@@ -36,6 +38,16 @@ class Pretrained:
     stored: Stored | None = None  # if it came from Transformers
     file: str = "model.safetensors"  # of `saved`
     base: "Pretrained | None" = None  # if `saved` holds adapters
+    adapters: Callable[[], lora.Adapters] = dict  # those that `read` has merged in, of every stage since a full one
+    is_reward_model: bool = False
+    has_head: bool = True  # False for a sequence classifier that was saved without its language model's head
+
+    def require_language_model(self) -> None:
+        if not self.has_head:
+            raise UserError(
+                f"{self.name} is a sequence classifier, and was saved without a head that predicts tokens. "
+                "It can only score pairs, or be trained with objective=reward"
+            )
 
     def weight(self, name: str, shape: torch.Size) -> Tensor:
         try:
@@ -50,6 +62,18 @@ class Pretrained:
         """For a `model` that may have more tokens or positions, or a head of its own."""
         value = self.read("embedding.weight" if name == "head.weight" and self.config.tie_embeddings else name)
         return surgery.fitted(name, value, shape, model)
+
+    def four_bit_weights(self) -> list[str]:
+        return [f"blocks.{name}.weight" for name in nf4.linears(outline(self.config).blocks)]
+
+    def in_four_bits(self) -> "Pretrained":
+        """Return the model that QLoRA starts from, in which the weights under the adapters are rounded to NF4."""
+        names = set(self.four_bit_weights())
+
+        def read(name: str) -> Tensor:
+            return nf4.rounded(self.read(name), self.adapters().get(name)) if name in names else self.read(name)
+
+        return dataclasses.replace(self, read=read)
 
     def fingerprint(self) -> str:
         """Of every weight. It tells whether adapters, or a student, still have the model that they began with."""
@@ -72,6 +96,11 @@ class Pretrained:
         if self.stored and not self.config.transformers:  # model.py may not have expressed it then
             return open_transformers(self.stored, as_theirs=True).has_fingerprint(fingerprint)
         return False
+
+    def as_base(self, copy: Path) -> dict[str, Any]:
+        """Return what a LoRA checkpoint records of its base, for `base_of`. `copy` is where `keep_in` put it."""
+        record = {"name": self.name, "fingerprint": self.fingerprint(), "keeps_adapters": bool(self.adapters())}
+        return record | {"kept": self.saved and str(copy.resolve())}  # for a checkpoint that is copied out of its run
 
     def keep_in(self, folder: Path) -> None:
         """Give a run its own copy of a model from another run, which may go on and replace or prune it."""
@@ -100,68 +129,101 @@ class Pretrained:
             model.load_state_dict(blanks, assign=True)
         for name, tensor in stored_tensors(model).items():
             tensor.copy_(self.weight(name, tensor.shape))
-        nf4.fill(model, self.weight, device)
+        if quantize:
+            nf4.fill(model, self.weight, self.adapters(), device)
         return model.eval().requires_grad_(False)
 
 
-def candidates(name: str, trust_code: Trust, as_theirs: bool) -> Iterator[Pretrained]:
-    """The model there now, and then the others of its run: further training replaces a checkpoint-best."""
-    model = open_model(name, trust_code=trust_code)
-    yield open_transformers(model.stored, as_theirs) if model.stored and as_theirs else model
-    for folder in checkpoint.numbered(model.saved.folder.parent).values() if model.saved else []:
-        other = checkpoint.Checkpoint(folder)
-        yield from (open_checkpoint(other, weights, trust_code) for weights in other.state["weights"])
-
-
 def base_of(saved: checkpoint.Checkpoint, trust_code: Trust = False) -> Pretrained:
-    """The model under a LoRA checkpoint's adapters: its run's own copy, where it was, or where init_from now leads."""
-    base, model = saved.state["base"], saved.config.model
+    """Open the model under a LoRA checkpoint's adapters: its run's copy, or where it was, or where init_from leads."""
+    record, config = saved.state["base"], saved.config
     commits = saved.state["circumstances"].get("hub_commits", {})
     hub.pin({name: commit for name, commit in commits.items() if name.startswith("models/")})
-    copies = [saved.folder / KEPT_BASE, saved.folder.parent / KEPT_BASE, base.get("kept")]
-    was_moved = Path(base["name"]).is_absolute() and not Path(base["name"]).exists()
-    names = [*(path for path in copies if path and Path(path).is_dir()), model.init_from if was_moved else base["name"]]
+    # A model that a run keeps has its own base inside it. The base-model beside it is that of the run.
+    owner = saved.folder.parent if "checkpoint-" in saved.folder.name else saved.folder
+    places = [owner / KEPT_BASE, record.get("kept"), record["name"]]
+    found = next((place for place in places if place and Path(place).is_dir()), None)
+    name = found or (config.model.init_from if Path(record["name"]).is_absolute() else record["name"])
     try:
-        for name in names:
-            for candidate in candidates(str(name), trust_code, as_theirs=bool(model.transformers)):
-                if candidate.has_fingerprint(base["fingerprint"]):
-                    return candidate
-        raise UserError("its weights have changed")
+        base = open_model(str(name), trust_code=trust_code)
+        if base.stored and config.model.transformers:
+            base = open_transformers(base.stored, as_theirs=True)
+        if not base.has_fingerprint(record["fingerprint"]):
+            raise UserError("its weights have changed")
     except UserError as error:
         raise UserError(
-            f"{saved.folder} holds only adapters for {base['name']}. Put that model back: {error}"
+            f"{saved.folder} holds only adapters for {record['name']}. "
+            f"Put that model back, or a copy of it in {owner / KEPT_BASE}: {error}"
         ) from None
+    if config.lora.quantize and not record.get("keeps_adapters"):  # earlier releases rounded them with the rest
+        base.adapters = dict
+    return base
 
 
 def open_checkpoint(saved: checkpoint.Checkpoint, weights: str | None = None, trust_code: Trust = False) -> Pretrained:
-    refuse_untrusted(saved, trust_code)
+    refuse_untrusted(saved.folder, saved.config.model, trust_code)
     refuse_changed_model(saved)
     file = saved.weights_file(weights)
     saved.verify([file, "tokenizer.json"])
     config, tensors = saved.config, saved.tensors(file)
-    base = base_of(saved, trust_code) if config.lora.rank else None
-    read: Callable[[str], Tensor] = lambda name: tensors[name]()  # noqa: E731
-    if base:
-        model = outline(config.model)
-        shapes = {name: tensor.shape for name, tensor in stored_tensors(model).items()}
-        read = lora.merged_reader(
-            model, lambda name: base.fitted(name, shapes[name], config.model), tensors, config.lora
-        )
     name, tokenizer = str(saved.folder.resolve()), load_tokenizer(saved.folder)
-    return Pretrained(name, config.model, tokenizer, read, saved, file=file, base=base)
+    model = Pretrained(name, config.model, tokenizer, lambda name: tensors[name](), saved, file=file)
+    model.is_reward_model = saved.is_reward_model
+    if not config.lora.rank:
+        return model
+
+    base = base_of(saved, trust_code)
+    start = base.in_four_bits() if config.lora.quantize else base
+    shapes = {name: tensor.shape for name, tensor in stored_tensors(outline(config.model)).items()}
+    own = lora.stored_adapters(tensors, config.lora.alpha / config.lora.rank)
+
+    def read_merged(name: str) -> Tensor:
+        if name in tensors:  # a buffer
+            return tensors[name]()
+        weight = start.fitted(name, shapes[name], config.model)
+        if (rows := name.removesuffix("weight") + "lora_rows") in tensors:
+            return weight.float().index_add(0, torch.tensor(config.lora.tokens), tensors[rows]())
+        return weight.float() + nf4.update_of(own[name], weight.device) if name in own else weight
+
+    adapters = functools.cache(lambda: lora.summed(base.adapters(), own))
+    return dataclasses.replace(model, read=read_merged, base=base, adapters=adapters, has_head=base.has_head)
 
 
 def open_transformers(stored: Stored, as_theirs: bool = False) -> Pretrained:
     """As our own model where model.py expresses it, or else as Transformers' class."""
-    tokenizer = stored.tokenizer
+    tokenizer, read = stored.tokenizer, None
     if not as_theirs:
         with contextlib.suppress(from_hf.InexpressibleError):
             config, family = from_hf.read_config(stored)
-            return Pretrained(
-                stored.name, config, tokenizer, from_hf.read_weight(stored, family, config), stored=stored
+            read = from_hf.read_weight(stored, family, config)
+    if not read:
+        config = dataclasses.replace(wrapper.describe(wrapper.settings_of(stored)), init_from=stored.name)
+        read = wrapper.read_weight(stored, config)
+        if stored.is_classifier and not to_hf.classifier_name(config):
+            raise UserError(
+                f"{stored.name} cannot be opened: its family biases, scales or caps its logits, so no row of the "
+                "head gives its score. The reward `classifier` can still use it"
             )
-    config = dataclasses.replace(wrapper.describe(wrapper.settings_of(stored)), init_from=stored.name)
-    return Pretrained(stored.name, config, tokenizer, wrapper.read_weight(stored, config), stored=stored)
+    model = Pretrained(stored.name, config, tokenizer, read, stored=stored)
+    model.adapters = functools.cache(lambda: to_hf.import_adapters(stored.adapters(), config))
+    model.is_reward_model, model.has_head = stored.is_reward_model, stored.has_head
+    return model
+
+
+def open_fork(stored: Stored, trust_code: Trust) -> Pretrained:
+    """Open an export with a modelling file, which holds our own config and weights, and the files of custom layers."""
+    config = ModelConfig(**stored.config_json["flatlm"])
+    for slot, name in config.named_layers.items():
+        if name.startswith("."):  # a file in the export
+            if not Path(stored.name).is_dir():
+                raise UserError(f"{stored.name} has code of its own. Download it to a folder, and give that folder")
+            setattr(config, slot, str(Path(stored.name, name[1:].replace(":", ".py:"))))
+    refuse_untrusted(stored.name, config, trust_code)
+    refuse_changed_export(stored.config_json["probe_logits"], config)
+    tensors = stored.extras | {key.removeprefix("model."): read for key, read in stored.readers().items()}
+    model = Pretrained(stored.name, config, load_tokenizer(stored.name), lambda name: tensors[name]())
+    model.adapters, model.is_reward_model = functools.cache(stored.adapters), stored.is_reward_model
+    return model
 
 
 def open_model(name: str, weights: str | None = None, trust_code: Trust = False) -> Pretrained:
@@ -169,8 +231,12 @@ def open_model(name: str, weights: str | None = None, trust_code: Trust = False)
     if saved := checkpoint.find(name):
         return open_checkpoint(saved, weights, trust_code)
     path = Path(name).expanduser()
+    if path.suffix == ".gguf" and path.is_file():
+        raise UserError(f"{name} is GGUF, which flatlm only writes. Give the run or folder that it was exported from")
     if path.is_file():
         raise UserError(f"{name} is a file. Give the folder that holds it: {path.parent}")
     if not path.is_dir() and (path.is_absolute() or (path.parent.is_dir() and len(path.parts) > 1)):
         raise UserError(f"there is no folder {name}. Give a run, a checkpoint, a Transformers folder or a hub id")
-    return open_transformers(open_stored(str(path.resolve()) if path.is_dir() else name))
+    stored = open_stored(str(path.resolve()) if path.is_dir() else name)
+    is_fork = "flatlm" in hub.read_json(stored.name, "config.json")
+    return open_fork(stored, trust_code) if is_fork else open_transformers(stored)

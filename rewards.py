@@ -18,7 +18,9 @@ from torch import Tensor
 from flatlm.common import hub
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import default_device, send
+from flatlm.hf.hf_folder import NOTES
 from flatlm.models import checkpoint
+from flatlm.models.checkpoint import SCORE_ROW
 from flatlm.posttrain.chat import loss_mask
 from pretrained import open_model
 
@@ -28,7 +30,6 @@ TAG_OR_CJK = re.compile(r"</?[A-Za-z_]+>|[\u3000-\u9fff\uff00-\uffef]")  # Math-
 NOT_A_FORMULA = re.compile(r"\$|\\boxed|\\[(\[]|\*\*|\n|(?<![\\A-Za-z{])[A-Za-z]{2}")  # delimiters, or a word
 ARITHMETIC = re.compile(r"[\d)}]\s*([-+*×^]|\\times|\\cdot)\s*[\d({]")
 CLASSIFIER_BATCH = 32
-SCORE_ROW = 0  # a reward model's score is the logit of this token, at the last position
 
 
 def text_of(value: Any) -> str:
@@ -96,16 +97,11 @@ def reward_head(logits: Tensor, targets: Tensor) -> Tensor:
     return logits[:, SCORE_ROW]
 
 
-def is_trained_to_rank(saved: checkpoint.Checkpoint) -> bool:
-    """By objective=reward or by a subclass of it, whose code need not be run to tell."""
-    return saved.state.get("form", saved.config.form) == "ranked"
-
-
-def reward_model(saved: checkpoint.Checkpoint) -> Callable[..., list[float]]:
-    """Of a run with objective=reward. A chat that outgrows its context loses its start."""
-    if not is_trained_to_rank(saved):
-        raise UserError(f"{saved.folder} is no reward model: it was trained with objective={saved.config.objective}")
-    pretrained, device = open_model(str(saved.folder)), default_device()
+def reward_model(name: str) -> Callable[..., list[float]]:
+    """Of a run with objective=reward, or its export. A chat that outgrows its context loses its start."""
+    pretrained, device = open_model(name), default_device()
+    if not pretrained.is_reward_model:
+        raise UserError(f"{name} is no reward model: it was not trained with objective=reward")
     model = pretrained.load(device)
 
     @torch.no_grad()
@@ -124,10 +120,10 @@ def classifier(model: str, label: str | None = None, with_prompt: bool = True) -
 
     `model` may also be a run of ours with objective=reward.
     """
-    if saved := checkpoint.find(model):
+    if checkpoint.find(model) or hub.read_json(model, NOTES):
         if label or not with_prompt:
             raise UserError(f"{model} gives one score to a whole chat. Remove `label` and `with_prompt`")
-        return reward_model(saved)
+        return reward_model(model)
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     name, commit = hub.locate(model)  # a resumed run gets the commit that it began with

@@ -23,7 +23,6 @@ from objectives import Metrics, NextToken
 
 class TwoHeads(Transformer):
     training_only = ["ahead"]
-    exportable = True  # without that, it is the standard model
 
     def __init__(self, config: ModelConfig, place: Callable[[Block], nn.Module]) -> None:
         super().__init__(config, place)

@@ -18,10 +18,11 @@ from test_transformers import GPT2, assert_same_model, save_random
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
 import flatlm
+import model as model_py
 import rewards
 from export import export, export_adapter, export_gguf
 from flatlm.common.errors import UserError
-from flatlm.hf.exports.gguf_export import LLAMA_WORDS
+from flatlm.hf.exports.gguf_limits import LLAMA_WORDS
 from flatlm.hf.hf_folder import open_stored
 from flatlm.tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer
 from pretrained import open_model
@@ -32,6 +33,8 @@ needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-simple"), reason="l
 
 
 FORK = """
+import dataclasses
+
 import torch
 from torch import nn
 
@@ -41,7 +44,6 @@ from model import MLP, Linear
 
 class Mine(MLP):
     training_only = ["probe"]
-    exportable = False
 
     def __init__(self, config):
         super().__init__(config)
@@ -54,15 +56,20 @@ class Mine(MLP):
 
 
 class Stock(Mine):
-    exportable = True
-
     def __init__(self, config):
         super().__init__(config)
         self.scale.fill_(1)
 
 
-class Mistaken(Mine):
-    exportable = True
+class Late(Stock):  # it differs only after more tokens than a short probe has
+    def forward(self, x):
+        y = MLP.forward(self, x)
+        return torch.cat([y[:, :200], 2 * y[:, 200:]], dim=1)
+
+
+class Narrow(MLP):
+    def __init__(self, config):
+        super().__init__(dataclasses.replace(config, d_mlp=8))
 """
 
 
@@ -80,23 +87,22 @@ def test_a_fork_exports_with_its_code_and_transformers_generates_as_we_do():
     with torch.enable_grad():
         assert train_fork("Mine", "model.window=4", "model.logit_softcap=5", "model.tie_embeddings=true") == "flatlm"
     lm, ours = flatlm.load("runs/a", trust_code=True), open_model("runs/a", trust_code=True).load()
+    prompts = ["def add(a, b):", "import"]
+    greedy = [lm.generate(prompt, max_tokens=8, temperature=0) for prompt in prompts]
     Path("mine.py").unlink()
     Path("scales.py").unlink()
     transformers.AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True).save_pretrained("again")
     theirs = transformers.AutoModelForCausalLM.from_pretrained("again", trust_remote_code=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained("out", padding_side="left", trust_remote_code=True)
-    prompts = ["def add(a, b):", "import"]
     batch = tokenizer(prompts, padding=True, return_tensors="pt")
     torch.testing.assert_close(theirs(**batch).logits[1, -6:], ours(batch.input_ids[1:, -6:])[0])
     found = theirs.generate(**batch, max_new_tokens=8, do_sample=False)[:, -8:]
-    assert tokenizer.batch_decode(found) == [lm.generate(prompt, max_tokens=8, temperature=0) for prompt in prompts]
+    assert tokenizer.batch_decode(found) == greedy
     beams = [theirs.generate(**batch, max_new_tokens=5, num_beams=2, use_cache=cached) for cached in (True, False)]
     assert torch.equal(*beams)
 
     card = Path("out/README.md").read_text()
     assert 'model.mlp: "Mine"' in card and "mine.py" not in card and "lora" not in card
-    with pytest.raises(UserError, match="trust_remote_code"):
-        open_model("out")
 
     config = json.loads(Path("out/config.json").read_text())
     config["probe_logits"] = (2 * torch.tensor(config["probe_logits"])).tolist()  # as another model.py would give
@@ -105,18 +111,41 @@ def test_a_fork_exports_with_its_code_and_transformers_generates_as_we_do():
         transformers.AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True)
 
 
-@pytest.mark.parametrize("name, model_type", [("Stock", "qwen3"), ("Mistaken", "flatlm")])
-def test_a_layer_that_claims_to_be_stock_is_exported_so_only_if_it_is(name, model_type):
-    assert train_fork(name, "train.max_steps=2") == model_type
+@pytest.mark.parametrize("name, model_type", [("Stock", "qwen3"), ("Late", "flatlm"), ("Narrow", "flatlm")])
+def test_a_custom_layer_is_exported_as_stock_only_if_it_gives_the_stock_logits(name, model_type):
+    assert train_fork(name, "train.max_steps=2", "data.seq_len=256") == model_type
+
+
+def test_an_edited_model_py_is_never_exported_as_stock(monkeypatch):
+    monkeypatch.setitem(model_py.ACTIVATIONS, "relu2", torch.relu)
+    train(small("train.max_steps=1"), "a")
+    train(small("model.init_from=runs/a", "lora.rank=2", "train.max_steps=1"), "b")
+    export("runs/b", Path("out"))
+    assert json.loads(Path("out/config.json").read_text())["model_type"] == "flatlm"
+    for write in (export_adapter, export_gguf):
+        with pytest.raises(UserError, match="does not compute what Qwen3ForCausalLM does"):
+            write("runs/b", Path("other"))
+
+
+def test_a_forks_export_trains_further_and_exports_again_if_its_code_is_trusted():
+    train_fork("Mine", "train.max_steps=2")
+    ended = json.loads(Path("runs/a/summary.json").read_text())["final_val_loss"]
+    for file in ("mine.py", "scales.py"):
+        Path(file).unlink()
+    with pytest.raises(UserError, match="names the layer .*mine.py:Mine.*--trust-code"):
+        open_model("out")
+    summary = flatlm.train(small("model.init_from=out", "lora.rank=2", "train.max_steps=1"), "b", trust_code=True)
+    assert summary["initial_val_loss"] == pytest.approx(ended)
+    assert export("runs/b", Path("again"), trust_code=True) < 1e-4 and Path("again/scales.py").exists()
 
 
 def test_a_small_edit_is_kept_in_half_precision_and_refused_by_gguf():
     Path("scales.py").write_text("MOST = 1.05")
     Path("mine.py").write_text(FORK)
-    train(small("model.mlp=mine.py:Mistaken", "train.max_steps=2"), "a")
+    train(small("model.mlp=mine.py:Mine", "train.max_steps=2"), "a")
     export("runs/a", Path("out"), dtype="bf16", trust_code=True)
     assert json.loads(Path("out/config.json").read_text())["model_type"] == "flatlm"
-    with pytest.raises(UserError, match="another model: .* no longer computes what Qwen3"):
+    with pytest.raises(UserError, match="another model: .* does not compute what Qwen3"):
         export_gguf("runs/a", Path("a.gguf"), dtype="bf16", trust_code=True)
     assert not Path("a.gguf").exists()
 
@@ -129,11 +158,12 @@ def test_experts_export_as_a_stock_class():
 
 def test_several_checkpoints_export_as_their_average():
     for seed in (0, 1):
-        train(small(f"seed={seed}", "train.max_steps=1"), f"{seed}")
+        train(small(f"seed={seed}", f"model.rope_theta={500 + seed}", "train.max_steps=1"), f"{seed}")
     python("export.py", "runs/0", "runs/1", "runs/1", "out")
     first, second = (last_tensors(f"runs/{seed}")["blocks.1.mlp.down.weight"] for seed in (0, 1))
     found = load_file("out/model.safetensors")["model.layers.1.mlp.down_proj.weight"]
     torch.testing.assert_close(found, (first + 2 * second) / 3)
+    assert json.loads(Path("out/config.json").read_text())["rope_theta"] == 501
     assert "average of 3" in (card := Path("out/README.md").read_text()) and "val_loss" not in card
     save_random("llama")
     with pytest.raises(UserError, match="in theirs, but .* in runs/0"):

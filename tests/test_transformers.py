@@ -184,7 +184,9 @@ def test_each_recipes_switches_export(name):
 def test_the_plan_says_why_an_export_will_need_a_modelling_file(capsys):
     train(small("model.norm=layernorm"), dry_run=True)
     assert "trust_remote_code=True: no stock Transformers class has model.norm=layernorm" in capsys.readouterr().out
-    assert "model.attention=scored" in to_hf.class_name(random_model(attention="scored").config)
+    assert "no stock Transformers class has a place" in to_hf.why_no_stock_class(
+        random_model(attention="scored").config
+    )
 
 
 @pytest.mark.parametrize(
@@ -228,7 +230,7 @@ def test_an_export_holds_no_path_secret_or_text_of_the_users():
     train(updated(config, {"rollout.rewards": rewards}), "secret-run")
     export("runs/secret-run", Path("out"))
     export_adapter("runs/secret-run", Path("adapter"))
-    for file in [*Path("out").glob("*"), *Path("adapter").rglob("*.*")]:
+    for file in [*Path("out").rglob("*.*"), *Path("adapter").rglob("*.*")]:
         assert b"secret" not in file.read_bytes() and bytes(Path.cwd()) not in file.read_bytes(), file
     card = Path("out/README.md").read_text()
     assert 'objective: "online_grpo"' in card and "lora.rank: 2" in card and "val_reward" in card

@@ -56,6 +56,7 @@ def run_file(path: Path, source: bytes) -> types.ModuleType:
     digest = hashlib.sha256(bytes(path) + source).hexdigest()[:12]  # the same in every process, so pickle finds it
     module = types.ModuleType(f"flatlm_named_{digest}")
     module.__file__ = str(path)
+    module.__path__ = [str(path.parent)]  # the files of an export import each other as `from . import ops`
     sys.modules[module.__name__] = module  # dataclasses and torch.compile look there
     with importing_from(path.parent):
         exec(compile(source, path, "exec"), vars(module))

@@ -46,7 +46,7 @@ def config_of_run(pretrained: Pretrained, trust_code: bool) -> Config:
 def config_for_file(pretrained: Pretrained, path: str, settings: Sequence[str]) -> Config:
     """The run's columns and text field apply as far as the file has what they name. Its template is the tokenizer's."""
     sources.kind_of(path)
-    config = Config(data=DataConfig(path=path, seq_len=pretrained.config.context))
+    config = Config(model=pretrained.config, data=DataConfig(path=path, seq_len=pretrained.config.context))
     if pretrained.saved:
         run = pretrained.saved.config
         config.rollout, config.data.new_tokens = run.rollout, run.data.new_tokens

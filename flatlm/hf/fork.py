@@ -12,10 +12,9 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from config import ModelConfig
-from flatlm.common.errors import UserError
 from flatlm.layers.kv_cache import KVCache
 from flatlm.models.building import new_model, training_only
-from flatlm.models.probe_logits import agrees
+from flatlm.models.probe_logits import refuse_changed_export
 
 
 class Config(transformers.PreTrainedConfig):
@@ -70,11 +69,7 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
         tensors = dict(self.model.named_buffers()) | dict(self.model.named_parameters())
         for name, value in self.unstored.items():  # which Transformers has replaced by empty ones
             tensors[name].data.copy_(value)
-        if self.config.probe_logits and not agrees(self.config.probe_logits, self.model.config):
-            raise UserError(
-                "the installed flatlm computes another model than the one that was exported. "
-                "Install the version or fork of flatlm that trained it"
-            )
+        refuse_changed_export(self.config.probe_logits, self.model.config)
         return loaded
 
     def get_input_embeddings(self) -> Any:

@@ -8,15 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from flatlm.common.errors import UserError, first_line
 from flatlm.common.hub import find_file, read_json
-from flatlm.models.checkpoint import lazy_tensors
-from flatlm.posttrain.lora import import_peft
+from flatlm.models.checkpoint import SCORE_ROW, lazy_tensors
+from flatlm.posttrain import lora, nf4
 from flatlm.tokenizer import Tokenizer, load_tokenizer
 
 Readers = dict[str, Callable[[], Tensor]]
+# Two files of our exports hold what Transformers and peft have no place for, and further training needs.
+NOTES = "flatlm.json"  # `score_token_id` of a reward model, and `nf4_weights`: those of its base that QLoRA rounded
+EXTRAS = (
+    "extras/tensors.safetensors"  # the merged adapters, a classifier's old head, and a fork's training-only weights
+)
 NAMES_CODE = ("auto_map", "implementation")  # the endings of settings that could fetch a class or a kernel
 
 
@@ -53,7 +58,7 @@ def their_config(settings: dict[str, Any]) -> Any:
             f"Transformers has no {family} model, and a model's own code is never run. Upgrade Transformers"
         )
     if settings.get("quantization_config"):
-        raise UserError("this model has a quantization_config, and cannot be trained. Use its unquantized weights")
+        raise UserError("of quantized models, only bitsandbytes' four-bit ones are read. Use its unquantized weights")
     kind = transformers.CONFIG_MAPPING[family]
     if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or settings.get("is_encoder_decoder"):
         raise UserError(f"a {family} model is not a causal language model")
@@ -63,25 +68,103 @@ def their_config(settings: dict[str, Any]) -> Any:
         raise UserError(f"Transformers refuses this config.json ({first_line(error.__cause__ or error)})") from None
 
 
+def with_score(head: Tensor, score: Tensor) -> Tensor:
+    """Return a language model's head in which the score token's logit is a classifier's output."""
+    if len(score) != 1:
+        raise UserError(f"this classifier has {len(score)} outputs. Only a reward model, with one, can be opened")
+    return head.detach().index_copy(0, torch.tensor([SCORE_ROW]), score.detach().type_as(head))
+
+
 class Stored:
-    """Each part is fetched when it is first asked for."""
+    """Each part is fetched when it is first asked for.
+
+    It is always read as a causal language model in full precision: four-bit weights are unpacked, and a sequence
+    classifier's score becomes a row of the head, which is how our own reward models hold it.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @functools.cached_property
-    def settings(self) -> dict[str, Any]:
+    def config_json(self) -> dict[str, Any]:
         if "model_type" not in (settings := read_json(self.name, "config.json")):
             raise UserError(f"{self.name} is not a run, a checkpoint or a Transformers model")
         return settings
 
+    @property
+    def is_four_bit(self) -> bool:
+        return bool((self.config_json.get("quantization_config") or {}).get("load_in_4bit"))
+
+    @property
+    def is_classifier(self) -> bool:
+        return any(name.endswith("ForSequenceClassification") for name in self.config_json.get("architectures") or [])
+
+    @property
+    def is_reward_model(self) -> bool:
+        return self.is_classifier or "score_token_id" in read_json(self.name, NOTES)
+
+    @property
+    def has_head(self) -> bool:
+        """False for a classifier that was saved without the head of the language model that it was made from."""
+        if not self.is_classifier or "head.weight" in self.extras:
+            return True
+        return getattr(their_config(self.plain_settings), "tie_word_embeddings", False)
+
+    @functools.cached_property
+    def plain_settings(self) -> dict[str, Any]:
+        settings = dict(self.config_json)
+        if self.is_four_bit:
+            del settings["quantization_config"]
+        return settings
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        if self.is_classifier and not torch.equal(*(self.tensors[name]() for name in self.tables)):
+            return self.plain_settings | {"tie_word_embeddings": False}
+        return self.plain_settings
+
+    @functools.cached_property
+    def tables(self) -> list[str]:
+        """The names of the embedding's weight and the head's, in the family's language model."""
+        import transformers
+
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(their_config(self.plain_settings))
+        names = {module: f"{name}.weight" for name, module in model.named_modules()}
+        return [names[table] for table in (model.get_input_embeddings(), model.get_output_embeddings())]
+
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        their_config(self.settings)  # AutoTokenizer reads it too, and would be blamed for its faults
+        their_config(self.plain_settings)  # AutoTokenizer reads it too, and would be blamed for its faults
         return load_tokenizer(self.name)
 
+    @functools.cached_property
+    def extras(self) -> Readers:
+        return lazy_tensors(path) if (path := find_file(self.name, EXTRAS)) else {}
+
+    def adapters(self) -> lora.Adapters:
+        """Read the LoRA adapters that are merged into the weights, by Transformers' names for those."""
+        return lora.stored_adapters(self.extras)
+
     def readers(self) -> Readers:
-        return {key: read for file in weight_files(self.name) for key, read in lazy_tensors(file).items()}
+        found = {key: read for file in weight_files(self.name) for key, read in lazy_tensors(file).items()}
+        if self.is_four_bit:
+            found = self.unpacked(found)
+        if self.is_classifier:
+            if "score.bias" in found or not {"score.weight", self.tables[0]} <= found.keys():
+                raise UserError(f"{self.name} has no plain `score` layer, so it cannot be opened as a reward model")
+            score, head = found.pop("score.weight"), self.extras.get("head.weight", found[self.tables[0]])
+            found[self.tables[1]] = lambda: with_score(head(), score())
+        return found
+
+    def unpacked(self, found: Readers) -> Readers:
+        def unpack(name: str) -> Tensor:
+            weight = nf4.unpack_saved(name, found)
+            return weight.t() if self.config_json["model_type"] == "gpt2" else weight  # which stores it transposed
+
+        packed = {key.partition(".quant_state.")[0] for key in found if ".quant_state." in key}
+        plain = {key: read for key, read in found.items() if ".weight." not in key}
+        return plain | {name: functools.partial(unpack, name) for name in packed}
 
     @functools.cached_property
     def tensors(self) -> Readers:
@@ -94,13 +177,17 @@ class Stored:
         import transformers
 
         transformers.logging.disable_progress_bar()
-        folder = weight_files(self.name)[0].parent
-        options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+        config = their_config(self.settings)
+        kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        options = {"config": config, "dtype": dtype, "output_loading_info": True}
         try:
-            config = their_config(self.settings)
-            model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, config=config, dtype=dtype, **options
-            )
+            if self.is_four_bit or self.is_classifier:
+                tensors = {key: read() for key, read in self.readers().items()}
+                model, found = kind.from_pretrained(None, state_dict=tensors, **options | {"dtype": torch.float32})
+            else:
+                model, found = transformers.AutoModelForCausalLM.from_pretrained(
+                    weight_files(self.name)[0].parent, use_safetensors=True, trust_remote_code=False, **options
+                )
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(
                 f"Transformers cannot load {self.name} ({first_line(error)}). Check that it is whole"
@@ -123,8 +210,16 @@ class Adapted(Stored):
             )
         if adapter.get("megatron_config") or adapter.get("peft_type") == "XLORA":  # these load what they name
             raise UserError(f"{name} names other code or adapters, which are never opened. Merge it with peft first")
-        self.weights = weights
+        self.weights, self.task = weights, adapter.get("task_type")
         self.base = Stored(base_name(name, weights.parent, adapter))
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.task == "SEQ_CLS"
+
+    @property
+    def has_head(self) -> bool:
+        return self.base.has_head
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -132,31 +227,64 @@ class Adapted(Stored):
         return load_tokenizer(self.name if has_own else self.base.name, model=self.base.name)
 
     @functools.cached_property
-    def merged(self) -> Any:
-        model = self.load()
-        try:
-            return model.merge_and_unload()
-        except (AttributeError, NotImplementedError, RuntimeError, ValueError) as error:  # prompt tuning, for one
-            raise UserError(f"peft cannot merge {self.name} into its base ({first_line(error)})") from None
+    def merged(self) -> tuple[Any, lora.Adapters]:
+        return self.merge()
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        return json.loads(self.merged.config.to_json_string(use_diff=False))
+        return json.loads(self.merged[0].config.to_json_string(use_diff=False))
+
+    def adapters(self) -> lora.Adapters:
+        return lora.summed(self.base.adapters(), self.merged[1])
 
     def readers(self) -> Readers:
-        return {key: tensor.detach for key, tensor in self.merged.state_dict().items()}
+        return {key: tensor.detach for key, tensor in self.merged[0].state_dict().items()}
 
     def load(self, dtype: torch.dtype | str = torch.float32) -> Any:
-        model = self.base.load()
-        if (size := self.vocabulary_size(model)) != len(model.get_input_embeddings().weight):
-            model.resize_token_embeddings(size, mean_resizing=False)  # the adapters hold the new rows
+        return self.merge()[0]
+
+    def merge(self) -> tuple[Any, lora.Adapters]:
+        """Return the merged language model, and the LoRA adapters that went into its linear layers."""
+        peft, model = lora.import_peft(), self.load_base()
         try:
-            return import_peft().PeftModel.from_pretrained(model, self.weights.parent).eval()
+            adapted = peft.PeftModel.from_pretrained(model, self.weights.parent).eval()
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             raise UserError(
                 f"peft cannot put {self.name} on {self.base.name} ({first_line(error)}). "
                 "Check base_model_name_or_path in its adapter_config.json"
             ) from None
+        adapters = {
+            f"{name}.weight": (layer.lora_A.default.weight, layer.scaling["default"] * layer.lora_B.default.weight)
+            for name, layer in model.requires_grad_(False).named_modules()
+            if isinstance(layer, peft.tuners.lora.Linear)
+        }
+        try:
+            model = adapted.merge_and_unload()
+        except (AttributeError, NotImplementedError, RuntimeError, ValueError) as error:  # prompt tuning, for one
+            raise UserError(f"peft cannot merge {self.name} into its base ({first_line(error)})") from None
+        if self.is_classifier:
+            head = model.get_output_embeddings()
+            if not torch.equal(weight := with_score(head.weight, model.score.weight), head.weight):
+                head.weight, model.config.tie_word_embeddings = nn.Parameter(weight), False
+            del model.score
+        return model, adapters
+
+    @torch.no_grad()
+    def load_base(self) -> Any:
+        """Load the base as it was when the adapters were trained on it."""
+        model = self.base.load()
+        for name in read_json(self.name, NOTES).get("nf4_weights", []):
+            parts = [model.get_parameter(name)]
+            if model.config.model_type == "gpt2":  # which is transposed, and holds three of our layers in c_attn
+                parts = parts[0].t().chunk(3 if "c_attn" in name else 1)
+            for part in parts:
+                part.copy_(nf4.rounded(part))
+        if (size := self.vocabulary_size(model)) != (before := len(model.get_input_embeddings().weight)):
+            model.resize_token_embeddings(size, mean_resizing=False)  # the adapters hold the new rows that they use
+            model.get_output_embeddings().weight[before:] = model.get_output_embeddings().weight[:before].mean(0)
+        if self.is_classifier:  # peft fills it
+            model.score = nn.Linear(model.get_output_embeddings().in_features, 1, bias=False)
+        return model
 
     def vocabulary_size(self, base: Any) -> int:
         """After `resize_token_embeddings`, peft saves whole tables. Without them, the tokenizer tells."""
@@ -179,9 +307,4 @@ def base_name(name: str, folder: Path, adapter: dict[str, Any]) -> str:
 
 def open_stored(name: str) -> Stored:
     """As in peft, adapters count even beside a config.json, which Axolotl writes there."""
-    if read_json(name, "config.json").get("model_type") == "flatlm":
-        raise UserError(
-            f"{name} is an export with a modelling file. Give the run that it came from, or open it in Transformers: "
-            "pipeline('text-generation', NAME, trust_remote_code=True)"
-        )
     return Adapted(name) if find_file(name, "adapter_config.json") else Stored(name)

@@ -9,20 +9,35 @@ from torch import Tensor
 from config import ModelConfig
 from flatlm.hf.from_hf import CLASSES, GPT2_ACTIVATIONS, THIRDS, InexpressibleError, their_name
 from flatlm.hf.hf_folder import their_config
+from flatlm.hf.wrapper import has_plain_head
 from flatlm.layers.rope_scaling import SCALING_KEYS, TRAINED_WINDOW, scaling_kind
-from flatlm.models.building import STANDARD, layer_class, outline, training_only
+from flatlm.models.building import outline, training_only
+from flatlm.posttrain.lora import Adapters
 from model import Transformer, sinusoids
 
 
 def class_name(c: ModelConfig) -> str:
-    """What the model is exported as."""
+    """Return the name of the stock class that has a place for each of this model's weights."""
     if c.transformers:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(their_config(c.transformers))].__name__
-    if reason := why_no_stock_class(c):
-        return f"FlatlmForCausalLM, for trust_remote_code=True: {reason}"
     return CLASSES[export_family(c)]
+
+
+def classifier_name(c: ModelConfig) -> str | None:
+    """Return the name of the sequence classifier that scores as one row of this model's head does, if there is one."""
+    if not c.transformers:
+        return re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", class_name(c))
+    from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSIFIERS
+
+    config = their_config(c.transformers)
+    if type(config) not in CLASSIFIERS or not has_plain_head(c):
+        return None
+    with torch.device("meta"):
+        classifier = CLASSIFIERS[type(config)](config)
+    score = getattr(classifier, "score", None)
+    return type(classifier).__name__ if isinstance(score, torch.nn.Linear) and score.bias is None else None
 
 
 def why_no_stock_class(c: ModelConfig) -> str | None:
@@ -41,7 +56,10 @@ def inference_weights(model: Transformer) -> dict[str, Tensor]:
 
 
 def export_family(c: ModelConfig) -> str:
-    """The stock class that expresses this model. If none does, the error names the switches in the way."""
+    """Return the stock family that has this model's switches. If none has, the error names those in the way.
+
+    Whether the model's code computes what that family does is another question, which only its logits answer.
+    """
     if c.transformers:
         return c.transformers["model_type"]
     has_window, has_both = any(c.windows), len(set(c.windows)) > 1
@@ -71,8 +89,6 @@ def export_family(c: ModelConfig) -> str:
             "window": has_window,
         }
     obstacles["logit_softcap"] = bool(c.logit_softcap)
-    for slot in STANDARD:
-        obstacles[slot] = getattr(c, slot) != "standard" and not getattr(layer_class(c, slot), "exportable", False)
     if found := [f"model.{key}={getattr(c, key)}" for key, is_in_the_way in obstacles.items() if is_in_the_way]:
         raise InexpressibleError(
             f"no stock Transformers class has {' and '.join(found)} with model.positions={c.positions}"
@@ -170,3 +186,41 @@ def export_weights(weights: dict[str, Tensor], c: ModelConfig, family: str) -> d
         else:
             theirs[key] = (value.t() if ".c_" in key else value).contiguous()
     return theirs
+
+
+def their_names(c: ModelConfig) -> dict[str, str]:
+    """Return Transformers' name for each of the model's matrices, by our name."""
+    model: Any = outline(c)
+    if c.transformers:
+        theirs = {p: name for name, p in model.body.named_parameters()}
+        return {name: theirs[p] for name, p in model.named_parameters() if p.ndim == 2}
+    family = "gpt2" if c.positions != "rotary" else "qwen3_moe" if c.experts else "llama"
+    return {name: their_name(name, family) for name, p in inference_weights(model).items() if p.ndim == 2}
+
+
+def export_adapters(adapters: Adapters, c: ModelConfig) -> Adapters:
+    """Return the adapters of the weights that `export_weights` gives."""
+    names = their_names(c)
+    theirs: Adapters = {}
+    for name in adapters.keys() & names.keys():
+        down, up = adapters[name]
+        if "c_attn" in names[name] and not c.transformers:  # three adapters become one, of the sum of their ranks
+            absent = down[:0], up[:, :0]
+            parts = (adapters.get(re.sub("|".join(THIRDS), third, name), absent) for third in THIRDS)
+            downs, ups = zip(*parts, strict=True)
+            down, up = torch.cat(downs), torch.block_diag(*ups)
+        theirs[names[name]] = down, folded(name, up, c)
+        if c.activation == "relu2" and not c.transformers:  # its up projection is also the gate
+            theirs[names[name].replace("up_proj", "gate_proj")] = theirs[names[name]]
+    return theirs
+
+
+def import_adapters(theirs: Adapters, c: ModelConfig) -> Adapters:
+    """Return a stock class's adapters under our names."""
+    ours: Adapters = {}
+    for name, their in their_names(c).items() if theirs else []:
+        if their in theirs:
+            down, up = theirs[their]
+            is_third = "c_attn" in their and not c.transformers
+            ours[name] = down, up.chunk(3)[THIRDS.index(name.split(".")[-2])] if is_third else up
+    return ours

@@ -129,7 +129,7 @@ def read_weight(stored: Stored, config: ModelConfig) -> Callable[[str], Tensor]:
 
     @functools.cache
     def loaded() -> dict[str, Tensor]:
-        body = stored.merged if isinstance(stored, Adapted) else stored.load("auto")
+        body = stored.merged[0] if isinstance(stored, Adapted) else stored.load("auto")
         return Foreign(config, body=body).state_dict()
 
     return lambda name: stored.tensors[their_names()[name]]() if name in their_names() else loaded()[name]

@@ -17,7 +17,6 @@ from flatlm.common.errors import UserError, first_line, suggest
 from flatlm.common.seeding import seeded
 from flatlm.hf.wrapper import Foreign
 from flatlm.layers import seams
-from flatlm.models.checkpoint import Checkpoint
 from flatlm.posttrain import lora
 from model import MLP, Attention, Block, Transformer
 
@@ -95,12 +94,12 @@ def check_layer_arguments(config: ModelConfig) -> None:
     named.check_arguments(config.args, "model.args", *(layer_class(config, slot) for slot in STANDARD))
 
 
-def refuse_untrusted(saved: Checkpoint, trust_code: bool | list[str]) -> None:
+def refuse_untrusted(stored_in: object, model: ModelConfig, trust_code: bool | list[str]) -> None:
     """`trust_code` allows any layer, or those that it lists."""
-    for name in saved.config.model.layer_names:
+    for name in model.layer_names:
         if not (named.is_trusted(name) or trust_code is True or name in (trust_code or [])):
             raise UserError(
-                f"{saved.folder} names the layer {name}, and opening it would run that code. If you trust it, add "
+                f"{stored_in} names the layer {name}, and opening it would run that code. If you trust it, add "
                 "--trust-code (in Python, trust_code=True). Files in this checkout's experiments/ are always trusted"
             )
 

@@ -36,6 +36,7 @@ from flatlm.models.migrations import FORMAT, migrated_config, migrated_state
 PARTS = {"progress", "data", "objective", "statistics", "circumstances", "weights", "engine", "files"}  # of a state
 BEST = "checkpoint-best"
 WAS_SAVED = ".saved"  # in a run folder, from its first checkpoint on
+SCORE_ROW = 0  # a reward model's score is the logit of this token, at the last position
 
 
 class DamagedError(UserError):
@@ -84,6 +85,11 @@ class Checkpoint:
     @functools.cached_property
     def config(self) -> Config:
         return migrated_config(load_config(self.folder / "config.yaml"), self.state["format"])
+
+    @property
+    def is_reward_model(self) -> bool:
+        """True if it was trained with objective=reward or a subclass, whose code need not be run to tell."""
+        return self.state.get("form", self.config.form) == "ranked"
 
     def weights_file(self, which: str | None) -> str:
         """`which` is raw, average, or None for model.safetensors."""

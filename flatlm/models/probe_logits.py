@@ -76,6 +76,14 @@ def agrees(probe: list[list[float]], config: ModelConfig) -> bool:
     return bool(now and abs(before - now).max(axis=1).min() <= TOLERANCE * abs(before).max())
 
 
+def refuse_changed_export(probe: list[list[float]] | None, config: ModelConfig) -> None:
+    if probe and not agrees(probe, config):
+        raise UserError(
+            "the installed flatlm computes another model than the one that was exported. "
+            "Install the version or fork of flatlm that trained it"
+        )
+
+
 def refuse_changed_model(saved: Checkpoint) -> None:
     then, config = saved.state["circumstances"], saved.config.model
     files = provenance.named_files(config.named_layers.values())

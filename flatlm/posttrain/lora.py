@@ -12,6 +12,7 @@ from config import LoraConfig
 from flatlm.common.errors import UserError
 from flatlm.posttrain import nf4
 
+Adapters = dict[str, nf4.Adapter]  # by the name of the weight that each is merged into
 # lora.targets also takes Transformers' names for model.py's layers.
 OUR_NAMES = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "o_proj": "out"}
 OUR_NAMES |= {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
@@ -123,25 +124,22 @@ def without_adapters(model: nn.Module, forward: Callable[..., Any]) -> Callable[
     return reference
 
 
-def merged_reader(
-    model: Any, base: Callable[[str], Tensor], adapters: dict[str, Callable[[], Tensor]], config: LoraConfig
-) -> Callable[[str], Tensor]:
-    """From a name to the weight that the run computed with. `model` is an outline, without adapters."""
-    linears = {f"blocks.{name}.weight" for name in nf4.linears(model.blocks)}
-
-    def read(name: str) -> Tensor:
-        if name in adapters:
-            return adapters[name]()
-        weight = nf4.rounded(base(name)) if config.quantize and name in linears else base(name)
-        return merged(name, weight, adapters, config)
-
-    return read
+def stored_adapters(tensors: dict[str, Callable[[], Tensor]], scale: float = 1.0) -> Adapters:
+    """Read a checkpoint's adapters, with `scale` multiplied in."""
+    modules = (name.partition(".lora_A")[0] for name in tensors if ".lora_A" in name)
+    return {
+        f"{module}.weight": (
+            tensors[f"{module}.lora_A.default.weight"](),
+            scale * tensors[f"{module}.lora_B.default.weight"](),
+        )
+        for module in modules
+    }
 
 
-def merged(name: str, base: Tensor, adapters: dict[str, Callable[[], Tensor]], config: LoraConfig) -> Tensor:
-    if (rows := name.removesuffix("weight") + "lora_rows") in adapters:
-        return base.float().index_add(0, torch.tensor(config.tokens), adapters[rows]())
-    down, up = (name.removesuffix(".weight") + f".lora_{part}.default.weight" for part in "AB")
-    if down not in adapters:
-        return base
-    return base.float() + config.alpha / config.rank * adapters[up]() @ adapters[down]()
+def summed(*stages: Adapters) -> Adapters:
+    """Join each weight's adapters into one, whose update is the sum of theirs and whose rank is the sum of theirs."""
+    joined: Adapters = {}
+    for name in dict.fromkeys(name for stage in stages for name in stage):
+        downs, ups = zip(*(stage[name] for stage in stages if name in stage), strict=True)
+        joined[name] = torch.cat(downs), torch.cat(ups, dim=1)
+    return joined

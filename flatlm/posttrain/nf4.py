@@ -4,6 +4,9 @@ Blocks of 64 weights share a scale, and the scales are quantised in turn, as in 
 `bnb_4bit_use_double_quant`. A block sheds its matrices as soon as it is built, and each is quantised as it is read,
 so the model is never whole in memory. The packed weights are neither parameters nor buffers: no optimizer, engine or
 checkpoint sees them, and a resumed run packs the same base again.
+
+Four bits are coarser than most of what an adapter learns. So the adapters of earlier stages, which are merged into the
+weights that are read, are taken out before the rounding and kept beside the packed weights, frozen.
 """
 
 import ctypes
@@ -12,11 +15,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flatlm.common.errors import UserError
 
 BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / (64 * 256)
+Adapter = tuple[Tensor, Tensor]  # `down` is (rank, in) and `up` is (out, rank). A weight gains up @ down
 
 
 def import_bitsandbytes() -> Any:
@@ -27,17 +32,32 @@ def import_bitsandbytes() -> Any:
     return bitsandbytes
 
 
-def pack(weight: Tensor) -> tuple[Tensor, Any]:
-    functional = import_bitsandbytes().functional
-    return functional.quantize_4bit(
-        weight.float().contiguous(), blocksize=64, compress_statistics=True, quant_type="nf4"
+def update_of(adapter: Adapter | None, device: torch.device) -> Tensor | float:
+    return adapter[1].to(device) @ adapter[0].to(device) if adapter else 0.0
+
+
+def pack(weight: Tensor, adapter: Adapter | None = None) -> tuple[Tensor, Any]:
+    """Quantise the weight without the `adapter` that is merged into it. Returns the codes and their scales."""
+    base = (weight.float() - update_of(adapter, weight.device)).contiguous()
+    return import_bitsandbytes().functional.quantize_4bit(
+        base, blocksize=64, compress_statistics=True, quant_type="nf4"
     )
 
 
-def rounded(weight: Tensor) -> Tensor:
-    """The values that four bits keep."""
+def rounded(weight: Tensor, adapter: Adapter | None = None) -> Tensor:
+    """Return the values that an NF4Linear computes with, once it is filled with this weight."""
     device = "cuda" if torch.cuda.is_available() else weight.device
-    return import_bitsandbytes().functional.dequantize_4bit(*pack(weight.to(device))).to(weight.device)
+    base = import_bitsandbytes().functional.dequantize_4bit(*pack(weight.to(device), adapter))
+    return base.to(weight.device) + update_of(adapter, weight.device)
+
+
+def unpack_saved(name: str, tensors: dict[str, Callable[[], Tensor]]) -> Tensor:
+    """Read, in fp32, a weight that Transformers saved in four bits. Its scales are the tensors under its name."""
+    functional = import_bitsandbytes().functional
+    scales = {key: read() for key, read in tensors.items() if key.startswith(f"{name}.")}
+    state = functional.QuantState.from_dict(scales, torch.device("cpu"))
+    state.dtype = torch.float32
+    return functional.dequantize_4bit(tensors[name]().view(torch.uint8).view(-1, 1), state)
 
 
 class NF4Linear(nn.Module):
@@ -48,20 +68,26 @@ class NF4Linear(nn.Module):
         self.matmul = import_bitsandbytes().matmul_4bit
         self.packed: Any = None
         self.state: Any = None  # the scales
+        self.earlier: Adapter | None = None  # the frozen adapters of earlier stages
 
     @property
     def weight(self) -> Tensor:
         """For a model that multiplies by it itself, as Mamba does."""
         if self.packed is None:
             return torch.empty(self.out_features, self.in_features, device="meta")
-        return import_bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
+        base = import_bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
+        return (base + update_of(self.earlier, base.device)).type_as(base)
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):  # which does not reach this kernel
             x = x.to(torch.get_autocast_dtype(x.device.type))
         self.state.dtype = x.dtype  # what the backward pass unpacks to
         bias = None if self.bias is None else self.bias.type_as(x)
-        return self.matmul(x, self.packed.t(), quant_state=self.state, bias=bias)
+        y = self.matmul(x, self.packed.t(), quant_state=self.state, bias=bias)
+        if self.earlier:
+            down, up = self.earlier
+            y = y + F.linear(F.linear(x, down.type_as(x)), up.type_as(x))
+        return y
 
 
 def linears(module: nn.Module) -> dict[str, nn.Linear]:
@@ -87,14 +113,21 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)
 
 
-def fill(model: nn.Module, read: Callable[[str, torch.Size], Tensor], device: torch.device | str) -> None:
-    """`read` takes a weight's name and shape."""
-    if count(model) and torch.device(device).type == "cpu":
+def fill(
+    model: nn.Module,
+    read: Callable[[str, torch.Size], Tensor],
+    adapters: dict[str, Adapter],
+    device: torch.device | str,
+) -> None:
+    """Quantise the model's weights as they are read, by name and shape. `adapters` are those merged into them."""
+    if torch.device(device).type == "cpu":
         return_freed_memory()
-    for name, layer in model.named_modules():
+    for path, layer in model.named_modules():
         if isinstance(layer, NF4Linear):
-            weight = read(f"{name.removesuffix('.base_layer')}.weight", layer.weight.shape)
-            layer.packed, layer.state = pack(weight.to(device))
+            name = f"{path.removesuffix('.base_layer')}.weight"
+            if name in adapters:
+                layer.earlier = adapters[name][0].to(device), adapters[name][1].to(device)
+            layer.packed, layer.state = pack(read(name, layer.weight.shape).to(device), layer.earlier)
 
 
 def count(model: nn.Module) -> int:

@@ -32,7 +32,8 @@ def load_origin(model: Any, origin: Pretrained | None, engine: Engine) -> None:
     for name, tensor in stored_tensors(model).items():
         if not lora.is_adapter(name) and fates.get(name) != surgery.NEW:
             engine.write(tensor, read(lora.plain_name(name), getattr(tensor, "ds_shape", tensor.shape)))
-    nf4.fill(model, read, engine.device)
+    if nf4.count(model):
+        nf4.fill(model, read, origin.adapters(), engine.device)
 
 
 def build_reference(

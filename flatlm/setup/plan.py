@@ -15,6 +15,7 @@ from flatlm.common.console import say, table, warn
 from flatlm.common.errors import UserError
 from flatlm.distributed.engine import Engine
 from flatlm.hf import to_hf, wrapper
+from flatlm.hf.exports.planned import describe_export
 from flatlm.models import probe, surgery
 from flatlm.models.building import flops_per_token, idle_parameters, make_model, non_embedding_parameters
 from flatlm.optimizers.named_optimizer import optimizer_class
@@ -257,9 +258,6 @@ def describe_plan(
     """`origin` is the shape of model.init_from."""
     micro, available = plan.memory.micro_batch_size, plan.memory.available
     passes = micro_batches(config, engine, plan.memory)
-    export = to_hf.class_name(config.model)
-    if config.form == "ranked":
-        export = export.replace("ForCausalLM", "ForSequenceClassification")
     total = sum(plan.parameters.values())
     parts = ", ".join(f"{part} {count:,}" for part, count in plan.parameters.items())
     epochs = f", {plan.steps / steps_in(1, config, data):,.2f} epochs" if data.rows_per_epoch else ""
@@ -277,7 +275,7 @@ def describe_plan(
         + (f", each {plan.cuda_graph} as a CUDA graph" if plan.cuda_graph else "")
         + ("" if config.train.fast_paths else ", fast paths off"),
         "memory": f"about {plan.memory.total / 2**30:.1f} GB a process, of {available / 2**30:.0f} GB",
-        "export": f"as {export}",
+        "export": describe_export(config, data.tokenizer, origin),
         "output": folder,
         "schedule": describe_schedule(config.schedule, plan.steps),
         "optimizer": config.optim.name,

@@ -66,7 +66,7 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
     config = updated(config)
     origin = None
     if saved:
-        refuse_untrusted(saved, trusted(config))
+        refuse_untrusted(saved.folder, saved.config.model, trusted(config))
     if saved and saved.config.lora.rank:
         origin = base_of(saved, trusted(config))
     elif config.model.init_from and not saved:

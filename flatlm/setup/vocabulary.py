@@ -7,7 +7,7 @@ from flatlm.common.console import say
 from flatlm.common.errors import UserError
 from flatlm.dataset.corpora import make_tokenizer
 from flatlm.models import surgery
-from flatlm.models.checkpoint import Checkpoint
+from flatlm.models.checkpoint import SCORE_ROW, Checkpoint
 from flatlm.posttrain.chat import loss_mask
 from flatlm.posttrain.chat.template import try_render
 from flatlm.posttrain.chat.template_probe import QUESTION, REPLY
@@ -19,6 +19,8 @@ MARKER = re.compile(r"<[|｜][^\s<>]+[|｜]>|<[a-z]+_of_[a-z]+>|\[/?[A-Z_]{3,}\]
 
 def choose_tokenizer(config: Config, saved: Checkpoint | None, origin: Pretrained | None) -> Tokenizer:
     model, data = config.model, config.data
+    if origin and config.form != "ranked":
+        origin.require_language_model()
     if saved:
         tokenizer = load_tokenizer(saved.folder)
     else:
@@ -86,12 +88,14 @@ def settle_adapted_tokens(config: Config, tokenizer: Tokenizer, origin: Pretrain
 
 
 def untrained_tokens(config: Config, tokenizer: Tokenizer, origin: Pretrained) -> set[int]:
-    """New tokens, and the special tokens of a chat template that the base model was not trained on.
+    """Find the new tokens, the special tokens of a chat template that the base was not trained on, and a reward's head.
 
     Their rows are alike, or were never a target. With those frozen, a model may never learn to end its turn.
     """
     ids = set(range(min(origin.tokenizer.size, origin.config.vocab_size or 0), tokenizer.size))
     ids |= {tokenizer.added[token] for token in config.data.new_tokens if token in tokenizer.added}
+    if config.form == "ranked":
+        ids.add(SCORE_ROW)
     if config.form != "text":
         written = tokenizer.special_ids & {*tokenizer.encode(probe(tokenizer))}
         taught = origin.tokenizer.encode(probe(origin.tokenizer)) if origin.tokenizer.chats else []

@@ -171,8 +171,7 @@ class RunFolder:
         self.path = engine.broadcast(self.path)
         self.facts["circumstances"]["hub_commits"] = hub.pinned()
         if base := self.inputs.get(KEPT_BASE):  # only now, since a fingerprint reads every weight
-            kept = str((self.path / KEPT_BASE).resolve())  # for a checkpoint that is copied out of its run
-            self.facts["base"] = {"name": base.name, "fingerprint": base.fingerprint(), "kept": base.saved and kept}
+            self.facts["base"] = base.as_base(self.path / KEPT_BASE)
 
     def create(self) -> None:
         while True:

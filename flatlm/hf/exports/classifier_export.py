@@ -4,16 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from flatlm.common.errors import UserError
-from flatlm.hf.exports.folder_export import compare, probe_ids, save_pretrained
+from flatlm.hf.exports.folder_export import DTYPES, compare, probe_ids, save_pretrained
 from flatlm.hf.hf_folder import Stored
-from flatlm.hf.wrapper import has_plain_head
+from flatlm.models.checkpoint import SCORE_ROW
 from flatlm.posttrain.chat.template import try_render
 from flatlm.posttrain.chat.template_probe import QUESTION, REPLY
 from flatlm.tokenizer import Tokenizer
 from model import Transformer
-from rewards import SCORE_ROW
 
 
 def padding_id(tokenizer: Tokenizer) -> int | None:
@@ -23,22 +22,22 @@ def padding_id(tokenizer: Tokenizer) -> int | None:
 
 
 @torch.no_grad()
-def make_classifier(folder: Path, tokenizer: Tokenizer, model: Transformer, dtype: str) -> float:
-    """Of the language model that `folder` holds. Returns the difference between its scores and ours."""
+def make_classifier(folder: Path, tokenizer: Tokenizer, model: Transformer, dtype: str) -> tuple[float, Tensor | None]:
+    """Turn the language model in `folder` into a classifier.
+
+    Returns the difference between its scores and ours, and the head that it has lost, unless that is the embedding.
+    """
     import transformers
 
     classifiers: Any = transformers.AutoModelForSequenceClassification
     body = Stored(str(folder)).load()
-    config = body.config
-    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or (
-        model.config.transformers and not has_plain_head(model.config)
-    ):
-        raise UserError(f"Transformers has no sequence classifier that scores as this {config.model_type} model does")
+    config, head = body.config, body.get_output_embeddings().weight
+    lost = None if head is body.get_input_embeddings().weight else head.to(DTYPES[dtype])
     config.num_labels, config.get_text_config().pad_token_id = 1, padding_id(tokenizer)
     with torch.device("meta"):
         classifier = classifiers.from_config(config)
     setattr(classifier, classifier.base_model_prefix, body.base_model)
-    classifier.score.weight = torch.nn.Parameter(body.get_output_embeddings().weight[SCORE_ROW, None].clone())
+    classifier.score.weight = torch.nn.Parameter(head[SCORE_ROW, None].clone())
     for file in [*folder.glob("model*.safetensors*"), folder / "generation_config.json"]:
         file.unlink()
     save_pretrained(folder, classifier, dtype)
@@ -49,4 +48,4 @@ def make_classifier(folder: Path, tokenizer: Tokenizer, model: Transformer, dtyp
     reopened = classifiers.from_pretrained(folder, dtype=torch.float32)
     ends = range(1, ids.shape[1] + 1, 8)
     found = torch.cat([reopened(ids[:, :end]).logits[0] for end in ends])
-    return compare(found, model(ids)[0, ::8, SCORE_ROW], dtype)
+    return compare(found, model(ids)[0, ::8, SCORE_ROW], dtype), lost

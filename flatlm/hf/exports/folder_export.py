@@ -12,7 +12,7 @@ from flatlm.common.errors import RunError
 from flatlm.common.files import write_text
 from flatlm.hf import to_hf
 from flatlm.hf.exports.fork_export import write_code
-from flatlm.hf.hf_folder import open_stored, their_config
+from flatlm.hf.hf_folder import EXTRAS, open_stored, their_config
 from flatlm.hf.wrapper import Foreign
 from flatlm.models.checkpoint import save_tensors
 from flatlm.posttrain.chat.messages import split_tools, with_tools
@@ -25,6 +25,7 @@ from pretrained import Pretrained
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # of the largest logit; the half types round the weights
 PROBE = "The quick  brown fox,\n\tjumps over 1,234 dogs' naïve Ёжик 你好 🙂 ."
+LONG_PROBE_TOKENS, LONG_PROBE_FLOPS = 4096, 1e12  # the most that the second, long sequence may have and cost
 
 
 class LogitsDifferError(RunError):
@@ -86,6 +87,17 @@ def write_folder(folder: Path, pretrained: Pretrained, model: Transformer, dtype
     write_text(folder / "config.json", json.dumps(ids | settings, indent=2))
 
 
+def write_extras(folder: Path, pretrained: Pretrained, tensors: dict[str, Tensor], as_fork: bool = False) -> None:
+    """Write the `tensors` that only further training needs, with the adapters that the weights have merged in."""
+    adapters = pretrained.adapters()
+    for name, adapter in (adapters if as_fork else to_hf.export_adapters(adapters, pretrained.config)).items():
+        for letter, matrix in zip("AB", adapter, strict=True):
+            tensors[f"{name.removesuffix('.weight')}.lora_{letter}.default.weight"] = matrix
+    if tensors:
+        (folder / EXTRAS).parent.mkdir()
+        save_tensors({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / EXTRAS)
+
+
 def renders_alike(ours: Tokenizer, theirs: Any, text: str) -> bool:
     """On a plain chat and on one with tools and reasoning, as far as the template takes them."""
     question = {"role": "user", "content": text}
@@ -108,8 +120,17 @@ def probe_text(tokenizer: Tokenizer) -> str:
 
 def probe_ids(tokenizer: Tokenizer, model: Transformer) -> Tensor:
     newest = min(tokenizer.size, model.config.vocab_size or 0) - 1
-    ids = (tokenizer.bos + tokenizer.encode(probe_text(tokenizer))) * 2
+    text = tokenizer.bos + tokenizer.encode(probe_text(tokenizer))
+    ids = text + ([] if tokenizer.eos is None else [tokenizer.eos]) + text
     return torch.tensor([[*ids[: model.config.context - 1], newest]]).clamp(max=newest)
+
+
+def long_probe_ids(pretrained: Pretrained, model: Transformer) -> Tensor:
+    """Draw a sequence as long as those of training, if that is cheap. An edit such as a window shows only on those."""
+    trained = pretrained.saved.config.data.row_length if pretrained.saved else model.config.context
+    affordable = int(LONG_PROBE_FLOPS / sum(p.numel() for p in model.parameters()))
+    length = max(1, min(trained, affordable, LONG_PROBE_TOKENS))
+    return torch.randint(model.config.vocab_size or 1, (1, length), generator=torch.Generator().manual_seed(0))
 
 
 def compare(found: Tensor, expected: Tensor, dtype: str) -> float:
@@ -124,25 +145,36 @@ def compare(found: Tensor, expected: Tensor, dtype: str) -> float:
 
 @torch.no_grad()
 def why_not_stock(pretrained: Pretrained, model: Transformer) -> str:
-    """Whether edited code computes something else than the stock class that its config fits.
+    """Say why no stock class computes this model, or return nothing if one does.
 
-    In fp32, since a half type's rounding would hide a small edit. The class is given our tensors, and no file.
+    The logits decide, so it does not matter whether the code is model.py's, an edit of it or a custom layer. They are
+    compared in fp32, since a half type's rounding would hide a small edit. The class is given our tensors, and no file.
     """
     import transformers
 
     if pretrained.stored or model.config.transformers:  # no code of ours has trained these weights
         return ""
+    if reason := to_hf.why_no_stock_class(model.config):
+        return reason
     transformers.logging.disable_progress_bar()
     family = to_hf.export_family(model.config)
     config = their_config(to_hf.export_config(model.config, family))
-    weights = to_hf.export_weights(to_hf.inference_weights(model), model.config, family)
     kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    stock = kind.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
-    batch = probe_ids(pretrained.tokenizer, model)
+    reason = f"model.py or a custom layer does not compute what {kind.__name__} does"
     try:
-        compare(stock(batch).logits, model(batch), "fp32")
+        weights = to_hf.export_weights(to_hf.inference_weights(model), model.config, family)
+        options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
+        stock, found = kind.from_pretrained(None, state_dict=weights, **options)
+    except (KeyError, RuntimeError):  # a weight is absent, or has another shape
+        return reason
+    if found["missing_keys"] or found["unexpected_keys"]:
+        return reason
+    short, long = probe_ids(pretrained.tokenizer, model), long_probe_ids(pretrained, model)
+    try:
+        compare(stock(short).logits, model(short), "fp32")
+        compare(stock(long, logits_to_keep=1, use_cache=False).logits, model(long)[:, -1:], "fp32")
     except LogitsDifferError:
-        return f"model.py or a named layer no longer computes what {to_hf.class_name(model.config)} does"
+        return reason
     return ""
 
 

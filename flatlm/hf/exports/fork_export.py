@@ -12,7 +12,7 @@ from flatlm.common.files import ROOT, write_text
 from flatlm.models.building import STANDARD
 from flatlm.models.probe_logits import probe_logits
 
-IMPORT = re.compile(r"^(\s*)(?:from (\w+) import|import (\w+)(?: as (\w+))?\b(?![.,]))", re.MULTILINE)
+IMPORT = re.compile(r"^(\s*)(?:from \.?(\w+) import|(?:from \. )?import (\w+)(?: as (\w+))?\b(?![.,]))", re.MULTILINE)
 MODELLING = '''"""This model runs on flatlm, which must be installed."""
 
 from flatlm.hf import fork

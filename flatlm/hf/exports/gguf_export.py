@@ -1,7 +1,6 @@
-"""A model as one GGUF file, for llama.cpp and Ollama. What llama.cpp would compute differently is refused."""
+"""A model as one GGUF file, for llama.cpp and Ollama."""
 
 import contextlib
-import json
 import math
 import re
 from pathlib import Path
@@ -16,59 +15,14 @@ from flatlm.common.errors import UserError
 from flatlm.common.files import atomic_write
 from flatlm.hf import to_hf
 from flatlm.hf.exports.folder_export import why_not_stock
+from flatlm.hf.exports.gguf_limits import architecture, spelled_in_bytes, stop_ids
 from flatlm.layers.rope_scaling import TRAINED_WINDOW, scaling_kind
 from flatlm.posttrain.chat.template import portable
-from flatlm.tokenizer import Tokenizer, byte_tokenizer
+from flatlm.tokenizer import Tokenizer
 from model import rotary_frequencies
 from pretrained import Pretrained
 
-# For each stock class and activation, the architecture in llama.cpp. The activation is no setting there.
-ARCHITECTURES = {
-    ("gpt2", "gelu_tanh"): "gpt2",
-    ("llama", "swiglu"): "llama",
-    ("llama", "relu2"): "arcee",
-    ("qwen3", "swiglu"): "qwen3",
-    ("qwen3", "relu2"): "apertus",  # whose activation, xIELU, has ReLU squared as a special case
-    ("qwen3_moe", "swiglu"): "qwen3moe",
-}
 TYPES = {"fp32": ("F32", "ALL_F32"), "fp16": ("F16", "MOSTLY_F16"), "bf16": ("BF16", "MOSTLY_BF16")}
-WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-QWEN_WORDS, LLAMA_WORDS = (WORDS.replace("DIGITS", digits) for digits in (r"\p{N}", r"\p{N}{1,3}"))
-# llama.cpp's name for each pre-tokenizer. The name also decides `ignore_merges`: whether a word that is in the
-# vocabulary is taken whole.
-PRE_TOKENIZERS = {
-    (("ByteLevel",), False): "gpt-2",
-    (("Digits", "ByteLevel"), False): "smollm",
-    ((QWEN_WORDS, "ByteLevel"), False): "qwen2",
-    ((LLAMA_WORDS, "ByteLevel"), False): "dbrx",
-    ((LLAMA_WORDS, "ByteLevel"), True): "llama-bpe",
-}
-KNOWN_STOPS = {"<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"}  # to llama.cpp
-
-
-def architecture(c: ModelConfig) -> str:
-    if c.transformers:
-        raise UserError(
-            "--gguf covers model.py, not model.transformers. Export a folder, and use llama.cpp's converter"
-        )
-    found = ARCHITECTURES.get((to_hf.export_family(c), c.activation), "")
-    scaling = c.rope_scaling or {}
-    kinds = ["default", "linear", "yarn"] + ["llama3"] * (found == "llama")
-    obstacles = {
-        "window": any(c.windows),
-        "activation": not (found or any(c.windows)),
-        "bias": c.bias and found == "arcee",
-        "qkv_bias": c.qkv_bias and found not in ("llama", "gpt2"),
-        "rope_scaling": scaling_kind(scaling) not in kinds
-        or {"beta_fast", "beta_slow", "attention_factor"} & {*scaling},
-        "experts_per_token": c.experts and c.experts_per_token == 1,
-        "args": c.experts and not c.args.get("normalize", True),
-    }
-    if named := [f"model.{key}={getattr(c, key)}" for key, is_in_the_way in obstacles.items() if is_in_the_way]:
-        raise UserError(f"in llama.cpp this would be another model, because of {' and '.join(named)}")
-    return found
 
 
 def add_settings(writer: Any, c: ModelConfig) -> None:
@@ -100,41 +54,6 @@ def add_settings(writer: Any, c: ModelConfig) -> None:
             getattr(writer, f"add_xielu_{name}")([value] * c.n_layers)
 
 
-def spelled_in_bytes(tokenizer: Tokenizer) -> tuple[dict[int, str], list[str], str]:
-    """The tokens as byte-level BPE, its merges, and the name of its pre-tokenizer."""
-    settings = json.loads(tokenizer.backend.to_str())
-    tokens = {i: token for token, i in tokenizer.backend.get_vocab(with_added_tokens=False).items()}
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in settings["model"].get("merges", [])]
-    if tokenizer.kind == "char":
-        symbol: Any = byte_tokenizer().backend.id_to_token
-        tokens = {i: "".join(map(symbol, character.encode())) for i, character in tokens.items()}
-        merges = sorted({f"{token[:end]} {token[end]}" for token in tokens.values() for end in range(1, len(token))})
-    if tokenizer.kind != "pretrained":
-        return tokens, merges or ["\u2603 \u2603"], "gpt-2"  # llama.cpp needs a merge. No bytes are spelled so
-    splitter = settings["pre_tokenizer"] or {}
-    steps = splitter.get("pretokenizers", [splitter])
-    kinds = tuple(step.get("pattern", {}).get("Regex") or step.get("type") for step in steps)
-    name = PRE_TOKENIZERS.get((kinds, settings["model"].get("ignore_merges", False)))
-    normalizer = (settings["normalizer"] or {}).get("type", "NFC")
-    if not name or normalizer != "NFC" or any(step.get("add_prefix_space") for step in steps):
-        raise UserError("--gguf does not cover this data.tokenizer. Export a folder, and use llama.cpp's converter")
-    return tokens, merges, name
-
-
-def add_stops(writer: Any, tokenizer: Tokenizer) -> None:
-    """A file has three places for stop tokens. llama.cpp also stops at some that it knows by their text."""
-    others = {i: str(tokenizer.backend.id_to_token(i)) for i in sorted(tokenizer.stop_ids) if i != tokenizer.eos}
-    unknown = [i for i, token in others.items() if token not in KNOWN_STOPS]
-    if len(unknown) > 2:
-        raise UserError(
-            f"llama.cpp would not stop at {', '.join(others[i] for i in unknown[2:])}, since a GGUF file holds three "
-            "stop tokens. Export a folder, shorten eos_token_id in its generation_config.json, and export that"
-        )
-    places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add, stop in zip(places, dict.fromkeys([tokenizer.eos, *unknown, *others]), strict=False):
-        add(stop)
-
-
 def add_tokenizer(writer: Any, tokenizer: Tokenizer, size: int) -> None:
     tokens, merges, splitter = spelled_in_bytes(tokenizer)
     types = dict.fromkeys(tokens, gguf.TokenType.NORMAL)
@@ -147,11 +66,11 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, size: int) -> None:
     writer.add_token_types([types.get(i, gguf.TokenType.UNUSED) for i in range(size)])
     writer.add_token_merges(merges)
     writer.add_add_bos_token(bool(tokenizer.bos))
-    if tokenizer.eos is None:
-        raise UserError("llama.cpp needs an end token, which data.tokenizer=char lacks after training on one document")
     begin = tokenizer.backend.token_to_id(tokenizer.special.get("bos_token", ""))
     writer.add_bos_token_id(tokenizer.start()[0] if begin is None else begin)
-    add_stops(writer, tokenizer)
+    places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, stop in zip(places, stop_ids(tokenizer), strict=False):
+        add(stop)
     if tokenizer.chats and tokenizer.chat_template:
         writer.add_chat_template(portable(tokenizer.chat_template))
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args, get_origin
 from config import Code, Config
 from config_io import flatten, schema
 from flatlm.hf.exports.averaging import Average
+from flatlm.models.checkpoint import SCORE_ROW
 from pretrained import Pretrained
-from rewards import is_trained_to_rank
 
 SECTIONS = ("seed", "objective", "model", "data", "train", "optim", "schedule", "loss", "rollout", "lora")
 SCORE = r"\w+|task/[\w-]+/[\w,-]+"  # of the whole run, or of a harness task
@@ -49,10 +49,6 @@ def fenced(values: dict[str, Any]) -> str:
     return f"```yaml\n{lines}```\n"
 
 
-def is_reward_model(pretrained: Pretrained) -> bool:
-    return bool(pretrained.saved and is_trained_to_rank(pretrained.saved))
-
-
 def merged_into(pretrained: Pretrained) -> str:
     """What a QLoRA run's weights are."""
     if not (pretrained.saved and pretrained.saved.config.lora.rank and pretrained.saved.config.lora.quantize):
@@ -60,10 +56,13 @@ def merged_into(pretrained: Pretrained) -> str:
     return "The adapters are merged into the base as it was in training: rounded to NF4, and then dequantised.\n"
 
 
-def model_card(pretrained: Pretrained, parameters: int, weights: str | None, as_fork: bool) -> str:
-    kind, task = ("reward", "text-classification") if is_reward_model(pretrained) else ("language", "text-generation")
+def model_card(pretrained: Pretrained, parameters: int, weights: str | None, as_fork: bool, as_classifier: bool) -> str:
+    kind = "reward" if pretrained.is_reward_model else "language"
+    task = "text-classification" if as_classifier else "text-generation"
     card = f"---\nlibrary_name: transformers\npipeline_tag: {task}\ntags: [flatlm]\n---\n\n"
     card += f"# A {kind} model of {parameters:,} parameters\n\nExported by flatlm.\n{merged_into(pretrained)}"
+    if pretrained.is_reward_model and not as_classifier:
+        card += f"Its score for a chat is `logits[:, -1, {SCORE_ROW}]`.\n"
     if as_fork:
         card += "To open it, install flatlm and pass `trust_remote_code=True`.\n"
     if isinstance(pretrained, Average):  # which has no scores of its own

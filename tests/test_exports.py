@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from accelerate.state import AcceleratorState
 from helpers import jsonl, last_tensors, python, sentences, small
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,6 +23,7 @@ import model as model_py
 import rewards
 from export import export, export_adapter, export_gguf
 from flatlm.common.errors import UserError
+from flatlm.hf.exports.folder_export import write_folder
 from flatlm.hf.exports.gguf_limits import LLAMA_WORDS
 from flatlm.hf.hf_folder import open_stored
 from flatlm.tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer
@@ -67,6 +69,11 @@ class Late(Stock):  # it differs only after more tokens than a short probe has
         return torch.cat([y[:, :200], 2 * y[:, 200:]], dim=1)
 
 
+class Shifted(MLP):
+    def forward(self, x):
+        return super().forward(x + nn.functional.pad(x, (0, 0, 1, -1)))
+
+
 class Narrow(MLP):
     def __init__(self, config):
         super().__init__(dataclasses.replace(config, d_mlp=8))
@@ -109,6 +116,58 @@ def test_a_fork_exports_with_its_code_and_transformers_generates_as_we_do():
     Path("out/config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match="installed flatlm computes another model"):
         transformers.AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True)
+
+
+@pytest.fixture
+def fork_and_stock():
+    """One model, exported with a modelling file and as Transformers' own class."""
+    train(small("model.window=6", "model.window_pattern=LS", "train.max_steps=2"), "a")
+    export("runs/a", Path("stock"))
+    pretrained = open_model("runs/a")
+    Path("fork").mkdir()
+    write_folder(Path("fork"), pretrained, pretrained.load(), "fp32", as_fork=True)
+    return [
+        transformers.AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True) for name in ("fork", "stock")
+    ]
+
+
+def test_a_forks_forward_takes_each_argument_as_a_stock_class_does(fork_and_stock):
+    ids = torch.arange(24).view(2, 12)
+    packed = torch.cat([torch.arange(8), torch.arange(4)])[None]
+    for arguments in [
+        {"labels": ids, "num_items_in_batch": 88},
+        {"labels": ids, "shift_labels": ids.flip(1).contiguous()},
+        {"position_ids": packed, "use_cache": False},
+        {"position_ids": 2 * ids, "attention_mask": torch.ones_like(ids)},
+        {"output_hidden_states": True, "logits_to_keep": 2},
+        {"logits_to_keep": torch.tensor([1, 5])},
+        {"input_ids": None, "inputs_embeds": torch.randn(2, 12, 32)},
+    ]:
+        fork, stock = (lm(**{"input_ids": ids} | arguments) for lm in fork_and_stock)
+        for name in ("loss", "logits", "hidden_states"):
+            torch.testing.assert_close(getattr(fork, name), getattr(stock, name), msg=f"{name} with {[*arguments]}")
+    assert isinstance(fork_and_stock[0](ids, return_dict=False), tuple)
+    with pytest.raises(ValueError, match="output_attentions"):
+        fork_and_stock[0](ids, output_attentions=True)
+
+
+def test_transformers_trainer_accumulates_a_forks_loss_as_it_does_a_stock_one(fork_and_stock):
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.arange(96).view(8, 12)]
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "gradient_checkpointing": True}
+    arguments = transformers.TrainingArguments("out", max_steps=1, save_strategy="no", use_cpu=True, **settings)
+    fork, stock = (transformers.Trainer(lm, arguments, train_dataset=rows).train() for lm in fork_and_stock)
+    AcceleratorState._reset_state(reset_partial_state=True)  # or the next run in this process would inherit it
+    assert fork.training_loss == pytest.approx(stock.training_loss)
+
+
+@torch.no_grad()
+def test_a_fork_that_the_kv_cache_would_change_generates_without_it():
+    with torch.enable_grad():
+        assert train_fork("Shifted", "train.max_steps=2") == "flatlm"
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True)
+    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    found = theirs.generate(torch.arange(5)[None], **options)
+    torch.testing.assert_close(torch.cat(found.logits), theirs(found.sequences).logits[0, 4:-1])
 
 
 @pytest.mark.parametrize("name, model_type", [("Stock", "qwen3"), ("Late", "flatlm"), ("Narrow", "flatlm")])

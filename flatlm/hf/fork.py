@@ -3,13 +3,16 @@
 Exports import this module by its name, so `Config` and `CausalLM` stay where they are.
 """
 
+import contextlib
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.masking_utils import find_packed_sequence_indices
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
 
 from config import ModelConfig
 from flatlm.layers.kv_cache import KVCache
@@ -28,9 +31,21 @@ class Config(transformers.PreTrainedConfig):
 class SharedCache(KVCache):
     """Our KV cache's masks and positions, over Transformers' storage, which beam search knows how to reorder."""
 
-    def __init__(self, theirs: Any, real: Tensor | None) -> None:
-        super().__init__(0, real)
+    def __init__(self, theirs: Any, real: Tensor | None, position_ids: Tensor | None, sequences: Tensor | None) -> None:
+        """`real` is False on padding. `sequences` numbers each token's sequence, if several are packed in a row."""
+        super().__init__(0, real if sequences is None else torch.ones_like(sequences, dtype=torch.bool))
         self.theirs, self.length = theirs, theirs.get_seq_length()
+        self.position_ids, self.sequences = position_ids, sequences
+
+    def advance(self, ids: Tensor) -> Tensor:
+        counted = super().advance(ids)
+        return counted if self.position_ids is None else self.position_ids
+
+    def visible(self, window: int | None = None) -> Tensor | None:
+        mask = super().visible(window)
+        if mask is None or self.sequences is None:
+            return mask
+        return mask & (self.sequences[:, None, :, None] == self.sequences[:, None, None, :])
 
     def extend(self, k: Tensor, v: Tensor, window: int | None = None) -> tuple[Tensor, Tensor]:
         if self.calls == len(self.theirs.layers):  # a looped block needs more than there are blocks
@@ -42,6 +57,8 @@ class SharedCache(KVCache):
 class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
     base_model_prefix = "model"
     _supports_sdpa = True
+    supports_gradient_checkpointing = True
+    gradient_checkpointing = False  # Transformers sets it
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -70,26 +87,55 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
         for name, value in self.unstored.items():  # which Transformers has replaced by empty ones
             tensors[name].data.copy_(value)
         refuse_changed_export(self.config.probe_logits, self.model.config)
+        if not self.config.use_cache:
+            self.generation_config.use_cache = False
         return loaded
 
     def get_input_embeddings(self) -> Any:
         return self.model.embedding
 
+    @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
         cache: Any = None,
+        inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        logits_to_keep: int = 0,
-        **options: Any,
+        logits_to_keep: int | Tensor = 0,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        **options: Any,  # of the loss, such as num_items_in_batch
     ) -> CausalLMOutputWithPast:
-        is_padded = attention_mask is not None and not attention_mask.all()
-        real = attention_mask.bool() if attention_mask is not None and is_padded else None
+        if output_attentions:
+            raise ValueError("flatlm's attention never forms its weights, so output_attentions cannot be served")
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give exactly one of input_ids and inputs_embeds")
+        ids: Any = input_ids if inputs_embeds is None else torch.zeros_like(inputs_embeds[..., 0], dtype=torch.long)
         cache = options.get("past_key_values") if cache is None else cache  # its older name
-        if cache is None and (use_cache or is_padded):
+        real = None if attention_mask is None or attention_mask.all() else attention_mask.bool()
+        sequences = None
+        if position_ids is not None and attention_mask is None and cache is None:  # as in Transformers' own models
+            sequences = find_packed_sequence_indices(position_ids.expand_as(ids))
+        if cache is None and (use_cache or real is not None or position_ids is not None):
             cache = DynamicCache()
-        logits = self.model(input_ids, cache=None if cache is None else SharedCache(cache, real), last=logits_to_keep)
-        loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1])
-        return CausalLMOutputWithPast(loss, logits, cache if use_cache is not False else None)
+        shared = None if cache is None else SharedCache(cache, real, position_ids, sequences)
+
+        self.model.config.activation_checkpointing = self.gradient_checkpointing
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        last = logits_to_keep if isinstance(logits_to_keep, int) and not output_hidden_states else 0
+        states: list[Tensor] = []  # the input of each block, and then the output of the final norm
+        with contextlib.ExitStack() as hooks:
+            if inputs_embeds is not None:
+                hooks.enter_context(self.model.embedding.register_forward_hook(lambda *_: inputs_embeds))
+            if output_hidden_states:
+                for block in self.model.blocks:
+                    hooks.enter_context(block.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])))
+                hooks.enter_context(self.model.norm.register_forward_hook(lambda _, __, x: states.append(x)))
+            logits = self.model(ids, cache=shared, last=last)
+        logits = logits[:, -logits_to_keep:] if isinstance(logits_to_keep, int) else logits[:, logits_to_keep]
+        loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **options)
+        return CausalLMOutputWithPast(loss, logits, cache if use_cache is not False else None, tuple(states) or None)

@@ -11,6 +11,7 @@ from flatlm.common.errors import UserError
 from flatlm.common.files import ROOT, write_text
 from flatlm.models.building import STANDARD
 from flatlm.models.probe_logits import probe_logits
+from flatlm.models.sampling import decodes_exactly
 
 IMPORT = re.compile(r"^(\s*)(?:from \.?(\w+) import|(?:from \. )?import (\w+)(?: as (\w+))?\b(?![.,]))", re.MULTILINE)
 MODELLING = '''"""This model runs on flatlm, which must be installed."""
@@ -69,6 +70,7 @@ def write_code(folder: Path, config: ModelConfig) -> dict[str, Any]:
         "num_hidden_layers": config.n_layers,
         "max_position_embeddings": config.context,
         "tie_word_embeddings": False,  # a tied model has no head of its own here
+        "use_cache": decodes_exactly(config, "padded"),  # a layer may see earlier tokens without attention
         "flatlm": settings,
         "probe_logits": probe_logits(config),
     }

@@ -8,6 +8,7 @@ python eval.py runs/tiny --tasks piqa,my_task.yaml   lm-evaluation-harness
 """
 
 import argparse
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
 from flatlm.common.hardware import choose_device, keep_freed_memory
 from flatlm.common.network import redact
-from flatlm.dataset.packing import Rows, Windows
+from flatlm.dataset.packing import Rows
 from flatlm.evaluation import by_position, rows, scores
 from flatlm.evaluation.scores import Scores
 from flatlm.hf.exports.averaging import open_average
@@ -97,15 +98,12 @@ def find_rows(config: Config, pretrained: Pretrained, args: argparse.Namespace) 
         keys = [key for key in ("chat_template", "template_args") if f"data.{key}" in config.asked]
         loss_mask.set_template(tokenizer, DataConfig(**{key: getattr(config.data, key) for key in keys}))
     if not args.data:
-        found = rows.held_out_rows(pretrained, config, args.test)
+        corpora = rows.held_out_corpora(pretrained, config, args.test)
     else:
-        found = rows.rows_of_file(config, tokenizer)
-        for note in (note for part in found.values() for note in part.corpus.facts["notes"]):
+        corpora = rows.corpora_of_file(config, tokenizer, args.limit)
+        for note in (note for corpus in corpora.values() for note in corpus.facts["notes"]):
             warn(note)
-    if args.stride:  # every token is still scored once, and each but the first few follows seq_len - stride others
-        length = config.data.row_length
-        return {name: Windows(part.corpus, length, args.stride, score_once=True) for name, part in found.items()}
-    return found
+    return {name: rows.first_rows(corpus, config, args.stride, args.limit) for name, corpus in corpora.items()}
 
 
 def score_rows(model: Transformer, pretrained: Pretrained, config: Config, args: argparse.Namespace) -> Scores:
@@ -117,7 +115,6 @@ def score_rows(model: Transformer, pretrained: Pretrained, config: Config, args:
             prompts = [part[row] for part in found.values() for row in range(len(part))]
         else:
             prompts = rows.questions_of(found, config, tokenizer, args.test)
-        prompts = prompts[: args.limit]
         sampler = Sampler(model, pretrained.config, tokenizer, scores.device_of(model), slides=False)
         results: Scores = {"scored": f"{len(prompts):,} prompts of {origin}", "temperature": args.temperature}
         return results | scores.score_rewards(sampler, config, prompts, args.samples, args.seed)
@@ -131,17 +128,33 @@ def score_rows(model: Transformer, pretrained: Pretrained, config: Config, args:
     return results
 
 
+def warn_of_unused_flags(args: argparse.Namespace, scores_rows: bool, samples: bool) -> None:
+    needs = {
+        "--data": [] if args.data else ["form"],
+        "--data, or a run's own rows": [] if scores_rows else ["set", "text_field", "stride"],
+        "--rewards": [] if samples else ["max_tokens", "temperature", "seed"],
+        "--tasks": [] if args.tasks else ["shots", "chat_template"],
+    }
+    for need, names in needs.items():
+        for name in (name for name in names if getattr(args, name)):
+            warn(f"--{name.replace('_', '-')} has no effect here. It applies to {need}")
+
+
 def score_model(names: list[str], args: argparse.Namespace, tasks: Any) -> Scores:
     """Several names are their average."""
     pretrained = open_average(names, args.weights, args.trust_code)
-    config = None
+    tokenizer, context = pretrained.tokenizer, pretrained.config.context
+    config, samples = None, False
     if args.data or args.test or args.by_position or args.rewards is not None or not tasks:
         config = choose_config(pretrained, names[-1], args)
-        if config.form == "prompts" or args.rewards is not None:
+        if samples := config.form == "prompts" or args.rewards is not None:
             settle_sampling(config, pretrained, args)
+    if tasks and args.seq_len is not None and not 1 < args.seq_len <= context:
+        raise UserError(f"for --tasks, --seq-len must be between 2 and the model's window ({context})")
     if tasks or (config and config.form != "ranked"):
         pretrained.require_language_model()
-    model, tokenizer = pretrained.load(choose_device(args.device)), pretrained.tokenizer
+    warn_of_unused_flags(args, bool(config), samples)
+    model = pretrained.load_for_inference(choose_device(args.device), args.precision)
     results = score_rows(model, pretrained, config, args) if config else {}
     if args.test:
         ledger.record_test(names[-1], results)
@@ -149,7 +162,8 @@ def score_model(names: list[str], args: argparse.Namespace, tasks: Any) -> Score
         chat = tokenizer.chats if args.chat_template is None else args.chat_template
         if chat:
             loss_mask.set_template(tokenizer, DataConfig())
-        sampler = Sampler(model, pretrained.config, tokenizer, scores.device_of(model))
+        windowed = dataclasses.replace(pretrained.config, max_positions=args.seq_len or context)
+        sampler = Sampler(model, windowed, tokenizer, scores.device_of(model))
         results |= {"chat_template": chat, "tasks": tasks.score(sampler, chat, args.limit)}
     return results
 
@@ -179,6 +193,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--average", action="store_true", help="score the average of the models' weights")
     parser.add_argument("--weights", choices=["raw", "average"], help="default: those in its model.safetensors")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="half on a GPU")
     parser.add_argument("--json", metavar="OUT", type=Path, help="write the scores here too")
     add_trust_flag(parser)
 
@@ -188,7 +203,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--form", choices=["text", "chats", "pairs"], help="of --data (default: found from its columns)")
     add("--text-field", help="default: the run's, or text")
     add("--set", metavar="KEY=VALUE", nargs="+", action="extend", default=[], help="keys of data and rollout")
-    add("--seq-len", type=int, help="default for text: the length it was trained on, or its window up to 1024")
+    add("--limit", metavar="N", type=int, help="only the first N rows of each source, and questions of each task")
+    add("--seq-len", type=int, help="default: the model's window; for text, the run's length, or else up to 1024")
     add("--stride", type=int, help="tokens between windows (default: they do not overlap)")
     add("--by-position", action="store_true", help="also the loss at each position of the whole window")
     add("--plot", metavar="PNG", type=Path, default=Path("by_position.png"), help="where that is drawn")
@@ -199,7 +215,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--temperature", metavar="T", type=float, default=0.0, help="default: 0, which is greedy")
     add("--samples", metavar="N", type=int, default=1, help="answers to each prompt")
     add("--seed", type=int, default=0)
-    add("--limit", type=int, help="prompts, or questions from each task (default: all)")
 
     add = parser.add_argument_group("lm-evaluation-harness").add_argument
     add("--tasks", metavar="A,B", help="the harness's task names, or its YAML task files")
@@ -240,7 +255,8 @@ def main() -> None:
         say(f"wrote {args.plot}")
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
-        write_text(args.json, json.dumps({"models": results} if len(results) > 1 else results.popitem()[1], indent=2))
+        written = json.dumps({"models": results} if len(results) > 1 else results.popitem()[1])
+        write_text(args.json, json.dumps(json.loads(written, parse_constant=lambda _: None), indent=2))  # NaN is null
 
 
 if __name__ == "__main__":

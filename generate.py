@@ -129,6 +129,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--compile", action="store_true", help="torch.compile the decoding step, for long jobs")
     parser.add_argument("--no-cache", action="store_true", help="recompute keys and values at every step")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="half on a GPU")
     add_trust_flag(parser)
     args = parser.parse_args()
     if args.temperature is None:
@@ -160,7 +161,7 @@ def main() -> None:
     pretrained = open_model(args.model, trust_code=args.trust_code)
     pretrained.require_language_model()
     sampler = Sampler(
-        pretrained.load(device),
+        pretrained.load_for_inference(device, args.precision),
         pretrained.config,
         pretrained.tokenizer,
         device,

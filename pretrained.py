@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from config import ModelConfig
-from flatlm.common import hub
+from flatlm.common import choices, hardware, hub
 from flatlm.common.errors import UserError
 from flatlm.common.files import atomic_write
 from flatlm.hf import from_hf, to_hf, wrapper
@@ -26,6 +26,7 @@ from model import Transformer
 
 Trust = bool | list[str]  # whether a checkpoint may run any layer that it names, or which
 KEPT_BASE = "base-model"  # in a run folder
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclasses.dataclass
@@ -132,6 +133,17 @@ class Pretrained:
         if quantize:
             nf4.fill(model, self.weight, self.adapters(), device)
         return model.eval().requires_grad_(False)
+
+    def load_for_inference(self, device: torch.device, precision: str = "auto") -> Transformer:
+        """Load the weights in this precision, and run the model under autocast, as a run's validation does."""
+        if precision == "auto":
+            precision = "fp32" if device.type == "cpu" else choices.precision(hardware.features(device))
+            if precision == "fp16" and self.config.transformers:  # only model.py keeps its residual stream in fp32
+                precision = "fp32"
+        model = self.load(device, DTYPES[precision])
+        if precision != "fp32":
+            vars(model)["forward"] = torch.autocast(device.type, DTYPES[precision])(model.forward)
+        return model
 
 
 def base_of(saved: checkpoint.Checkpoint, trust_code: Trust = False) -> Pretrained:

@@ -27,6 +27,7 @@ from export import export
 from flatlm.common.errors import UserError
 from flatlm.evaluation import answers
 from flatlm.evaluation.scores import interval
+from pretrained import open_model
 from train import train
 
 TOPICS = {"pay": "bill", "bug": "tech", "box": "ship"}
@@ -151,6 +152,42 @@ def test_rows_that_do_not_fit_are_refused_or_counted(base, capsys):
     assert "1 long rows dropped" in capsys.readouterr().err
 
 
+def test_a_limit_reads_and_scores_only_the_first_rows(base, classifier):
+    rows = [{"question": "a" * n, "answer": "b"} for n in (1, 2, 99)]
+    expected = scores(base["folder"], "--data", jsonl("first.jsonl", rows[:2]))["loss"]
+    assert scores(base["folder"], "--data", jsonl("a.jsonl", rows), "--limit", 2)["loss"] == expected
+    sampled = scores(base["folder"], "--data", "a.jsonl", "--limit", 2, "--rewards", "length", "--max-tokens", 2)
+    assert sampled["scored"] == "2 prompts of a.jsonl"
+    assert scores(classifier["folder"], "--limit", 3)["scored"] == "3 chats of tickets (validation)"
+    assert scores(base["folder"], "--limit", 3, "--stride", 8)["tokens"] == 32 + 8 + 8
+
+
+def test_a_flag_that_has_no_effect_is_named(base, capsys):
+    scores(base["folder"], "--limit", 1, "--shots", 2, "--temperature", 1)
+    assert re.findall(r"(\S+) has no effect", capsys.readouterr().err) == ["--temperature", "--shots"]
+
+
+def test_a_table_without_a_header_is_read_with_the_runs():
+    Path("a.csv").write_text("".join(f"{row['ticket']},{row['team']}\n" for row in tickets(20)))
+    data = {"sources": [{"path": "a.csv", "header": ["ticket", "team"]}]}
+    data["columns"] = {"question": "ticket", "answer": "team"}
+    train(small("objective=sft", "train.max_steps=1", changes={"data": data}), "a")
+    Path("bare.csv").write_text("1 pay,bill\n2 box,ship\n")
+    Path("headed.csv").write_text("team,ticket\nbill,1 pay\nship,2 box\n")
+    assert scores("runs/a", "--data", "bare.csv")["loss"] == scores("runs/a", "--data", "headed.csv")["loss"]
+    command(generate, "runs/a", "--data", "bare.csv", "--out", "a.jsonl", "--max-tokens", 1)
+    assert [row["ticket"] for row in read_jsonl("a.jsonl")] == ["1 pay", "2 box"]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_holds_half_the_bytes_and_scores_nearly_the_same(base, precision):
+    model = open_model(base["folder"]).load_for_inference(torch.device("cpu"), precision)
+    assert {p.element_size() for p in model.parameters()} == {2}
+    half, full = (scores(base["folder"], "--limit", 2, "--precision", name)["loss"] for name in (precision, "auto"))
+    assert half != full and half == pytest.approx(full, rel=5e-3)
+    assert command(generate, base["folder"], "--prompt", "the", "--max-tokens", 4, "--precision", precision)
+
+
 def test_a_run_alone_is_scored_on_the_rows_that_it_held_out(base, classifier, home):
     assert scores(base["folder"])["loss"] == pytest.approx(base["final_val_loss"], rel=1e-5)
     found = scores(classifier["folder"])
@@ -273,6 +310,13 @@ def test_no_column_is_overwritten_and_no_other_column_is_asked_on_resume(base):
     assert all(kept.items() <= row.items() for row in rows) and ["error" in row for row in rows] == [False, True]
     with pytest.raises(UserError, match="another data.text_field"):
         command(generate, base["folder"], *flags, "--set", "data.text_field=title")
+
+
+def test_what_json_cannot_hold_is_written_as_null(base):
+    path = jsonl("a.jsonl", [{"text": "the", "score": math.nan, "parts": [-math.inf, 1.5]}])
+    for _ in range(2):  # the second time, the row is recognised
+        command(generate, base["folder"], "--data", path, "--out", "b.jsonl", "--max-tokens", 0)
+    assert read_jsonl("b.jsonl") == [{"text": "the", "score": None, "parts": [None, 1.5], "output": ""}]
 
 
 def test_lines_and_documents_are_continued_or_asked(base, classifier, capsys):

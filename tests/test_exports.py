@@ -153,7 +153,7 @@ def test_a_forks_forward_takes_each_argument_as_a_stock_class_does(fork_and_stoc
 
 def test_transformers_trainer_accumulates_a_forks_loss_as_it_does_a_stock_one(fork_and_stock):
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.arange(96).view(8, 12)]
-    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "gradient_checkpointing": True}
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "activation_checkpointing": True}
     arguments = transformers.TrainingArguments("out", max_steps=1, save_strategy="no", use_cpu=True, **settings)
     fork, stock = (transformers.Trainer(lm, arguments, train_dataset=rows).train() for lm in fork_and_stock)
     AcceleratorState._reset_state(reset_partial_state=True)  # or the next run in this process would inherit it

@@ -1,6 +1,7 @@
 """Tasks score as under the harness's own HFLM, given the same model as a Transformers class."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,22 @@ def test_each_output_type_scores_as_under_hflm(theirs, flags):
     for kind, metrics in METRICS.items():
         expected = {metric: report["results"][kind][f"{metric},none"] for metric in metrics}
         assert {metric: ours["tasks"][kind][metric] for metric in metrics} == pytest.approx(expected, rel=1e-3)
+
+
+@torch.no_grad()
+def test_seq_len_is_the_window_and_a_longer_answer_is_scored_in_parts(theirs):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("theirs")
+    text, target = sentences(2, longest=25)
+    jsonl("docs.jsonl", [{"text": text, "target": f" {target} {target}"}])
+    ids, start = tokenizer(f"{text} {target} {target}").input_ids, len(tokenizer(text).input_ids)
+    assert len(ids) - start > 8
+    nats = 0
+    for first in range(start, len(ids), 4):
+        window = torch.tensor(ids[: first + 4][-9:])
+        losses = torch.nn.functional.cross_entropy(theirs(window[None, :-1]).logits[0], window[1:], reduction="none")
+        nats += losses[-len(ids[first : first + 4]) :].sum().item()
+    found = scores("theirs", "--tasks", task_file("loglikelihood"), "--no-chat-template", "--seq-len", 8)
+    assert math.log(found["tasks"]["loglikelihood"]["perplexity"]) == pytest.approx(nats, rel=1e-4)
 
 
 def test_answers_are_cut_where_hflm_cuts_them(theirs):

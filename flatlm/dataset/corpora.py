@@ -185,7 +185,9 @@ def form_of(data: DataConfig) -> str:
     return "pairs" if names & {"chosen", *(chosen for chosen, _ in formats.PAIRS)} else "chats"
 
 
-def cached_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool) -> Corpus:
+def cached_corpus(
+    source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool, limit: int | None = None
+) -> Corpus:
     encoder, root = Encoder(source, config), sources.cache_folder(config.data)
     is_text = encoder.form == "text"
 
@@ -196,13 +198,13 @@ def cached_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle:
             pieces = (piece for path in files for piece in token_file_pieces(path, source, tokenizer))
         else:
             records = sources.read_records(source, encoder.wanted, root, notes.append, keep_broken=True)
-            pieces = encoder.pieces(records, tokenizer)
+            pieces = encoder.pieces(itertools.islice(records, limit), tokenizer)
         token_cache.write_corpus(
             folder, pieces, tokenizer.size, encoder.tally, source.name, shuffle, lambda: shortened(notes)
         )
 
     mark = sources.fingerprint(source, is_text, root)
-    key = digest(token_cache.VERSION, mark, encoder.settings(tokenizer), shuffle)
+    key = digest(token_cache.VERSION, mark, encoder.settings(tokenizer), shuffle, *([limit] if limit else []))
     return token_cache.open_corpus(token_cache.entry(root / "corpora" / key, build), tokenizer.eos)
 
 
@@ -212,8 +214,11 @@ def held_out_facts(config: Config, tokenizer: Tokenizer) -> Iterator[tuple[dict[
         yield cached_corpus(source, config, tokenizer, shuffle=False).facts, source
 
 
-def load_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool = True) -> Corpus:
-    corpus = cached_corpus(source, config, tokenizer, shuffle)
+def load_corpus(
+    source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool = True, limit: int | None = None
+) -> Corpus:
+    """With a `limit`, only the first so many records are read."""
+    corpus = cached_corpus(source, config, tokenizer, shuffle, limit)
     stats.check_dropped(corpus.facts, source, config.data, others=held_out_facts(config, tokenizer))
     if len(corpus) < (2 if config.form == "text" else 1):
         why = json.dumps(corpus.facts["counts"]) if corpus.facts["counts"] else "no rows"

@@ -65,7 +65,7 @@ class Questions:
 
     def __iter__(self) -> Iterator[Question]:
         for record in self.records():
-            row = json.loads(json.dumps(record.fields, default=str))
+            row = json.loads(json.dumps(record.fields, default=str), parse_constant=lambda _: None)  # JSON has no NaN
             row = {kept_as(name, row): value for name, value in row.items()}
             try:
                 yield Question(row, *self.encode(record))

@@ -13,7 +13,8 @@ from flatlm.common import hub, named
 from flatlm.common.errors import UserError
 from flatlm.dataset.corpora import form_of, load_corpus
 from flatlm.dataset.examples import NEW_SEQUENCE, TRAINED, Example
-from flatlm.dataset.packing import Rows, lay_out
+from flatlm.dataset.packing import Rows, Windows, lay_out
+from flatlm.dataset.token_cache import Corpus
 from flatlm.posttrain.chat import columns, formats
 from flatlm.sources import sources
 from flatlm.tokenizer import Tokenizer
@@ -47,20 +48,23 @@ def config_for_file(pretrained: Pretrained, path: str, settings: Sequence[str]) 
     """The run's columns and text field apply as far as the file has what they name. Its template is the tokenizer's."""
     sources.kind_of(path)
     config = Config(model=pretrained.config, data=DataConfig(path=path, seq_len=pretrained.config.context))
-    if pretrained.saved:
-        run = pretrained.saved.config
-        config.rollout, config.data.new_tokens = run.rollout, run.data.new_tokens
-        config.data.control_tokens = run.data.control_tokens
-        own: list[Source | DataConfig] = [*(run.data.sources or []), run.data]
-        maps = [source.columns for source in own if source.columns]
-        fields = [source.text_field for source in own if source.text_field]
-        wanted = {
-            *fields,
-            *(name for mapping in maps for theirs in mapping.values() for name in columns.named_in(theirs)),
-        }
-        row = first_row(with_settings(config, settings).data, wanted)
-        config.data.text_field = next((field for field in fields if field.lower() in row), "text")
-        config.data.columns = max((applicable(mapping, row) for mapping in maps), key=len, default={})
+    if not pretrained.saved:
+        return with_settings(config, settings)
+    run = pretrained.saved.config
+    config.rollout, config.data.new_tokens = run.rollout, run.data.new_tokens
+    config.data.control_tokens = run.data.control_tokens
+    run_sources = sorted([*(run.data.sources or []), *(run.data.val_sources or [])], key=lambda s: s.path != path)
+    own: list[Source | DataConfig] = [*run_sources, run.data]
+    maps = [source.columns for source in own if source.columns]
+    fields = [source.text_field for source in own if source.text_field]
+    wanted = {*fields, *(name for mapping in maps for theirs in mapping.values() for name in columns.named_in(theirs))}
+    row = first_row(with_settings(config, settings).data, wanted)
+    for header in (source.header for source in run_sources if source.header):
+        headed = applied(config, {"data.path": None, "data.sources": [{"path": path, "header": header}]})
+        if not row and (row := first_row(with_settings(headed, settings).data, wanted)):  # it has no header of its own
+            config = headed
+    config.data.text_field = next((field for field in fields if field.lower() in row), "text")
+    config.data.columns = max((applicable(mapping, row) for mapping in maps), key=len, default={})
     return with_settings(config, settings)
 
 
@@ -92,14 +96,25 @@ def applicable(mapping: dict[str, str | None], row: dict[str, object]) -> dict[s
     return kept if any(kept.values()) else {}
 
 
-def rows_of_file(config: Config, tokenizer: Tokenizer) -> dict[str, Rows]:
+def corpora_of_file(config: Config, tokenizer: Tokenizer, limit: int | None) -> dict[str, Corpus]:
+    """Read the file's first `limit` records. Text is read whole, since its records are not what is scored."""
+    limit = None if config.form == "text" else limit
     return {
-        str(source.name): lay_out(load_corpus(source, config, tokenizer, shuffle=False), config, training=False)
+        str(source.name): load_corpus(source, config, tokenizer, shuffle=False, limit=limit)
         for source in sources.training_sources(config.data)
     }
 
 
-def held_out_rows(pretrained: Pretrained, config: Config, test: bool) -> dict[str, Rows]:
+def first_rows(corpus: Corpus, config: Config, stride: int | None, limit: int | None) -> Rows:
+    """Lay the corpus out as rows. With a `stride` they overlap, and every token is still scored once."""
+    length = config.data.row_length
+    rows = Windows(corpus, length, stride, score_once=True) if stride else lay_out(corpus, config, training=False)
+    if limit and limit < len(rows):
+        return first_rows(dataclasses.replace(corpus, stop=rows.span(limit - 1)[1]), config, stride, None)
+    return rows
+
+
+def held_out_corpora(pretrained: Pretrained, config: Config, test: bool) -> dict[str, Corpus]:
     """By source, and all of them, whatever eval.max_batches says."""
     assert pretrained.saved
     hub.pin(pretrained.saved.state["circumstances"].get("hub_commits", {}))
@@ -120,7 +135,7 @@ def held_out_rows(pretrained: Pretrained, config: Config, test: bool) -> dict[st
             f"{', '.join(rows)} has changed since {pretrained.name} was trained, so the rows that it would now "
             "hold out may have been trained on. Put the data back, or give --data"
         )
-    return {name: lay_out(part.corpus, config, training=False) for name, part in rows.items()}
+    return {name: part.corpus for name, part in rows.items()}
 
 
 def questions_of(held_out: dict[str, Rows], config: Config, tokenizer: Tokenizer, test: bool) -> list[Example]:

@@ -68,15 +68,22 @@ class HarnessModel(HFLM):
         return super().tok_encode(string, *args, **options)
 
     def _loglikelihood_tokens(self, requests: list[Any], *args: Any, **options: Any) -> list[tuple[float, bool]]:
-        for texts, _, answer in requests:
-            if not 0 < len(answer) <= self.max_length:
-                raise UserError(
-                    f"a task's answer has {len(answer)} tokens, and this model can score 1 to {self.max_length}: "
-                    f"{texts[1]!r:.60}. Correct the task, or leave it out"
-                )
-        longest = max((len(context) + len(answer) for _, context, answer in requests), default=1)
+        """HFLM takes no answer that is longer than the window. Such a one is scored half a window at a time."""
+        parts, owners = [], []
+        for number, (texts, context, answer) in enumerate(requests):
+            if not answer:
+                raise UserError(f"a task has an empty answer to {texts[0][-60:]!r}. Correct the task, or leave it out")
+            size = len(answer) if len(answer) <= self.max_length else max(1, self.max_length // 2)
+            for start in range(0, len(answer), size):
+                parts.append((texts, context + answer[:start], answer[start : start + size]))
+                owners.append(number)
+        longest = max((len(context) + len(answer) for _, context, answer in parts), default=1)
         self.batch_size_per_gpu = max(1, BATCH_TOKENS // min(longest, self.max_length))
-        return super()._loglikelihood_tokens(requests, *args, **options)
+        totals = [(0.0, True)] * len(requests)
+        scored = super()._loglikelihood_tokens(parts, *args, **options)
+        for number, (logp, is_greedy) in zip(owners, scored, strict=True):
+            totals[number] = totals[number][0] + logp, totals[number][1] and is_greedy
+        return totals
 
     @torch.no_grad()
     def _model_call(self, inps: Tensor) -> Tensor:

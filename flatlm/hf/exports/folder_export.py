@@ -20,9 +20,8 @@ from flatlm.posttrain.chat.template import portable, try_render
 from flatlm.posttrain.chat.template_probe import ARGUMENTS, NAME, REPLY, adapt, calling
 from flatlm.tokenizer import Tokenizer
 from model import Transformer
-from pretrained import Pretrained
+from pretrained import DTYPES, Pretrained
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # of the largest logit; the half types round the weights
 PROBE = "The quick  brown fox,\n\tjumps over 1,234 dogs' naïve Ёжик 你好 🙂 ."
 LONG_PROBE_TOKENS, LONG_PROBE_FLOPS = 4096, 1e12  # the most that the second, long sequence may have and cost

@@ -529,6 +529,7 @@ class Config:
         self.inherited: set[str] = set()  # those of them that were meant for another config, and may have no effect
         self.as_built: dict[str, Any] = {}  # every value, to tell what Python code has assigned since
         self.is_demo = False
+        self.is_trial = False  # True in the run that only times the steps for train.minutes
         self.minutes: float | None = None  # the train.minutes that train.max_steps was made from
         self.notice = ""  # said at the start of the run and at its end
         self.kept: dict[str, Path] = {}  # the run's own copy of each of `frozen_models`, by that model's name

@@ -303,7 +303,7 @@ def applied(config: Config, *layers: Layer) -> Config:
     vars(new).update({name: copy.copy(value) for name, value in vars(config).items() if name not in tree})
 
     keys = {found[1] if (found := ONE_SOURCE.fullmatch(name)) else name for layer in layers for name in layer}
-    conditions = {name: schema()[name].metadata["when"] for name in config.given}
+    conditions = {name: schema()[name].metadata.get("when") for name in config.given}
     new.inherited |= {name for name, when in conditions.items() if when and when.holds(config) and not when.holds(new)}
     new.inherited -= keys
     new.given |= keys

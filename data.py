@@ -175,12 +175,18 @@ class Loader:
         self.splitter = splitter
         self.pin = pin
         self.broadcast = broadcast  # of bytes, between hosts
-        self.position = data.state_dict()  # after the last batch handed out, however far the reading has got
         self.relayed = bool(data.streams) and splitter.world > 1  # one rank downloads and tokenizes a stream for all
         self.worker = ThreadPoolExecutor(1)
+
+    def start(self) -> None:
+        """Begin reading, from wherever the data has been put."""
+        self.position = self.data.state_dict()  # after the last batch handed out, however far the reading has got
         self.ahead = self.worker.submit(self.read)
         self.ahead.result()  # data that is out of reach is an error now, not a long wait later
-        data.begin_training()
+        self.data.begin_training()
+
+    def state_dict(self) -> Any:
+        return self.position
 
     def read(self) -> Any:
         if self.relayed:

@@ -24,7 +24,8 @@ from flatlm.common import named
 from flatlm.common.console import say
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import send
-from flatlm.common.running_means import Metrics, add
+from flatlm.common.running_means import Metrics as Metrics
+from flatlm.common.running_means import add
 from flatlm.dataset.corpora import form_of
 from flatlm.dataset.examples import NEW_ANSWER, TRAINED, Example
 from flatlm.layers import fast, shared_prefix
@@ -45,7 +46,7 @@ class Objective:
 
     config: Config
     tokenizer: Tokenizer
-    model: Callable[..., Any]
+    model: Any  # called as Transformer.forward is
     reference: Callable[..., Any]  # the frozen starting model, if `needs_reference`
     device: torch.device
     _: dataclasses.KW_ONLY
@@ -681,6 +682,14 @@ def make_objective(
         if value is not model and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):
             raise UserError(f"the objective's {name} would never be trained. Put it in a layer, or freeze it")
     return objective
+
+
+def well_formed(result: Any) -> tuple[Tensor, Metrics]:
+    """Check what an objective's `loss` returned."""
+    match result:
+        case (Tensor(ndim=0), dict(metrics)) if all(isinstance(pair, tuple | list) for pair in metrics.values()):
+            return result
+    raise UserError("an objective's loss must return one summed number and its metrics: loss, {name: (sum, count)}")
 
 
 def no_reference(*args: Any, **options: Any) -> Any:

@@ -3,7 +3,7 @@
 One optimizer with a rule for each group, because engines expect a single one. The average is part of its state, so
 it is sharded, saved and restored with the rest. An optimizer that the config names steps inside this one.
 
-A step never waits for the device: the rate, the count of updates and the decision to skip are tensors there. A rule
+A step never waits for the device: the count of updates and the decision to skip are tensors there. A rule
 gets many parameters at once, all updated equally often, and launches as many kernels for 100 layers as for 2.
 """
 
@@ -18,12 +18,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from config import ModelConfig, OptimConfig, ScheduleConfig
+from config import Config, ModelConfig, OptimConfig, ScheduleConfig
 from flatlm.common.errors import UserError
-from flatlm.optimizers import fused
+from flatlm.optimizers import tensors
 from flatlm.optimizers.named_optimizer import NamedOptimizer
-from flatlm.optimizers.shards import local, local_stack, whole_stack
-from flatlm.optimizers.shards import whole as whole  # for a rule of your own
+from flatlm.optimizers.tensors import local, local_stack, whole_stack
+from flatlm.optimizers.tensors import whole as whole  # for a rule of your own
 from flatlm.posttrain import lora
 
 Group = dict[str, Any]  # a parameter group, as torch.optim has them
@@ -43,7 +43,7 @@ def adamw(params: list[Tensor], states: States, group: Group, config: OptimConfi
         locals_of(states, "exp_avg_sq"),
         [],
         [states[0]["step"] + 1] * len(params),
-        lr=group["rate"],
+        lr=group["lr"],
         beta1=beta1,
         beta2=beta2,
         weight_decay=group["weight_decay"],
@@ -59,22 +59,22 @@ def nadamw(params: list[Tensor], states: States, group: Group, config: OptimConf
     t = states[0]["step"] + 1
     grads = [local(p.grad) for p in params]
     means, squares = locals_of(states, "exp_avg"), locals_of(states, "exp_avg_sq")
-    fused.lerp_(means, grads, 1 - beta1, group["skip"])
-    fused.lerp_(squares, list(torch._foreach_mul(grads, grads)), 1 - beta2, group["skip"])
+    tensors.lerp_(means, grads, 1 - beta1, group["skip"])
+    tensors.lerp_(squares, list(torch._foreach_mul(grads, grads)), 1 - beta2, group["skip"])
 
-    roots = torch._foreach_div(squares, fused.bias_correction(beta2, t))
+    roots = torch._foreach_div(squares, tensors.bias_correction(beta2, t))
     torch._foreach_sqrt_(roots)
     torch._foreach_add_(roots, group.get("eps", config.eps))
     updates = list(torch._foreach_lerp(grads, means, beta1))
     torch._foreach_div_(updates, roots)
-    torch._foreach_div_(updates, fused.bias_correction(beta1, t))
-    fused.descend_([local(p) for p in params], updates, group["rate"], group["weight_decay"], group["skip"])
+    torch._foreach_div_(updates, tensors.bias_correction(beta1, t))
+    tensors.descend_([local(p) for p in params], updates, group["lr"], group["weight_decay"], group["skip"])
 
 
 def with_momentum(params: list[Tensor], states: States, group: Group, config: OptimConfig) -> Tensor:
     """The direction of each of these matrices, which have one shape, as a stack of this process's parts."""
     grads, momenta = [local(p.grad) for p in params], locals_of(states, "momentum")
-    fused.lerp_(momenta, grads, 1 - config.momentum, group["skip"])
+    tensors.lerp_(momenta, grads, 1 - config.momentum, group["skip"])
     lookahead = config.momentum if config.lookahead is None else config.lookahead
     return torch.stack(torch._foreach_lerp(grads, momenta, lookahead) if config.nesterov else momenta)
 
@@ -96,7 +96,7 @@ def muon(params: list[Tensor], states: States, group: Group, config: OptimConfig
     rows, columns = like.shape[-2:]  # a parameter with more dimensions is a stack of matrices
     x = whole_stack(with_momentum(params, states, group, config).to(group["dtype"]), like).reshape(-1, rows, columns)
     iterate = functools.partial(orthogonalize, steps=config.ns_steps)
-    x = fused.split_among_ranks(iterate, x) if group["distributed"] else iterate(x)
+    x = tensors.split_among_ranks(iterate, x) if group["distributed"] else iterate(x)
     scale = math.sqrt(max(1, rows / columns)) if config.muon_scale == "original" else 0.2 * max(rows, columns) ** 0.5
     descend_along(params, local_stack(x.unflatten(0, (len(params), *like.shape[:-2])), like), scale, group)
 
@@ -115,7 +115,7 @@ def nora(params: list[Tensor], states: States, group: Group, config: OptimConfig
 
 def descend_along(params: list[Tensor], stack: Tensor, scale: float, group: Group) -> None:
     updates = list(stack.to(params[0].dtype).mul(scale).contiguous().unbind())
-    fused.descend_([local(p) for p in params], updates, group["rate"], group["weight_decay"], group["skip"])
+    tensors.descend_([local(p) for p in params], updates, group["lr"], group["weight_decay"], group["skip"])
 
 
 # Each rule's update, and the tensors that it keeps for every parameter.
@@ -196,9 +196,11 @@ def parameter_groups(
     ]
 
 
-def groups_of(model: nn.Module, config: OptimConfig) -> list[Group]:
+def groups_of(model: nn.Module, config: OptimConfig, parameters: Iterable[Tensor] | None = None) -> list[Group]:
+    wanted = set(model.parameters() if parameters is None else parameters)
+    named = [(name, p) for name, p in model.named_parameters() if p in wanted]
     shape = model.config if isinstance(getattr(model, "config", None), ModelConfig) else None
-    return parameter_groups(model.named_parameters(), config, stated_by_layers(model), shape)  # type: ignore[arg-type]
+    return parameter_groups(named, config, stated_by_layers(model), shape)  # type: ignore[arg-type]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -209,10 +211,18 @@ class Optimizer(torch.optim.Optimizer):
     zero_grad = inspect.unwrap(torch.optim.Optimizer.zero_grad)
 
     def __init__(
-        self, model: nn.Module, config: OptimConfig, dtype: torch.dtype = torch.float32, distributed: bool = False
+        self,
+        model: nn.Module,
+        config: OptimConfig,
+        dtype: torch.dtype = torch.float32,
+        distributed: bool = False,
+        parameters: Iterable[Tensor] | None = None,
     ) -> None:
-        """`dtype` is that of Muon's iteration. If `distributed`, the ranks divide that work among them."""
-        super().__init__(groups_of(model, config), {"dtype": dtype, "distributed": distributed})
+        """`dtype` is that of Muon's iteration, and if `distributed`, the ranks divide that work among them.
+
+        `parameters` are those of the model that this optimizer updates. Leave out any that another one does.
+        """
+        super().__init__(groups_of(model, config, parameters), {"dtype": dtype, "distributed": distributed})
         self.config = config
         self.named = NamedOptimizer(config, self.named_groups()) if self.named_groups() else None
         self.skip: Tensor | None = None  # 1.0 if the next step is not to be taken. Clipping sets it
@@ -241,22 +251,10 @@ class Optimizer(torch.optim.Optimizer):
         """Parameters of one `cohort` have equal counts, which the host thus knows without reading them."""
         self.state[p] |= {"step": torch.full((), count, dtype=torch.float32, device=p.device), "cohort": count}
 
-    def begin_step(self) -> None:
-        """The host's part of a step, which a CUDA graph does not replay."""
-        self.calls += 1
-        for group in self.param_groups:
-            if group["params"]:  # DeepSpeed lends them group by group
-                device = group["params"][0].device
-                if "rate" not in group:
-                    dtype = torch.float64 if device.type == "cpu" else torch.float32  # as each kernel takes it
-                    group["rate"] = torch.zeros((), dtype=dtype, device=device)
-                group["rate"].fill_(group["lr"])
-
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         skip, self.skip = self.skip, None
-        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-            self.begin_step()
+        self.calls += 1
         if skip is not None and (skip.is_mps or not SKIPS_ON_DEVICE.issuperset(rules_of(self.config))):
             if skip.item():  # Apple's kernels have no such switch
                 return
@@ -277,7 +275,7 @@ class Optimizer(torch.optim.Optimizer):
             else:
                 layout = (p.shape, getattr(p, "placements", None)) if group["rule"] in STACKS_MATRICES else None
                 found[state["cohort"], p.dtype, layout].append(p)
-        return [chunk for params in found.values() for chunk in fused.chunks(params)]
+        return [chunk for params in found.values() for chunk in tensors.chunks(params)]
 
     def update(self, params: list[Tensor], group: Group) -> None:
         states, skip = [self.state[p] for p in params], group["skip"]
@@ -285,9 +283,17 @@ class Optimizer(torch.optim.Optimizer):
             RULES[group["rule"]][0](params, states, group, self.config)
         if self.config.ema_decay:  # it forgets fast at first, or a short run would validate its initial weights
             weight = (9 / (10 + states[0]["step"])).clamp(min=1 - self.config.ema_decay)
-            fused.lerp_(locals_of(states, "average"), [local(p) for p in params], weight, skip)
+            tensors.lerp_(locals_of(states, "average"), [local(p) for p in params], weight, skip)
         counts = [state["step"] for state in states]
         torch._foreach_add_(counts, [torch.ones_like(counts[0]) if skip is None else 1 - skip] * len(counts))
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, config: Config, step: int, total: int) -> float:
+    """Put every group on the schedule for this step, counted from 1, and return what optim.lr has become."""
+    multiplier = rate_multiplier(config.schedule, step - 1, total)
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak_lr"] * multiplier
+    return config.optim.lr * multiplier
 
 
 def warmup_steps(config: ScheduleConfig, total: int) -> int:

@@ -3,31 +3,39 @@
 python -m benchmarks.checkpoint
 """
 
-import contextlib
 import tempfile
 import time
+from typing import Any
+from unittest.mock import patch
 
 from benchmarks.common import QUIET, Result, alternate, now, parser, ratio, show
 from config_io import load_config
 from flatlm.common.console import silence
-from train import plan_run, start_run
+from flatlm.training import checkpoints, fault_tolerance
+from train import train
 
-if __name__ == "__main__":
-    args = parser(__doc__).parse_args()
-    with tempfile.TemporaryDirectory() as out, silence(), contextlib.ExitStack() as cleanup:
-        settings = ["data.path=builtin:python", "data.val_fraction=0", f"log.out_dir={out}", *QUIET]
-        run = start_run(plan_run(load_config("124m", settings), None, False, None, cleanup), cleanup)
-        saver = run.checkpointer.saver
 
-        def pause(room: float) -> Result:
-            saver.room = room
+def measure(run: Any, state: Any) -> None:
+    """Takes the place of the loop."""
+
+    def pause(share: float) -> Result:
+        with patch.object(checkpoints, "BACKGROUND_SHARE", share):
             began = now()
-            run.checkpointer.save(numbered=True)
-            paused = time.perf_counter() - began
-            saver.wait()
-            return {"pause": paused, "until_written": time.perf_counter() - began}
+            checkpoints.save(run, state, ["checkpoint-0000000"])
+        paused = time.perf_counter() - began
+        run.wait_for_checkpoint()
+        return {"pause": paused, "until_written": time.perf_counter() - began}
 
-        room = saver.room
-        results = alternate({"background": lambda _: pause(room), "waiting": lambda _: pause(0)}, args.repeats)
+    sides = {"background": lambda _: pause(checkpoints.BACKGROUND_SHARE), "waiting": lambda _: pause(0)}
+    results = alternate(sides, ARGS.repeats)
     show(results, "pause", "until_written")
     ratio(results, "background", "waiting", "pause")
+    raise SystemExit
+
+
+if __name__ == "__main__":
+    ARGS = parser(__doc__).parse_args()
+    with tempfile.TemporaryDirectory() as out, silence():
+        settings = ["data.path=builtin:python", "data.val_fraction=0", f"log.out_dir={out}", *QUIET]
+        with patch.object(fault_tolerance, "saving_on_errors_and_signals", measure):
+            train(load_config("124m", settings))

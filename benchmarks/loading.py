@@ -4,7 +4,6 @@ python -m benchmarks.loading novels.jsonl [tokenizing] [memory] [start] [files] 
 """
 
 import contextlib
-import functools
 import itertools
 import json
 import os
@@ -15,6 +14,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 from benchmarks.common import ROOT, Result, add_parts, alternate, existing_file, parser, python, ratio, show
 from config import Source
@@ -24,7 +25,8 @@ from flatlm.common.console import silence
 from flatlm.dataset.corpora import load_corpus
 from flatlm.setup.resolve_config import resolve
 from flatlm.sources.sources import complete
-from train import advance, plan_run, start_run, train, train_step
+from flatlm.training import fault_tolerance
+from train import train
 
 GPT2 = "data.tokenizer=openai-community/gpt2"
 QUIET = ["log.plot=false", "log.sample_interval=0", "eval.max_batches=1"]
@@ -90,13 +92,15 @@ def start(folder: Path) -> None:
         loader = Loader(
             Data(config, tokenizer), 16 * world, Splitter.for_run(config, tokenizer, 16, rank, world), False, bytes
         )
+        loader.start()
         next(loader)
         loader.close()
 
     def resume(step: int) -> None:
-        with silence(), contextlib.ExitStack() as cleanup:
-            run = start_run(plan_run(load_config(None, small), f"at-{step}", True, None, cleanup), cleanup)
-            next(run.loader)
+        """Up to the first batch, which is read before the loop begins."""
+        stop = patch.object(fault_tolerance, "saving_on_errors_and_signals", side_effect=SystemExit)
+        with silence(), stop, contextlib.suppress(SystemExit):
+            train(load_config(None, small), f"at-{step}", resume=True)
 
     sized = {mb: [f"data.path={write_corpus(folder / f'{mb}.jsonl', mb)}"] for mb in (10, 100)}
     small = [*sized[10], *QUIET, f"log.out_dir={folder}", "model.d_model=16", "model.n_layers=1", "data.seq_len=8"]
@@ -132,16 +136,18 @@ def files(folder: Path) -> None:
 
 def waiting(folder: Path) -> None:
     """With the default model, whose step is the shortest."""
-    with silence(), contextlib.ExitStack() as cleanup:
-        config = load_config(None, [f"data.path={ARGS.file}", f"log.out_dir={folder}"])
-        run = start_run(plan_run(config, None, False, None, cleanup), cleanup)
-        waited, began = 0.0, time.perf_counter()
-        for step in range(1, 41):
-            asked = time.perf_counter()
-            prepared = run.objective.prepare(run.loader, step)
-            waited += time.perf_counter() - asked
-            advance(run, functools.partial(train_step, run), *prepared)
-    print(f"\nwaiting for data: {waited / (time.perf_counter() - began):.2%} of 40 steps")
+    waits, take = [], Loader.__next__
+
+    def timed_take(loader: Loader) -> Any:
+        asked = time.perf_counter()
+        batches = take(loader)
+        waits.append(time.perf_counter() - asked)
+        return batches
+
+    settings = [f"data.path={ARGS.file}", f"log.out_dir={folder}", "train.max_steps=40", *QUIET]
+    with silence(), patch.object(Loader, "__next__", timed_take):
+        summary = train(load_config(None, settings))
+    print(f"\nwaiting for data: {sum(waits) * summary['tokens_per_sec'] / summary['tokens']:.2%} of 40 steps")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ def row(name: str, field: Any) -> str:
     default = json.dumps(field.default_factory(), default=lambda entry: dataclasses.asdict(entry)["function"])
     limits = [f"{BOUND_NAMES[word]} {bound}" for word, bound in bounds_of(field).items()]
     takes = "; ".join([describe(field.type), *limits])
-    when = f". Applies when {field.metadata['when'].text}" if field.metadata["when"] else ""
-    return f"| `{name}` | `{default}` | {takes} | {field.metadata['meaning']}{when} |\n"
+    when = f". Applies when {field.metadata['when'].text}" if field.metadata.get("when") else ""
+    return f"| `{name}` | `{default}` | {takes} | {field.metadata.get('meaning', '')}{when} |\n"
 
 
 def page() -> str:

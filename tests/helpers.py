@@ -10,12 +10,14 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import warm
 from safetensors.torch import load_file
 
+import train
 from config import ModelConfig
 from config_io import load_config, updated
 from data import Data
@@ -62,6 +64,20 @@ def random_model(**switches):
     for p in model.parameters():
         p.data += 0.1 * torch.randn_like(p)
     return model.eval()
+
+
+def first_step(config, name=None, branch=None):
+    """Start a run, and stop it just before its first forward pass. Returns its objective, engine and micro-batches."""
+
+    class Reached(BaseException):
+        pass
+
+    def stop(objective, engine, batches, *counts):
+        raise Reached(objective, engine, batches)
+
+    with patch.object(train, "accumulate_gradients", stop), pytest.raises(Reached) as reached:
+        train.train(config, name, branch=branch)
+    return reached.value.args
 
 
 def warm_python():

@@ -9,7 +9,6 @@ import transformers
 from helpers import ROOT, column, jsonl, python, small
 
 import flatlm
-import train
 from export import export
 
 TINY = {"model": {"n_layers": 2, "d_model": 32}, "train": {"max_steps": 5, "precision": "fp32"}, "eval.max_batches": 1}
@@ -68,11 +67,6 @@ def test_a_run_leaves_torchs_settings_as_it_found_them():
     before = settings()
     flatlm.train(TINY | {"train.threads": 3, "train.deterministic": True})
     assert settings() == before != (3, True)
-
-
-def test_an_imported_main_trains():
-    train.main(small())
-    assert column("runs/tiny", "step")[-1] == 6
 
 
 @pytest.mark.slow

@@ -37,7 +37,7 @@ BUGS = {
     ),
     "export": ("flatlm/hf/fork.py", "logits = self.model(", "logits = 2 * self.model("),
     "coordinates": ("model.py", "temperature * self.config.width_ratio", "temperature"),
-    "overfit": ("train.py", "        optimizer.step()", "        optimizer.zero_grad()\n        optimizer.step()"),
+    "overfit": ("train.py", "optimizer.step()", "optimizer.zero_grad(), optimizer.step()"),
 }
 HEAD = """import torch
 from model import Linear, Transformer

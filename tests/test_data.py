@@ -159,6 +159,7 @@ def test_a_stream_reaches_other_ranks_as_bytes():
     def two_steps(rank, world, broadcast):
         data, _ = open_data("objective=grpo", changes={"data.sources": [source]})
         loader = Loader(data, 4, Splitter(4, rank, world), False, broadcast)
+        loader.start()
         steps = [next(loader)[0].examples for _ in range(2)]
         loader.close()
         return [[(e.ids.tolist(), e.flags.tolist(), e.note) for e in step] for step in steps], loader.position

@@ -1,6 +1,5 @@
 """Distillation, against TRL's divergence on whole logits."""
 
-import contextlib
 import itertools
 import json
 import shutil
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, column, history, jsonl, sentences, small
+from helpers import assert_same_run, column, first_step, history, jsonl, sentences, small
 
 from data import pack
 from export import export
@@ -18,7 +17,7 @@ from flatlm.layers import head
 from flatlm.layers.kernels import cpu
 from flatlm.sources.builtin_data import arithmetic
 from pretrained import open_model
-from train import plan_run, start_run, train
+from train import train
 
 CHATS = ["data.path=sums.jsonl"]
 KINDS = {
@@ -50,12 +49,10 @@ def test_loss_and_gradients_match_trl(teacher, kind, beta, temperature, share, m
 
     monkeypatch.setattr(head, "logits_at_once", lambda device: 1)  # so that text takes several chunks
     settings = [f"loss.jsd_beta={json.dumps(beta)}", f"loss.temperature={temperature}", f"loss.cross_entropy={share}"]
-    with contextlib.ExitStack() as cleanup:
-        config = taught(teacher, kind, *settings, "train.batch_size=20", "model.init_std=0.1")
-        run = start_run(plan_run(config, "a", False, None, cleanup), cleanup)
-        [batch], _ = run.objective.prepare(run.loader, 1)
-        ours = run.objective.loss(batch)[0] / run.objective.count(batch)
-    student = run.engine.model
+    objective, engine, [batch] = first_step(
+        taught(teacher, kind, *settings, "train.batch_size=20", "model.init_std=0.1")
+    )
+    ours, student = objective.loss(batch)[0] / objective.count(batch), engine.model
     logits = [model(batch.ids, lengths=batch.lengths)[..., :257] for model in (student, open_model(teacher).load())]
     beta = float(kind == "online") if beta is None else beta
     expected = GKDTrainer.generalized_jsd_loss(*logits, batch.targets, beta=beta, temperature=temperature)
@@ -131,6 +128,5 @@ def test_a_branch_may_take_another_teacher_and_a_micro_batch_may_be_empty(teache
     monkeypatch.setattr(cpu, "FEW_ROWS", cpu.AMD_ROWS)
     train(small("model.d_model=256", "model.n_layers=1", "train.max_steps=1"), "wide")
     train(taught(teacher, "chats", "train.stop_after_step=2"), "a")
-    with contextlib.ExitStack() as cleanup:
-        run = start_run(plan_run(taught("runs/wide", "chats"), "b", False, "runs/a", cleanup), cleanup)
-        assert run.objective.loss(pack([]))[0].item() == 0
+    objective, *_ = first_step(taught("runs/wide", "chats"), "b", "runs/a")
+    assert objective.loss(pack([]))[0].item() == 0

@@ -2,18 +2,25 @@
 
 import ast
 import json
+import re
+import sys
 import types
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SHORT, SMALL, column, python, random_model, small
+from helpers import ROOT, SHORT, SMALL, assert_same_run, column, edited_copy, last_tensors, python, random_model, small
 from test_decoder import sampler
 from test_engines import launcher
+from test_layout import GRAPH
 
 from config import ModelConfig
 from flatlm.layers import fast
 from flatlm.models import probe
+from flatlm.monitoring import plots
+from flatlm.monitoring.metrics import read_metrics
+from flatlm.training.log import Log
+from objectives import NextToken
 from train import train
 
 SOURCE = (ROOT / "model.py").read_text()
@@ -173,3 +180,125 @@ def test_parallelism_splits_a_custom_layer_exactly_or_refuses_it_before_step_one
         assert ending == "finished", job
         for metric in ("loss", "grad_norm", "layer/size_loss/0"):
             assert column(f"runs/{job}", metric) == pytest.approx(column(f"runs/{name}", metric), rel=1e-3), job
+
+
+ACCUMULATE = "                metrics = accumulate(objective, engine, batches, count, tokens)\n"
+SAM = {
+    ACCUMULATE: ACCUMULATE
+    + """\
+                params = [p for p in model.parameters() if p.grad is not None]
+                norm = torch.nn.utils.get_total_norm([p.grad for p in params])
+                before = [p.detach().clone() for p in params]
+                for p in params:
+                    p.data += 0.05 * p.grad / norm
+                optimizer.zero_grad()
+                accumulate(objective, engine, batches, count, tokens)
+                for p, weight in zip(params, before):
+                    p.data.copy_(weight)
+                log.add(first_norm=norm)
+"""
+}
+SECOND_OPTIMIZER = {
+    "model.parameters())\n": """[p for p in model.parameters() if p.ndim > 1])
+    gains = torch.optim.SGD([p for p in model.parameters() if p.ndim == 1], lr=0.5, momentum=0.9)
+    decay = torch.optim.lr_scheduler.ExponentialLR(gains, 0.5)
+""",
+    '"progress": log}': '"progress": log, "gains": gains, "decay": decay}',
+    "                optimizer.zero_grad()\n": """\
+                gains.step()
+                decay.step()
+                model.zero_grad()
+                log.add(gain_lr=decay.get_last_lr()[0])
+""",
+}
+
+
+def edited_train(edits):
+    source = (ROOT / "train.py").read_text()
+    for old, new in edits.items():
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    module = types.ModuleType("edited")
+    exec(compile(source, "train.py", "exec"), vars(module))
+    return module.train
+
+
+def straight_and_resumed(edited, *settings):
+    edited(small(*settings), "straight")
+    edited(small(*settings, "train.stop_after_step=3"), "resumed")
+    edited(small(*settings), "resumed", resume=True)
+    assert_same_run("runs/straight", "runs/resumed")
+
+
+def test_sam_resumes_exactly_and_its_second_pass_leaves_the_layers_statistics_alone():
+    settings = ["model.mlp=experiments/gated_mlp.py:GatedMLP", "train.micro_batch_size=2"]
+    straight_and_resumed(edited_train(SAM), *settings)
+    train(small(*settings), "plain")
+    sam, plain = (read_metrics(Path("runs", name))[0] for name in ("straight", "plain"))
+    assert all(sam[name] == plain[name] for name in ("loss", "layer/opening/0"))
+    assert sam["first_norm"] == pytest.approx(plain["grad_norm"]) != sam["grad_norm"]
+
+
+def test_an_error_while_sam_has_moved_the_weights_saves_nothing(monkeypatch):
+    real, calls = NextToken.loss, iter(range(1, 99))
+    monkeypatch.setattr(NextToken, "loss", lambda self, batch: (1 / (next(calls) - 6), real(self, batch))[1])
+    with pytest.raises(ZeroDivisionError):
+        edited_train(SAM)(small(), "a")
+    assert column("runs/a", "step") == [1, 2] and not list(Path("runs/a").glob("checkpoint-*"))
+
+
+def test_a_second_optimizer_with_its_own_schedule_resumes_exactly():
+    straight_and_resumed(edited_train(SECOND_OPTIMIZER), "optim.ema_decay=0.9", "eval.interval=2")
+    assert column("runs/resumed", "gain_lr") == [0.5**step for step in range(2, 8)]
+    assert "norm.weight/exp_avg" not in last_tensors("runs/resumed", "optimizer.safetensors")
+    assert (last_tensors("runs/resumed")["norm.weight"] != 1).all()
+
+
+def test_a_logged_number_reaches_the_console_the_csv_the_trackers_and_the_plot(capsys):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    edits = {
+        ACCUMULATE: f"{ACCUMULATE}                log.add(**{{'rare': torch.tensor(step)}} if step % 2 else {{}})\n",
+        "            log.write()": "            log.add(late=step)\n            log.write()",
+    }
+    edited_train(edits)(small("log.interval=2", "log.trackers=tensorboard"), "a")
+    assert column("runs/a", "rare") == [1, 3, 5] and column("runs/a", "late") == [2, 4, 6]
+    assert re.search("step 2/6.* rare 1 .*late 2", capsys.readouterr().out)
+    [events] = Path("runs/a").rglob("events.*")
+    assert [event.value for event in EventAccumulator(str(events)).Reload().Scalars("rare")] == [1, 3, 5]
+    assert {"rare", "late"} < plots.choose_panels(list(read_metrics(Path("runs/a"))[-1]))["loss.png"].keys()
+
+
+@pytest.mark.slow
+def test_the_diff_in_the_manual_applies_and_its_plain_field_is_a_setting():
+    fork = edited_copy("fork")
+    [diff] = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.DOTALL)
+    for file, body in re.findall(r"--- (\S+)\n((?:(?!--- ).*\n)+)", diff):
+        old, new = ("".join(line[1:] for line in body.splitlines(True) if line[0] != sign) for sign in "+-")
+        assert (text := (fork / file).read_text()).count(old) == 1
+        (fork / file).write_text(text.replace(old, new))
+
+    def run(name, *more, status=0):
+        return python(fork / "train.py", "--run-name", name, "--resume", "--set", *SMALL, *SHORT, *more, status=status)
+
+    run("straight", "model.ternary=true")
+    run("resumed", "model.ternary=true", "train.stop_after_step=3")
+    assert "model.ternary: was True, now False" in run("resumed", "model.ternary=false", status=2)
+    run("resumed")
+    assert_same_run("runs/straight", "runs/resumed")
+    train(small(), "plain")
+    assert column("runs/straight", "loss")[0] != column("runs/plain", "loss")[0]
+
+
+def test_train_py_imports_a_dozen_of_our_modules_and_a_step_enters_few_files(monkeypatch):
+    assert len(GRAPH["train"]) <= 12
+    entered, write = set(), Log.write
+
+    def profiling_step_3(self):
+        write(self)
+        sys.setprofile((lambda frame, *_: entered.add(frame.f_code.co_filename)) if self.progress.step == 2 else None)
+
+    monkeypatch.setattr(Log, "write", profiling_step_3)
+    train(small("log.interval=5"))
+    ours = {Path(file) for file in entered if Path(file).is_relative_to(ROOT) and "site-packages" not in file}
+    assert ROOT / "model.py" in ours and len(ours - {Path(__file__)}) <= 20, ours

@@ -17,7 +17,7 @@ from test_engines import assert_close_runs, launch
 from flatlm.common.errors import RunError, UserError
 from flatlm.monitoring import metrics, plots, trackers
 from flatlm.setup.resolve_config import resolve
-from flatlm.training import validation
+from flatlm.training import checkpoints, validation
 from model import rotary_frequencies
 from objectives import NextToken
 from pretrained import open_model
@@ -52,10 +52,10 @@ def failing_once(monkeypatch, owner, name, call, error):
     [
         (NextToken, "prepare", 4, 3),
         (NextToken, "validate", 3, 4),
-        pytest.param(validation, "write_sample", 2, 4, marks=pytest.mark.slow),
-        pytest.param(validation, "write_sample", 3, 6, marks=pytest.mark.slow),
+        pytest.param(validation, "sample", 2, 4, marks=pytest.mark.slow),
+        pytest.param(validation, "sample", 3, 6, marks=pytest.mark.slow),
         pytest.param(metrics.Tracker, "log", 4, 4, marks=pytest.mark.slow),
-        pytest.param(metrics.Tracker, "advance", 4, 4, marks=pytest.mark.slow),
+        pytest.param(metrics.Tracker, "log_rollouts", 4, 4, marks=pytest.mark.slow),
     ],
 )
 def test_an_error_between_steps_saves_and_the_resume_is_as_if_there_had_been_none(
@@ -157,6 +157,29 @@ def test_a_full_disk_under_the_cache_or_an_export_is_one_message():
     for command in (["train.py", "--set", "data.cache_dir=c"], ["export.py", "runs/a", "out"]):
         output = python(*command, status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)))
         assert "error: cannot write" in output and "Traceback" not in output
+
+
+def test_samples_that_end_inside_a_character_do_not_stop_a_resume():
+    train(small("eval.interval=2", "train.stop_after_step=3"), "a")
+    with Path("runs/a/samples.txt").open("ab") as file:
+        file.write("=== step 4 ===\né".encode()[:-1])
+    train(small("eval.interval=2"), "a", resume=True)
+    assert Path("runs/a/samples.txt").read_text(encoding="utf-8").count("=== step") == 3
+
+
+def test_a_run_that_fails_in_its_first_step_does_not_block_the_corrected_command(monkeypatch):
+    failing_once(monkeypatch, NextToken, "loss", 1, UserError("a mistake"))
+    with pytest.raises(UserError, match="a mistake"):
+        train(small(), "a")
+    assert train(small(), "a")["status"] == "finished"
+
+
+def test_a_rescue_that_fails_too_does_not_hide_the_first_error(monkeypatch, capsys):
+    failing_once(monkeypatch, NextToken, "prepare", 3, RuntimeError("CUDA error: an illegal memory access"))
+    failing_once(monkeypatch, checkpoints, "save_values", 1, RuntimeError("the context is lost"))
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        train(small(), "a")
+    assert "could not be saved (RuntimeError: the context is lost)" in capsys.readouterr().err
 
 
 def test_a_changed_number_in_the_state_is_damage():

@@ -24,7 +24,7 @@ from flatlm.common import choices, hardware
 from flatlm.dataset.examples import Example, flatten
 from flatlm.distributed.engine import DTYPES
 from flatlm.layers import masks
-from flatlm.layers.collector import Collector
+from flatlm.layers.aux_losses import AuxLosses
 from flatlm.models.building import new_model
 from flatlm.posttrain.chat.loss_mask import Sequence
 from flatlm.tokenizer import byte_tokenizer
@@ -99,11 +99,10 @@ def step(name, gpu, device, *settings):
         with device:
             model = new_model(config.model).train()
         batch = batch.map(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=device))
-        collector = Collector(model, model.blocks)
-        collector.expect(batch.real)
-        loss, _ = kind(config, tokenizer, collector, model, device).loss(batch)
-        loss = loss + collector.loss()
-        collector.finish_step(batch.tokens, lambda total: total, was_taken=loss.isfinite())
+        called = AuxLosses(model, model.blocks)
+        with called.collecting(batch) as layers:
+            loss = kind(config, tokenizer, called, model, device).loss(batch)[0] + layers.aux_loss
+        called.after_step([layers.metrics], loss.detach(), lambda total: total)
         assert loss.device == device and loss.dtype == torch.float32 and loss.requires_grad
         if device == CPU:
             loss.backward()

@@ -1,6 +1,5 @@
 """The losses by themselves: what they read, SFT's accuracy, and KTO and the reward model against TRL."""
 
-import contextlib
 import copy
 import random
 import shutil
@@ -11,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import column, jsonl, random_model, small
+from helpers import column, first_step, jsonl, random_model, small
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -28,7 +27,7 @@ from flatlm.posttrain.rl.reward_function import RewardFunction
 from flatlm.tokenizer import byte_tokenizer
 from objectives import make_objective
 from pretrained import open_model
-from train import plan_run, start_run, train
+from train import train
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 TRL = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
@@ -182,13 +181,12 @@ def test_the_reward_model_matches_trl(base):
 
     config = judge_config(base, "train.max_steps=1", "loss.center_rewards=0.1", "train.micro_batch_size=4")
     export(train(config, "judge")["folder"], Path("out"))
-    with contextlib.ExitStack() as cleanup:
-        config = judge_config("runs/judge", "loss.center_rewards=0.1", "train.micro_batch_size=4")
-        run = start_run(plan_run(config, "again", False, None, cleanup), cleanup)
-        [batch], _ = run.objective.prepare(run.loader, 1)
-        loss = run.objective.loss(batch)[0] / 4
-        loss.backward()
-    asked = [int(run.tokenizer.decode(example.ids).split("\n")[1]) for example in batch.examples]
+    ours, engine, [batch] = first_step(
+        judge_config("runs/judge", "loss.center_rewards=0.1", "train.micro_batch_size=4")
+    )
+    loss = ours.loss(batch)[0] / 4
+    loss.backward()
+    asked = [int(ours.tokenizer.decode(example.ids).split("\n")[1]) for example in batch.examples]
     judge = transformers.AutoModelForSequenceClassification.from_pretrained("out")
     tokenizer = transformers.AutoTokenizer.from_pretrained("out", pad_token="~")
     data = datasets.Dataset.from_list([preferences()[i] for i in asked])
@@ -197,7 +195,7 @@ def test_the_reward_model_matches_trl(base):
     expected = trainer.compute_loss(judge.train(), next(iter(trainer.get_train_dataloader())))
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
-    torch.testing.assert_close(run.engine.model.head.weight.grad[:1], judge.score.weight.grad, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(engine.model.head.weight.grad[:1], judge.score.weight.grad, atol=1e-5, rtol=1e-3)
 
 
 def test_a_reward_model_learns_and_pays_the_same_from_its_run_as_from_its_export(base):

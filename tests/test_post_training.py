@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 import math
 import shutil
@@ -7,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_run, column, history, jsonl, last_tensors, small
+from helpers import assert_same_run, column, first_step, history, jsonl, last_tensors, small
 
 from export import export
 from flatlm.checks.invariants import Subject, overfits
 from flatlm.common.errors import RunError
 from flatlm.hf import to_hf
 from flatlm.sources.builtin_data import arithmetic
-from train import plan_run, start_run, train
+from train import train
 
 OBJECTIVES = ["sft", "dpo", "grpo", "online_grpo", "online_dpo", "kto", "reward"]
 SUMS = list(itertools.islice(arithmetic("train"), 300))  # with the columns of every objective
@@ -196,22 +195,14 @@ def test_losses_and_gradients_match_trl(base, objective, ours, theirs):
     torch.manual_seed(0)
     export(base, Path("start"))
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained("start") for _ in range(2))
-    with contextlib.ExitStack() as cleanup:
-        run = start_run(
-            plan_run(tuned(base, objective, "train.micro_batch_size=4", *ours.split()), "a", False, None, cleanup),
-            cleanup,
-        )
-        [batch], _ = run.objective.prepare(run.loader, 1)
-        for (
-            p
-        ) in run.engine.model.parameters():  # away from the reference and the sampler, so that clipping and KL count
-            p.data += 0.02 * torch.randn_like(p)
-        run.objective.begin_step([batch], run.engine.sum)
-        total, metrics = run.objective.loss(batch)
-        assert "clipped" not in metrics or metrics["clipped"][0] > 0
-        loss = total / run.objective.count(batch)
-        loss.backward()
-    policy.load_state_dict(to_hf.export_weights(run.engine.model.state_dict(), run.engine.model.config, "qwen3"))
+    ours, engine, [batch] = first_step(tuned(base, objective, "train.micro_batch_size=4", *ours.split()))
+    for p in engine.model.parameters():  # away from the reference and the sampler, so that clipping and KL count
+        p.data += 0.02 * torch.randn_like(p)
+    total, metrics = ours.loss(batch)
+    assert "clipped" not in metrics or metrics["clipped"][0] > 0
+    loss = total / ours.count(batch)
+    loss.backward()
+    policy.load_state_dict(to_hf.export_weights(engine.model.state_dict(), engine.model.config, "qwen3"))
 
     sequences = [
         (ids[flags & 1 == 0].tolist(), ids[flags & 1 == 1].tolist())
@@ -267,5 +258,5 @@ def test_losses_and_gradients_match_trl(base, objective, ours, theirs):
     expected = trainer.compute_loss(policy.train(), inputs)
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), abs=1e-5, rel=1e-5)
-    for a, b in [(run.engine.model.embedding, policy.model.embed_tokens), (run.engine.model.head, policy.lm_head)]:
+    for a, b in [(engine.model.embedding, policy.model.embed_tokens), (engine.model.head, policy.lm_head)]:
         torch.testing.assert_close(a.weight.grad, b.weight.grad, rtol=0, atol=1e-3 * b.weight.grad.abs().max().item())

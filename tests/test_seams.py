@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,7 @@ from config_io import load_config
 from flatlm.checks.invariants import CHECKS, Subject, run_check, shrink
 from flatlm.common import named
 from flatlm.common.errors import UserError
-from flatlm.layers.collector import Collector
+from flatlm.layers.aux_losses import AuxLosses
 from flatlm.models import trees
 from flatlm.models.building import flops_per_token, make_model
 from flatlm.setup.resolve_config import resolve
@@ -112,14 +113,14 @@ def test_a_named_file_imports_the_module_beside_it(monkeypatch):
 
 def test_a_skipped_step_leaves_a_layers_buffers_as_they_were():
     model, ids = random_model(mlp=GATED.partition("=")[2]), torch.randint(257, (2, 9))
-    collector, offsets = Collector(model, model.blocks), []
-    for was_taken in (False, True):
-        collector.expect(ids >= 0)
-        collector(ids)
-        collector.loss()
-        logged = collector.finish_step(18, lambda total: total, torch.tensor(was_taken))
+    called, offsets = AuxLosses(model, model.blocks), []
+    for grad_norm in (torch.nan, 1.0):
+        with called.collecting(types.SimpleNamespace(real=ids >= 0, tokens=18)) as layers:
+            called(ids)
+        called.after_step([layers.metrics], torch.tensor(grad_norm), lambda total: total)
         offsets.append(float(model.blocks[1].mlp.offset))
-    assert offsets == [0, pytest.approx(0.5 * (0.5 - float(logged["layer/opening/1"])))] and offsets[1]
+    opening = float(layers.metrics["layer/opening/1"][0]) / 18
+    assert offsets == [0, pytest.approx(0.5 * (0.5 - opening))] and offsets[1]
 
 
 @pytest.mark.slow

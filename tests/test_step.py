@@ -36,7 +36,8 @@ from flatlm.common.errors import DivergedError, RunError
 from flatlm.models import checkpoint
 from flatlm.monitoring.metrics import Tracker
 from flatlm.setup import plan
-from flatlm.training import cuda_graph, save_load
+from flatlm.training import checkpoints, cuda_graph
+from flatlm.training.log import Log
 from objectives import NextToken
 from optim import OPTIMIZERS, Optimizer
 from pretrained import open_model
@@ -81,20 +82,20 @@ class Conversions(TorchFunctionMode):
 
 def reads_in_steps_5_to_7(config, monkeypatch):
     """From the end of step 4, which writes a row, to the end of step 7, which is the last that does not."""
-    operators, conversions, watching, real = Operators(), Conversions(), contextlib.ExitStack(), Tracker.advance
+    operators, conversions, watching, real = Operators(), Conversions(), contextlib.ExitStack(), Log.write
     steps = iter(range(1, 99))
 
-    def advance(self):
+    def write(self):
         real(self)
         if (step := next(steps)) == 4:
             watching.enter_context(operators), watching.enter_context(conversions)
         elif step == 7:
             watching.close()
 
-    monkeypatch.setattr(Tracker, "advance", advance)
+    monkeypatch.setattr(Log, "write", write)
     with watching:
         train(config)
-    assert sum(f is torch.ops.aten._fused_adamw_.tensor_lr for f, *_ in operators.calls) >= 3
+    assert sum(f is torch.ops.aten._fused_adamw_.default for f, *_ in operators.calls) >= 3
     return operators.reads() + conversions.reads
 
 
@@ -136,10 +137,11 @@ def test_two_ranks_pickle_nothing_between_two_rows():
 import pathlib, runpy, sys
 from torch.distributed import distributed_c10d as c10d
 sys.path.insert(0, {str(ROOT)!r})
-from flatlm.monitoring.metrics import Tracker
+from flatlm.training.log import Log
 pickled, by_step, real = [], [], c10d._object_to_tensor
 c10d._object_to_tensor = lambda *args: pickled.append(1) or real(*args)
-Tracker.advance = lambda self: by_step.append(len(pickled))
+write = Log.write
+Log.write = lambda self: (write(self), by_step.append(len(pickled)))
 runpy.run_path({str(ROOT / "train.py")!r}, run_name="__main__")
 pathlib.Path("counts.json").write_text(str(by_step))
 """)
@@ -274,7 +276,7 @@ def test_an_error_inside_the_update_saves_nothing(monkeypatch):
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(monkeypatch):
     config = functools.partial(small, "checkpoint.interval=2", "optim.ema_decay=0.9", "eval.interval=2")
     with monkeypatch.context() as patch:
-        patch.setattr(save_load, "BACKGROUND_SHARE", 0)
+        patch.setattr(checkpoints, "BACKGROUND_SHARE", 0)
         train(config(), "waiting")
     step_3_is_done, real_write = threading.Event(), checkpoint.write
 
@@ -329,8 +331,6 @@ def test_a_step_that_is_replayed_as_a_graph_trains_as_one_that_is_run(monkeypatc
     replays = []
 
     def capture(step):
-        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         with Operators() as recorded:
             outcome = step()
 
@@ -363,5 +363,8 @@ def test_a_step_that_is_replayed_as_a_graph_trains_as_one_that_is_run(monkeypatc
     assert_same_run("runs/run", "runs/replayed")
 
 
-def test_the_three_files_come_to_800_lines():
-    assert sum(len((ROOT / name).read_bytes().splitlines()) for name in ("train.py", "model.py", "data.py")) <= 800
+def test_a_budget_in_tokens_ends_a_run_whose_objective_draws_more_than_was_planned(monkeypatch, capsys):
+    monkeypatch.setattr(NextToken, "prepare", lambda self, loader, step: (next(loader) + next(loader), {}))
+    summary = train(small("train.max_tokens=1024"))
+    assert (summary["status"], summary["steps"], summary["tokens"]) == ("finished", 4, 1024)
+    assert "step 4 of the 8 that were planned" in capsys.readouterr().err

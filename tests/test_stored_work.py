@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import shutil
+import time
 import types
 from pathlib import Path
 
@@ -24,7 +25,9 @@ from flatlm.common.errors import RunError, UserError
 from flatlm.models import checkpoint
 from flatlm.models.probe_logits import probe_logits
 from flatlm.setup import time_budget
+from flatlm.training import log
 from flatlm.training.stored_settings import with_stored_settings
+from objectives import NextToken
 from pretrained import open_model
 from train import train
 
@@ -266,10 +269,12 @@ def test_the_commands_for_a_cooldown_and_a_bare_resume(run):
 
 
 def test_minutes_become_steps_that_are_stored_so_that_the_run_resumes_and_repeats(monkeypatch):
-    clock = itertools.count()
-    monkeypatch.setattr(time_budget, "time", types.SimpleNamespace(perf_counter=lambda: 1.5 * next(clock)))
+    steps, reads = [], itertools.count()
+    clock = types.SimpleNamespace(perf_counter=lambda: 1.5 * len(steps) + 1e-9 * next(reads), monotonic=time.monotonic)
+    monkeypatch.setattr(log, "time", clock)
+    monkeypatch.setattr(NextToken, "begin_step", lambda *_: steps.append(1))
     train(small("train.minutes=0.2", "train.stop_after_step=3"), "a")  # each step takes 1.5 s by that clock
-    monkeypatch.setattr(time_budget, "seconds_per_step", None)
+    monkeypatch.setattr(time_budget, "trial_seconds", None)
     assert train(small("train.minutes=0.2"), "a", resume=True)["steps"] == 8
     train(load_config("runs/a/config.yaml"), "again")
     assert_same_run("runs/a", "runs/again")

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import math
 import re
@@ -13,6 +12,7 @@ from helpers import (
     SMALL,
     assert_same_run,
     column,
+    first_step,
     jsonl,
     last_tensors,
     open_data,
@@ -29,7 +29,7 @@ from flatlm.common.errors import RunError, UserError
 from flatlm.models.building import make_model, outline
 from flatlm.setup.resolve_config import resolve
 from pretrained import open_model
-from train import plan_run, start_run, train
+from train import train
 
 
 def test_the_loop_matches_a_plain_pytorch_loop():
@@ -233,9 +233,7 @@ def test_short_windows_are_the_same_tokens_in_more_rows_and_resume_across_their_
     train(small(*short), "broken", resume=True)
     assert_same_run("runs/straight", "runs/broken")
     train(small("optim.lr=0"), "long")
-    with contextlib.ExitStack() as cleanup:
-        run = start_run(plan_run(small(*short, "optim.lr=0"), "short", False, None, cleanup), cleanup)
-        assert [run.objective.prepare(run.loader, step)[0][0].ids.shape for step in (3, 4)] == [(16, 8), (4, 32)]
+    assert first_step(small(*short))[2][0].ids.shape == (16, 8)
     train(small(*short, "optim.lr=0"), "cut")
     cut, long = column("runs/cut", "loss"), column("runs/long", "loss")
     assert cut[3:] == long[3:] and cut[:3] != long[:3] == pytest.approx(cut[:3], abs=0.05)

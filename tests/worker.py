@@ -55,19 +55,19 @@ if __name__ == "__main__":
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # which takes a minute to compile
 
     faults = os.environ.get("FAULTS", "").replace(",", " ").split() if os.environ.get("RANK") == "1" else []
-    real_seed, real_loss, step = Engine.seed, NextToken.loss, [0]
+    real_begin_step, real_loss, step = Engine.begin_step, NextToken.loss, [0]
 
-    def seed(self, *entropy):
-        step[0] = entropy[-1]
+    def begin_step(self, now):
+        step[0] = now
         for name, number in (("signal", signal.SIGUSR1), ("kill", signal.SIGKILL)):
             if f"{name}@{step[0]}" in faults:
                 os.kill(os.getpid(), number)
-        real_seed(self, *entropy)
+        real_begin_step(self, now)
         if os.environ.get("REPORT") and step[0] == 2:
             import torch
             from safetensors.torch import save_file
 
-            from flatlm.optimizers.shards import is_sharded, local
+            from flatlm.optimizers.tensors import is_sharded, local
 
             weights = sum(local(getattr(p, "ds_tensor", p)).numel() for p in self.model.parameters())
             state = sum(
@@ -77,7 +77,7 @@ if __name__ == "__main__":
             save_file(whole, f"rank{self.rank}.safetensors")
             Path(f"rank{self.rank}.txt").write_text(f"{weights} {state} {torch.initial_seed()}")
 
-    Engine.seed = seed
+    Engine.begin_step = begin_step
     if faults:
 
         def loss(self, batch):

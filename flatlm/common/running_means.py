@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatlm.common.errors import UserError
-
 Metrics = dict[str, tuple[Any, Any]]  # each part is a number, or a tensor that is still on the device
 
 
@@ -32,11 +30,3 @@ def means(metrics: Metrics, gather: Callable[[Metrics], list[Metrics]]) -> dict[
     """Each sum over its count, both taken over all ranks. This reads the device."""
     mine = {name: (float(total), float(count)) for name, (total, count) in metrics.items()}
     return {name: total / count for name, (total, count) in functools.reduce(add, gather(mine)).items() if count}
-
-
-def well_formed(result: Any) -> tuple[Tensor, Metrics]:
-    """What an objective's `loss` returned."""
-    match result:
-        case (Tensor(ndim=0), dict(metrics)) if all(isinstance(pair, tuple | list) for pair in metrics.values()):
-            return result
-    raise UserError("an objective's loss must return one summed number and its metrics: loss, {name: (sum, count)}")

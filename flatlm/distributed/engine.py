@@ -5,21 +5,20 @@ are built on those two, which is why a checkpoint belongs to no engine.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import broadcast
 from torch import Tensor, nn
 
 from config import Config
-from flatlm.distributed import context_parallel, gradients, launch_config, tensor_parallel
+from flatlm.distributed import context_parallel, launch_config, tensor_parallel
 from flatlm.distributed.mesh import Mesh
 from flatlm.distributed.ranks import Ranks
 from flatlm.models import probe
-from flatlm.optimizers.shards import local, local_shard, whole
+from flatlm.optimizers.tensors import clip_, local, local_shard, whole
 from optim import Optimizer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -49,15 +48,17 @@ class Engine(Ranks):
         self.precision = "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
         self.compute_bytes = DTYPES[self.precision].itemsize
         self.matrix_dtype = DTYPES["bf16" if self.precision == "bf16" else "fp32"]  # of Muon's iteration
-        self.is_evaluating = False
-        self.set_aside: dict[Tensor, Tensor] = {}
+        self.reference: nn.Module | None = None  # the frozen starting model, if the objective needs a copy
+        self.evaluation = contextlib.ExitStack()  # Closing it puts the model back into training.
+        self.is_in_step = False  # whether the ranks may be waiting for each other in a forward or backward pass
+        self.before_clipping: Callable[[], None] | None = None  # for log.layers and log.grad_norms
         if self.precision == "fp16" and self.device.type == "cpu" and self.expected != DistributedType.DEEPSPEED:
             accelerator.native_amp = True  # or Accelerate would silently train in fp32
             accelerator.scaler = torch.amp.GradScaler("cpu")
 
         self.mesh = mesh = Mesh.for_run(config.train, self.device.type, self.world)
         self.dp_size, self.cp_size, self.tp_size = mesh.dp_size, mesh.cp_size, mesh.tp_size
-        self.ranks_per_row = self.cp_size * self.tp_size  # they train on the same rows
+        self.ranks_per_row = self.cp_size * self.tp_size
         self.dp_rank = self.rank // self.ranks_per_row
         self.shards_weights |= self.tp_size > 1
         self.forward_has_collectives = self.shards_weights or self.cp_size > 1
@@ -66,14 +67,6 @@ class Engine(Ranks):
         axes = [f"{axis} parallelism by {size}" for axis, size in sizes.items() if size > 1]
         self.name = " with ".join([*axes, self.name] if self.world > self.tp_size or self.expected else axes)
         self.name = self.name or "single process"
-
-    def check_model(self, config: Config) -> None:
-        """May refuse the model, whose shape is known by now."""
-        self.config = config
-        if self.tp_size > 1:
-            tensor_parallel.check(config)
-        if self.cp_size > 1:
-            context_parallel.check(config)
 
     # Setting up
 
@@ -98,7 +91,7 @@ class Engine(Ranks):
         """Called with the finished model, whose blocks are placed already."""
         if self.cp_size > 1:
             context_parallel.split(model, self.mesh)
-        return model.to(self.device)
+        return (self.with_autocast(model) if self.tp_size > 1 else model).to(self.device)  # `prepare` adds it otherwise
 
     def with_autocast(self, model: nn.Module) -> nn.Module:
         """What Accelerate does for DDP, for the engines where it does not: all then compute in the same types."""
@@ -127,6 +120,7 @@ class Engine(Ranks):
 
     def before_prepare(self, model: nn.Module, optimizer: Optimizer) -> None:
         self.model: Any = model
+        self.forward: Any = model  # as objectives call it, inside whatever `prepare` wraps around it
         self.optimizer = optimizer
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.groups = {p: group for group in optimizer.param_groups for p in group["params"]}
@@ -134,8 +128,7 @@ class Engine(Ranks):
         if self.world > 1:
             self.accelerator.ddp_handler = launch_config.ddp_options(self.config)
 
-    def after_prepare(self, prepared_model: Any, prepared_optimizer: Any) -> None:
-        self.forward: Any = self.with_autocast(prepared_model) if self.tp_size > 1 else prepared_model
+    def after_prepare(self, prepared_optimizer: Any) -> None:
         prepared_optimizer.scaler = None  # `clip_grad_norm` does its work, without reading the device
 
     def start_state(self, updates: int = 0) -> None:
@@ -147,9 +140,10 @@ class Engine(Ranks):
 
     # In a step
 
-    def seed(self, *entropy: int) -> None:
-        """Dropout depends on the step and the rank alone, so there is no random state to save or to disturb."""
-        seed = hash((*entropy, self.rank // self.tp_size)) % 2**63
+    def begin_step(self, step: int) -> None:
+        """Seed dropout from the step and the rank alone, so that there is no random state to save or to disturb."""
+        self.is_in_step = True
+        seed = hash((self.config.seed, step, self.rank // self.tp_size)) % 2**63
         torch.default_generator.manual_seed(seed)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
@@ -166,57 +160,42 @@ class Engine(Ranks):
 
     def clip_grad_norm(self) -> Tensor:
         """Returns the gradient's norm. If that is not finite, the optimizer's next step does nothing."""
+        if self.before_clipping:
+            self.before_clipping()
         grads = [p.grad for p in self.trained.values() if p.grad is not None]
         scaler = self.accelerator.scaler
-        loss_scale = gradients.loss_scale_of(scaler) if scaler else 1.0
-        norm = gradients.clip_(grads, self.config.optim.grad_clip, loss_scale, self.shards_weights)
+        loss_scale = loss_scale_of(scaler) if scaler else 1.0
+        norm = clip_(grads, self.config.optim.grad_clip, loss_scale, self.shards_weights)
         self.optimizer.skip = (~norm.isfinite()).float()
         if scaler:
-            gradients.update_loss_scale(scaler, norm.isfinite())
+            update_loss_scale(scaler, norm.isfinite())
         return norm
 
     def loss_scale(self) -> Tensor | float:
         """1 unless the precision is fp16."""
-        return gradients.loss_scale_of(self.accelerator.scaler).clone() if self.accelerator.scaler else 1.0
+        return loss_scale_of(self.accelerator.scaler).clone() if self.accelerator.scaler else 1.0
 
     def gradient_norms(self) -> dict[str, float]:
         """Between the last backward and clipping; 0 for a parameter that has none."""
         scale = float(self.loss_scale())
         return {n: 0.0 if p.grad is None else float(whole(p.grad).norm()) / scale for n, p in self.trained.items()}
 
-    def sum(self, values: Sequence[Any]) -> list[float]:
-        """Of host numbers, over the data-parallel ranks."""
-        return [total / self.ranks_per_row for total in self.all_reduce(values)]
-
-    def reduce(self, tensor: Tensor) -> Tensor:
-        """The sum of a device tensor over the data-parallel ranks, for which the host does not wait."""
-        if self.world == 1:
-            return tensor
-        total = tensor.detach() / self.ranks_per_row
-        dist.all_reduce(total)
-        return total
-
-    def gather_shares(self, value: Any) -> list[Any]:
-        """Each data-parallel rank's value."""
-        return self.gather(value)[:: self.ranks_per_row]
-
-    def any_rank(self, flag: bool) -> bool:
-        """Whether generation must go on. Finished ranks keep running forward passes, or FSDP's all-gathers hang."""
-        return self.all_reduce([flag])[0] > 0 if self.shards_weights else flag
-
     # Between steps
 
     def state_dict(self) -> dict[str, Any]:
         """A parameter that sometimes has no gradient has had fewer updates than the others."""
-        counts = torch.stack([self.optimizer.state[p]["step"] for p in self.trained.values()]).long().tolist()
-        state: dict[str, Any] = {"updates": dict(zip(self.trained, counts, strict=True))}
+        counts = {name: self.optimizer.state[p]["step"] for name, p in self.trained.items() if p in self.groups}
+        state: dict[str, Any] = {
+            "updates": dict(zip(counts, torch.stack([*counts.values()]).long().tolist(), strict=True))
+        }
         if self.optimizer.named:
             state["optimizer"] = self.optimizer.named.state_dict()
         return state | ({"scaler": self.accelerator.scaler.state_dict()} if self.accelerator.scaler else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self.trained.keys() & state.get("updates", {}).keys():
-            self.optimizer.set_updates(self.trained[name], state["updates"][name])
+        for name, count in state.get("updates", {}).items():
+            if self.trained.get(name) in self.groups:
+                self.optimizer.set_updates(self.trained[name], count)
         if self.optimizer.named:
             self.optimizer.named.load_state_dict(state["optimizer"])
         if self.accelerator.scaler and "scaler" in state:
@@ -230,35 +209,18 @@ class Engine(Ranks):
     def write(self, p: Tensor, value: Tensor, state: str | None = None) -> None:
         local(self.optimizer.state[p][state] if state else p).copy_(local_shard(value, p))
 
-    def release(self, reference: nn.Module | None = None) -> None:
+    def release(self) -> None:
         """Drop gathered copies of the weights, which a write would leave stale."""
 
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """No dropout, no gradients, and the averaged weights if there are any."""
-        self.set_aside = self.optimizer.named.evaluation_weights() if self.optimizer.named else {}
-        self.swap_average()
-        self.model.eval()
-        self.is_evaluating = True
-        with torch.no_grad():
-            yield
-        self.end_evaluation()  # not after an error: the ranks must do it together, as the Checkpointer does
 
-    def end_evaluation(self) -> None:
-        if self.is_evaluating:
-            self.is_evaluating = False
-            self.model.train()
-            self.swap_average()
-            self.set_aside = {}
+def loss_scale_of(scaler: Any) -> Tensor:
+    """GradScaler's public methods read the device, and cannot take sharded and whole tensors together."""
+    return scaler._scale
 
-    def swap_average(self) -> None:
-        self.release()
-        if self.config.optim.ema_decay:
-            for p in self.trained.values():
-                raw, average = self.read(p).clone(), self.read(p, "average")
-                self.write(p, average)
-                self.write(p, raw, "average")
-        else:
-            for weight, other in self.set_aside.items():
-                self.set_aside[weight] = self.read(weight).clone()
-                self.write(weight, other)
+
+def update_loss_scale(scaler: Any, is_finite: Tensor) -> None:
+    """Halve it after an overflow, and double it once enough steps have been taken."""
+    taken = scaler._growth_tracker.add_(is_finite)
+    grows = taken >= scaler.get_growth_interval()
+    loss_scale_of(scaler).mul_(torch.where(is_finite, 1.0 + grows, 0.5))
+    taken.masked_fill_(grows, 0)

@@ -82,12 +82,9 @@ class FSDP2(Engine):
     def frozen_bytes(self) -> int:
         return 4  # shards stay in fp32, and are cast as they are gathered
 
-    def after_prepare(self, prepared_model: Any, prepared_optimizer: Any) -> None:
-        self.forward = prepared_model
-
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()  # putting off the reduction would keep whole gradients on every process
 
-    def release(self, reference: nn.Module | None = None) -> None:
-        for module in [*self.model.modules(), *(reference.modules() if reference else [])]:
+    def release(self) -> None:
+        for module in [*self.model.modules(), *(self.reference.modules() if self.reference else [])]:
             getattr(module, "reshard", lambda: None)()

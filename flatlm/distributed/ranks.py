@@ -43,6 +43,7 @@ class Ranks:
         self.rank = rank
         self.world = world
         self.is_main = rank == 0
+        self.ranks_per_row = 1  # Under context or tensor parallelism, several train on the same examples.
         self.group = host_group() if world > 1 else None
         self.patient_group = host_group(PATIENCE) if world > 1 else None
 
@@ -59,6 +60,21 @@ class Ranks:
             elif len(values) > SLOTS:
                 dist.all_reduce(torch.from_numpy(numbers[1 + SLOTS :]), group=self.group)
         return numbers[1 : 1 + len(values)].tolist()
+
+    def sum(self, values: Sequence[Any]) -> list[float]:
+        """Sum host numbers over the data-parallel ranks."""
+        return [total / self.ranks_per_row for total in self.all_reduce(values)]
+
+    def reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum a device tensor over the data-parallel ranks. The host does not wait for it."""
+        if self.world == 1:
+            return tensor
+        total = tensor.detach() / self.ranks_per_row
+        dist.all_reduce(total)
+        return total
+
+    def any_rank(self, flag: bool) -> bool:
+        return self.all_reduce([flag])[0] > 0
 
     def exchange(self, value: Any) -> list[Any]:
         values = [value] * self.world
@@ -99,6 +115,10 @@ class Ranks:
         """Every process's value. It is pickled, so this is for rows of metrics, validation and rollouts."""
         self.raise_if_peer_failed()
         return self.exchange(value)
+
+    def gather_shares(self, value: Any) -> list[Any]:
+        """Return each data-parallel rank's value."""
+        return self.gather(value)[:: self.ranks_per_row]
 
     def broadcast(self, value: Any) -> Any:
         """The main process's value, pickled."""

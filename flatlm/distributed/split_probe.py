@@ -4,12 +4,20 @@ import copy
 
 import torch
 
-from config import ModelConfig
+from config import Config, ModelConfig
 from flatlm.common.errors import UserError
 from flatlm.distributed import context_parallel, tensor_parallel
 from flatlm.distributed.mesh import Mesh
 from flatlm.models import probe
-from flatlm.optimizers.shards import whole
+from flatlm.optimizers.tensors import whole
+
+
+def check_sizes(config: Config) -> None:
+    """Refuse what the config alone shows cannot be split, before any data is read."""
+    if config.train.tensor_parallel > 1:
+        tensor_parallel.check(config)
+    if config.train.context_parallel > 1:
+        context_parallel.check(config)
 
 
 @probe.question

@@ -12,9 +12,8 @@ from torch import nn
 
 from config import Config
 from flatlm.common.errors import UserError
-from flatlm.distributed.gradients import shard_count
 from flatlm.distributed.mesh import Mesh, divisors
-from flatlm.optimizers.shards import is_sharded, local
+from flatlm.optimizers.tensors import is_sharded, local, shard_count
 from optim import rules_of
 
 PER_HEAD = ("attention.query_norm.weight", "attention.key_norm.weight")

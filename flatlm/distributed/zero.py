@@ -92,9 +92,8 @@ class DeepSpeed(Engine):
     def before_prepare(self, model: nn.Module, optimizer: Optimizer) -> None:
         super().before_prepare(self.with_autocast(model), optimizer)
 
-    def after_prepare(self, prepared_model: Any, prepared_optimizer: Any) -> None:
-        self.forward = prepared_model
-        self.zero = prepared_model.optimizer
+    def after_prepare(self, prepared_optimizer: Any) -> None:
+        self.zero = self.forward.optimizer
         # Accelerate's own would also take the step, before the gradients can be looked at.
         self.accelerator.deepspeed_engine_wrapped.backward = lambda loss, **_: self.forward.backward(loss)
 
@@ -109,6 +108,8 @@ class DeepSpeed(Engine):
 
     def clip_grad_norm(self) -> Tensor:
         """DeepSpeed clips, steps and clears in one call, which reads the device. Its optimizer's `step` is empty."""
+        if self.before_clipping:
+            self.before_clipping()
         self.forward.step()
         norm = math.nan if self.zero.overflow else float(self.forward.get_global_grad_norm())
         return torch.tensor(norm, device=self.device)
@@ -158,6 +159,6 @@ class DeepSpeed(Engine):
         if p in self.groups:
             set_weights(p, value)  # the fp32 copy that the optimizer updates
 
-    def release(self, reference: nn.Module | None = None) -> None:
+    def release(self) -> None:
         if self.stage == 3:
             self.zero.empty_partition_cache()

@@ -110,7 +110,7 @@ def compile_model(model: Any, mode: str, fixed_shapes: bool) -> None:
 
 def begin_micro_batch(model: Any, args: Any, options: dict[str, Any]) -> None:
     """CUDA graphs guess where an iteration starts from its backward passes, wrongly if lower blocks are frozen."""
-    if options.get("extras_over") is not None:  # which the Collector asks for once in a micro-batch
+    if options.get("extras_over") is not None:  # which AuxLosses asks for once in a micro-batch
         torch.compiler.cudagraph_mark_step_begin()
 
 

@@ -1,9 +1,8 @@
 """log.layers and log.grad_norms: activation, gradient and update RMS by layer, and gradient norms by parameter."""
 
-import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor
 from config import LogConfig
 from flatlm.common.console import warn
 from flatlm.distributed.engine import Engine
-from flatlm.layers.collector import Collector
 
 
 def layer_of(parameter: str) -> str:
@@ -20,55 +18,64 @@ def layer_of(parameter: str) -> str:
     return parameter.removeprefix("blocks.").partition(".")[0]
 
 
-def norms_by_parameter(engine: Engine, step: int) -> dict[str, float]:
-    norms = engine.gradient_norms()
-    if idle := [name for name, norm in norms.items() if norm == 0]:
-        warn(f"step {step}: no gradient for {', '.join(idle)}")
-    return {f"grad_norm/{name}": norm for name, norm in norms.items()}
+class LayerStats:
+    """Each size is a root mean square: of a block's output, of a gradient, and of an update relative to its weights.
 
+    The device is read only in the steps that are logged.
+    """
 
-class Probe:
-    """Each size is a root mean square: of a block's output, of a gradient, and of an update relative to its weights."""
-
-    def __init__(self, config: LogConfig, engine: Engine, collector: Collector) -> None:
-        self.config, self.engine, self.collector = config, engine, collector
-        blocks = len(collector.blocks)
-        self.squares = torch.zeros(blocks, 2, device=engine.device)  # of this step: for each block, a sum and a count
-        self.overflowed = torch.zeros(blocks, device=engine.device)  # 1 for each block, in the first step that did
-        for index, block in enumerate(collector.blocks if config.layers else []):
+    def __init__(self, config: LogConfig, engine: Engine, model: Any, log: Callable[[dict[str, float]], None]) -> None:
+        self.config, self.engine, self.model, self.log = config, engine, model, log
+        self.step, self.is_logged = 0, False
+        self.gradients: dict[str, float] = {}  # the norm of each, and the weights, just before a logged step's update
+        self.before: dict[str, Tensor] = {}
+        blocks = engine.model.blocks
+        self.squares = torch.zeros(len(blocks), 2, device=engine.device)  # of this step: a sum and a count a block
+        self.overflowed = torch.zeros(len(blocks), device=engine.device)  # 1 for each block, in the first step that did
+        for index, block in enumerate(blocks if config.layers else []):
             block.register_forward_hook(functools.partial(self.note_output, index))
+        if config.layers or config.grad_norms:
+            engine.before_clipping = self.note_gradients
+
+    def begin_step(self, step: int, is_logged: bool) -> None:
+        self.step, self.is_logged = step, is_logged
 
     def note_output(self, index: int, block: Any, inputs: Any, output: Any) -> None:
-        real = self.collector.real  # which is None in validation, and while a block is recomputed
+        real = self.model.collected and self.model.collected.real  # None in validation, and while a block is recomputed
         if real is not None and torch.is_grad_enabled():
             by_token = (output if isinstance(output, Tensor) else output[0]).detach().float().square().mean(-1)
             counts = real if real.shape == by_token.shape else torch.ones_like(by_token, dtype=torch.bool)
             self.squares[index] += torch.stack([by_token.where(counts, 0).sum(), counts.sum()])
 
-    @contextlib.contextmanager
-    def around_update(self, logged: dict[str, float], step: int, is_logged: bool) -> Iterator[None]:
-        """Adds to `logged` if `is_logged`, and otherwise reads nothing from the device."""
-        if self.config.layers:
-            is_broken = ~self.squares[:, 0].isfinite()
-            self.overflowed.copy_(torch.where(self.overflowed.any(), self.overflowed, is_broken))
-            if is_logged:
-                logged |= self.activations(step)
-            self.squares.zero_()
-        if self.config.grad_norms and is_logged:
-            logged |= norms_by_parameter(self.engine, step)
-        if not (self.config.layers and is_logged):
-            yield
+    def note_gradients(self) -> None:
+        if not self.is_logged:
             return
-        gradients = self.engine.gradient_norms()
-        before = dict(self.weights())
-        yield
+        self.gradients = self.engine.gradient_norms()
+        if self.config.grad_norms:
+            if idle := [name for name, norm in self.gradients.items() if norm == 0]:
+                warn(f"step {self.step}: no gradient for {', '.join(idle)}")
+            self.log({f"grad_norm/{name}": norm for name, norm in self.gradients.items()})
+        if self.config.layers:
+            self.before = dict(self.weights())
+
+    def end_step(self) -> None:
+        is_broken = ~self.squares[:, 0].isfinite()
+        self.overflowed.copy_(torch.where(self.overflowed.any(), self.overflowed, is_broken))
+        if self.gradients:
+            self.log(self.activations(self.step) | self.updates())
+        self.squares.zero_()
+        self.gradients, self.before = {}, {}
+
+    def updates(self) -> dict[str, float]:
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(4, dtype=torch.float64))
         for name, after in self.weights():
-            norms_now = torch.tensor([gradients[name], (after - before[name]).norm(), after.norm()])
-            sums[layer_of(name)] += torch.cat([norms_now.double().square(), torch.tensor([after.numel()])])
+            norms = torch.tensor([self.gradients[name], (after - self.before[name]).norm(), after.norm()])
+            sums[layer_of(name)] += torch.cat([norms.double().square(), torch.tensor([after.numel()])])
+        sizes = {}
         for layer, (gradient, update, weight, count) in sums.items():
-            logged[f"size/gradient/{layer}"] = float((gradient / count).sqrt())
-            logged[f"size/update/{layer}"] = float((update / weight.clamp(min=1e-30)).sqrt())
+            sizes[f"size/gradient/{layer}"] = float((gradient / count).sqrt())
+            sizes[f"size/update/{layer}"] = float((update / weight.clamp(min=1e-30)).sqrt())
+        return sizes
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Every rank joins in the all-gather. The main one keeps a copy, on the host."""

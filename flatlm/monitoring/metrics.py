@@ -21,7 +21,12 @@ from flatlm.monitoring.rollout_log import RolloutLog
 from flatlm.monitoring.trackers import Trackers
 
 COLUMNS = ["step", "loss", "val_loss", "lr", "grad_norm", "epoch", "tokens", "tokens_per_sec", "train_sec"]
-SHOWN = ("loss", "reward", "accuracy", "lr", "grad_norm", "tokens_per_sec", "utilisation")
+SHOWN = ("loss", "reward", "accuracy", "lr", "grad_norm", "tokens_per_sec", "utilisation")  # first
+# These columns are kept off the progress line and loss.png. Every other is on both, whoever logs it.
+DETAILS = re.compile(
+    r"step|epoch|tokens|train_sec|max_(loss|grad_norm)(_step)?|val_loss/.+"
+    r"|(tokens|epochs|layer|size|scalar|grad_norm|task)/.+"
+)
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
@@ -67,7 +72,7 @@ class Tracker:
         if writes:  # what was recorded after the checkpoint is about to happen again
             self.rewrite([row for row in read_metrics(folder) if row["step"] <= step])
             samples = folder / "samples.txt"
-            written = samples.read_text(encoding="utf-8") if samples.exists() else ""
+            written = samples.read_text(encoding="utf-8", errors="replace") if samples.exists() else ""
             entries = re.split(r"(?m)^(?==== step \d+ ===$)", written)
             write_text(samples, "".join(entry for entry in entries[1:] if int(entry.split()[2]) <= step))
             self.rollouts = RolloutLog(folder, step, steps)
@@ -107,8 +112,8 @@ class Tracker:
         scores = [name for name in metrics if re.fullmatch("val_[^/]+|task/.+", name)]
         text = "  ".join(
             f"{name} {metrics[name]:{',.0f' if name == 'tokens_per_sec' else '.4g'}}"
-            for name in SHOWN
-            if name in metrics
+            for name in dict.fromkeys([*SHOWN, *metrics])
+            if name in metrics and name not in scores and not DETAILS.fullmatch(name)
         )
         self.bar.set_postfix_str(text, refresh=False)
         if self.bar.disable and now - self.last_line > 10:
@@ -117,9 +122,6 @@ class Tracker:
             self.last_line = now
         if scores:
             say(f"step {step}/{self.steps}  " + "  ".join(f"{name} {metrics[name]:.4f}" for name in scores))
-
-    def advance(self) -> None:
-        self.bar.update()
 
     def sample(self, step: int, text: str) -> None:
         self.last_sample = text

@@ -8,9 +8,11 @@ from typing import Any
 
 from flatlm.common.console import warn
 from flatlm.common.errors import first_line
-from flatlm.monitoring.metrics import read_metrics
+from flatlm.monitoring.metrics import DETAILS, read_metrics
 
 Panels = dict[str, dict[str, str]]  # for each panel's title, each line's column and label
+UNDRAWN = ("tokens_per_sec", "utilisation", "val_perplexity", "val_bits_per_byte")
+MOST_ACROSS = 4  # panels
 
 
 def choose_panels(columns: list[str]) -> dict[str, Panels]:
@@ -19,9 +21,10 @@ def choose_panels(columns: list[str]) -> dict[str, Panels]:
         curves = {"loss": ["loss"], "reward": ["reward", "val_reward"]}
     if "val_distill_loss" in columns:
         curves = {"distillation loss": ["loss", "val_distill_loss"], "cross-entropy": ["val_loss"]}
-    if "accuracy" in columns:
-        curves["accuracy"] = ["accuracy", "val_accuracy"]
-    curves |= {name: [name] for name in ("lr", "grad_norm") if name in columns}
+    placed = {*UNDRAWN, *(name for names in curves.values() for name in names)}
+    for column in columns:
+        if column not in placed and not DETAILS.fullmatch(column):
+            curves.setdefault(column.removeprefix("val_"), []).append(column)
     files: dict[str, Panels] = {file: defaultdict(dict) for file in ("scalars.png", "layers.png", "sizes.png")}
     for column in columns:
         kind, _, name = column.partition("/")
@@ -66,7 +69,8 @@ def draw(axes: Any, title: str, lines: dict[str, str], rows: list[dict[str, floa
         [line] = axes.plot([row["step"] for row in points], [row[column] for row in points], label=label, **style)
         if before := [(row["step"], row[column]) for row in parent if column in row and not blocks]:
             axes.plot(*zip(*before, strict=True), color=line.get_color(), alpha=0.35, label=f"parent's {label}")
-    axes.set(xlabel="step", ylabel=title)
+    axes.set_xlabel("step")
+    axes.set_ylabel(title, parse_math=False)
     axes.xaxis.get_major_locator().set_params(integer=True)
     is_size = title == "grad_norm" or next(iter(lines)).startswith("size/")
     if is_size and any(0 < row.get(column, 0) < math.inf for row in rows for column in lines):
@@ -87,10 +91,13 @@ def plot(folder: Path) -> None:
     for file, panels in choose_panels(list(dict.fromkeys(name for row in rows for name in row))).items():
         if not panels:
             continue
-        figure = Figure(figsize=(2 + 3.5 * len(panels), 3.8))
-        figure.subplots_adjust(left=0.07 + 0.06 / len(panels), right=0.98, bottom=0.13, wspace=0.38)
+        across, down = min(len(panels), MOST_ACROSS), math.ceil(len(panels) / MOST_ACROSS)
+        figure = Figure(figsize=(2 + 3.5 * across, 3.8 * down))
+        margins = {"left": 0.07 + 0.06 / across, "right": 0.98, "bottom": 0.13 / down, "top": 1 - 0.12 / down}
+        figure.subplots_adjust(**margins, wspace=0.38)
         figure.suptitle(title_of(folder, summary), parse_math=False)
-        for axes, (title, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for number, (title, lines) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(down, across, number)
             draw(axes, title, lines, rows, parent)
         figure.savefig(folder / file, dpi=100)
 

@@ -9,7 +9,9 @@ import argparse
 import gc
 import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from config import Config
 from config_io import CONFIGS, config_parser, load_config, read_yaml, run_of
@@ -17,7 +19,6 @@ from flatlm.common.console import command
 from flatlm.common.errors import UnreachableError, UserError
 from flatlm.sources import sources
 
-NO_FLAGS = argparse.Namespace(run_name=None, resume=False, branch=None, dry_run=False, overfit_tiny=False)
 SHIPPED_DATA = {  # of the recipes that have a demo, which may stand in for nothing else
     "HuggingFaceFW/fineweb-edu",
     "HuggingFaceH4/ultrafeedback_binarized",
@@ -65,6 +66,24 @@ def import_libraries() -> None:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
+
+
+def main(train: Callable[..., Any], config: Config, args: argparse.Namespace) -> None:
+    """Do what the command line asks for. A mistake ends in one message."""
+    from flatlm.distributed import ranks
+
+    def run(config: Config) -> None:
+        if args.overfit_tiny:
+            from flatlm.checks.invariants import overfit_gate
+
+            raise SystemExit(0 if overfit_gate(config, train) else 1)
+        train(config, args.run_name, args.resume, args.branch, args.dry_run)
+
+    with ranks.exiting_at_once_on_failure(), command():
+        try:
+            run(config)
+        except UnreachableError as error:
+            run(demo_instead(args, error))
 
 
 def own_run(file: Path, config: Config) -> str | None:

@@ -22,7 +22,7 @@ from flatlm.optimizers.named_optimizer import optimizer_class
 from flatlm.posttrain import lora, nf4
 from flatlm.setup.data_stats import describe, notes, statistics
 from flatlm.setup.memory_estimate import Memory, fit_memory
-from optim import OPTIMIZERS, Group, groups_of, phases, rules_of
+from optim import Group, groups_of, phases, rules_of
 
 CudaGraph = Literal["step", "block"] | None
 PROVISIONAL_STEPS = 1000
@@ -150,13 +150,11 @@ def choose_cuda_graph(config: Config, engine: Engine, compiles: bool, micro_batc
 
 
 def step_repeats(config: Config) -> bool:
-    """Whether all that the host does in a step is known to be the same in the next."""
+    """Whether all that the host does in a step's forward and backward passes is known to be the same in the next."""
     model, data = config.model, config.data
-    is_ours = config.objective == "pretrain" and config.optim.name in OPTIMIZERS
-    is_ours &= not config.lora.rank and probe.is_static(model)
     varies = data.layout != "packed" or data.document_attention or config.loss.neftune_alpha
-    is_watched = config.log.layers or config.log.grad_norms
-    return is_ours and not (varies or model.activation_checkpointing or is_watched)
+    is_plain = config.objective == "pretrain" and not (varies or model.activation_checkpointing or config.lora.rank)
+    return is_plain and probe.is_static(model)
 
 
 def micro_batches(config: Config, engine: Engine, memory: Memory) -> int:

@@ -1,7 +1,8 @@
-"""A small model's whole step, every micro-batch and the optimizer, replayed as one CUDA graph.
+"""Replays a step's forward and backward passes, over all its micro-batches, as one CUDA graph.
 
 A graph repeats the same kernels on the same addresses. So each batch is copied into the tensors that the graph was
-captured with, and if the shapes or counts change, as after a sequence-length warm-up, the step is captured anew.
+captured with. If a shape, a count, or a number that a layer or the objective keeps has changed, it is captured anew.
+Clipping and the optimizers stay outside the graph, so an edit to the loop around it does what it says.
 """
 
 import dataclasses
@@ -15,21 +16,23 @@ from torch.utils._pytree import tree_map_only  # torch has no public name for it
 from data import Batch
 from flatlm.common.console import warn
 from flatlm.common.errors import first_line
+from flatlm.common.running_means import Metrics
 from flatlm.distributed.engine import Engine
+from flatlm.models.probe import python_state
 from flatlm.setup.plan import Plan
-from flatlm.training.step_log import Outcome
-from optim import Optimizer
+from objectives import Objective
 
-WARM_UP = 2  # steps that compile, and allocate what outlives a step
+WARM_UP = 2  # calls that compile, and allocate what outlives a step
+Accumulate = Callable[..., list[Metrics]]
 
 
-def capture(step: Callable[[], Outcome]) -> tuple[Callable[[], None], Outcome]:
-    """Records the step without running it. Returns its replay, and the outcome that each replay overwrites."""
+def capture(passes: Callable[[], list[Metrics]]) -> tuple[Callable[[], None], list[Metrics]]:
+    """Record the passes without running them. Return their replay, and the metrics that each replay overwrites."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     # The outer context restores the stream even if the capture is spoiled. The loader's thread goes on pinning memory.
     with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        outcome = step()
-    return graph.replay, outcome
+        metrics = passes()
+    return graph.replay, metrics
 
 
 def tensors_of(batches: list[Batch]) -> list[Tensor]:
@@ -37,39 +40,52 @@ def tensors_of(batches: list[Batch]) -> list[Tensor]:
 
 
 @dataclasses.dataclass
-class Replayed:
-    """Called as `step` is."""
+class Graph:
+    inputs: list[Batch]
+    replay: Callable[[], None]
+    metrics: list[Metrics]
+    grads: dict[Tensor, Tensor]  # by parameter
 
-    step: Callable[..., Outcome]
-    optimizer: Optimizer
-    device: torch.device
-    last: Any = None  # the shapes and host numbers of the last step, which are part of a graph
-    repeats: int = 0  # of those, in a row
-    graph: tuple[list[Batch], Callable[[], None], Outcome] | None = None  # its inputs, its replay and its outputs
+
+@dataclasses.dataclass
+class Replayed:
+    """Is called as `accumulate` is."""
+
+    accumulate: Accumulate
+    last: Any = None  # all that the last call took from the host, which is frozen into a graph
+    repeats: int = 0  # of that, in a row
+    graph: Graph | None = None
     has_failed: bool = False
 
-    def __call__(self, batches: list[Batch], *numbers: float) -> Outcome:
-        fixed = numbers, [(b.count, b.tokens, b.lengths) for b in batches], [t.shape for t in tensors_of(batches)]
+    def __call__(self, objective: Objective, engine: Engine, batches: list[Batch], *args: Any, **options: Any) -> Any:
+        params = list(engine.trained.values())
+        if self.has_failed or any(p.grad is not None for p in params):  # A graph cannot add to earlier gradients.
+            return self.accumulate(objective, engine, batches, *args, **options)
+        given = [id(x) if isinstance(x, Tensor) else x for x in (*args, *options.values())]
+        sizes = [(b.count, b.tokens, b.lengths) for b in batches], [t.shape for t in tensors_of(batches)]
+        fixed = given, sizes, python_state([objective, *engine.model.modules()]), [p.data_ptr() for p in params]
         if fixed != self.last:
             self.last, self.repeats, self.graph = fixed, 0, None
         self.repeats += 1
-        if self.repeats == WARM_UP + 1 and not self.has_failed:
-            inputs = [batch.to(self.device).map(Tensor.clone) for batch in batches]
+        if self.repeats == WARM_UP + 1:
+            inputs = [batch.to(engine.device).map(Tensor.clone) for batch in batches]
             try:
-                self.graph = inputs, *capture(lambda: self.step(inputs, *numbers))
+                replay, metrics = capture(lambda: self.accumulate(objective, engine, inputs, *args, **options))
+                self.graph = Graph(inputs, replay, metrics, {p: p.grad for p in params if p.grad is not None})
             except RuntimeError as error:
                 warn(f"the step cannot be captured as a CUDA graph ({first_line(error)}), so it runs without one")
                 self.has_failed = True
-                self.optimizer.zero_grad()
+                engine.model.zero_grad()
         if not self.graph:
-            return self.step(batches, *numbers)
-        inputs, replay, outcome = self.graph
-        for static, fresh in zip(tensors_of(inputs), tensors_of(batches), strict=True):
+            return self.accumulate(objective, engine, batches, *args, **options)
+        for static, fresh in zip(tensors_of(self.graph.inputs), tensors_of(batches), strict=True):
             static.copy_(fresh, non_blocking=True)
-        self.optimizer.begin_step()
-        replay()
-        return Outcome(**tree_map_only(Tensor, Tensor.clone, vars(outcome)))
+        self.graph.replay()
+        # The caller gets copies, since it may keep them past the next replay.
+        for p, grad in zip(self.graph.grads, torch._foreach_mul(list(self.graph.grads.values()), 1), strict=True):
+            p.grad = grad
+        return tree_map_only(Tensor, Tensor.clone, self.graph.metrics)
 
 
-def as_planned(step: Callable[..., Outcome], plan: Plan, engine: Engine) -> Callable[..., Outcome]:
-    return Replayed(step, engine.optimizer, engine.device) if plan.cuda_graph == "step" else step
+def replayed(accumulate: Accumulate, plan: Plan) -> Accumulate:
+    return Replayed(accumulate) if plan.cuda_graph == "step" else accumulate

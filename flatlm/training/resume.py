@@ -1,11 +1,10 @@
-"""Going on from a checkpoint: what may differ from it, what is said, and taking up its state."""
+"""Going on from a checkpoint: what may differ from it, and what is said about that."""
 
 import fnmatch
 from typing import Any
 
 from config import Config
-from config_io import flatten
-from data import Data
+from config_io import flatten, schema
 from flatlm.common import hub, provenance
 from flatlm.common.console import say, warn
 from flatlm.common.errors import RunError, UserError
@@ -16,9 +15,6 @@ from flatlm.models.probe_logits import probe_logits, refuse_changed_model
 from flatlm.setup.plan import Plan, check_schedule
 from flatlm.setup.resolve_config import trusted
 from flatlm.training.run_folder import RunFolder
-from flatlm.training.save_load import Saver
-from flatlm.training.train_state import Progress
-from objectives import Objective
 from pretrained import KEPT_BASE, Pretrained, open_model
 
 # Keys that may change on --resume. Sources are compared by their content, so that files may move.
@@ -28,6 +24,7 @@ FREE = [*RECORDS, *DATA, "train.*", "model.activation_checkpointing", "model.par
 FREE += ["rollout.chunk_size", "rollout.retries", "data.cache_dir", "data.retry_minutes", "rollout.tool_timeout"]
 FREE += ["data.encoding", "data.max_dropped", "data.odd_files", "data.skip_steps"]  # which a refusal may ask for
 FIXED = ["train.batch_size", "train.overfit"]
+FIXED += [key for key, field in schema().items() if key.startswith("train.") and not field.metadata]  # a user's own
 # Keys that --from cannot change: the saved tensors would not fit.
 STRUCTURE = [
     "objective",
@@ -112,56 +109,40 @@ def report_changes(saved: Checkpoint, circumstances: dict[str, Any]) -> None:
         warn(f"the batches are the same, but results may differ in rounding and dropout: {listed}")
 
 
-def check_config(home: RunFolder, config: Config) -> None:
+def check_config(run: RunFolder, config: Config) -> None:
     """What was written out is compared first, before any data is tokenized for it."""
-    if home.saved:
-        refuse_changes(home.saved, config, home.is_branch, resolved=False)
+    if run.saved:
+        refuse_changes(run.saved, config, run.is_branch, resolved=False)
 
 
-def check_plan(home: RunFolder, config: Config, plan: Plan, origin: Pretrained | None) -> None:
+def check_plan(run: RunFolder, config: Config, plan: Plan, origin: Pretrained | None) -> None:
     """The last checks before weights are allocated. `origin` is the model that the run starts from."""
-    saved, commits = home.saved, hub.pinned()
-    if any(commits.get(name, commit) != commit for name, commit in home.engine.broadcast(commits).items()):
+    saved, commits = run.saved, hub.pinned()
+    if any(commits.get(name, commit) != commit for name, commit in run.engine.broadcast(commits).items()):
         raise RunError("a hub repository got a new commit while the processes were starting. Launch again")
     if saved:
-        refuse_changes(saved, config, home.is_branch, resolved=True)
+        refuse_changes(saved, config, run.is_branch, resolved=True)
         refuse_changed_model(saved)
-        if plan.steps < saved.step + home.is_branch and not config.train.minutes:
+        if plan.steps < saved.step + run.is_branch and not config.train.minutes:
             raise UserError(
                 f"{saved.folder} is at step {saved.step}, and the budget ends at step {plan.steps}. "
-                "Raise train.max_steps" + (", or add --cooldown STEPS" if home.is_branch else "")
+                "Raise train.max_steps" + (", or add --cooldown STEPS" if run.is_branch else "")
             )
-    if saved and not home.is_branch:
+    if saved and not run.is_branch:
         refuse_other_data(saved, config, plan.statistics)
         report_changes(saved, plan.circumstances)
     stored_schedule = saved and (saved.config.schedule, saved.state["circumstances"]["steps"])
     if stored_schedule != (config.schedule, plan.steps) and not config.train.minutes:
-        check_schedule(config, plan.steps, saved.step if saved and home.is_branch else 0)
-    gather_facts(home, config, plan, origin)
+        check_schedule(config, plan.steps, saved.step if saved and run.is_branch else 0)
+    gather_facts(run, config, plan, origin)
 
 
-def gather_facts(home: RunFolder, config: Config, plan: Plan, origin: Pretrained | None) -> None:
+def gather_facts(run: RunFolder, config: Config, plan: Plan, origin: Pretrained | None) -> None:
     """What every checkpoint stores, for the checks above, and the models that the run folder must keep."""
-    home.facts = {"statistics": plan.statistics, "circumstances": plan.circumstances, "base": None}
-    home.facts["probe"] = probe_logits(config.model)
+    run.facts = {"statistics": plan.statistics, "circumstances": plan.circumstances, "base": None}
+    run.facts["probe"] = probe_logits(config.model)
     if origin and config.lora.rank:
-        home.inputs[KEPT_BASE] = origin
+        run.inputs[KEPT_BASE] = origin
     for folder, name in config.frozen_models.items():
         if checkpoint.find(place := str(config.kept.get(name, name))):
-            home.inputs[folder] = open_model(place, trust_code=trusted(config))
-
-
-def restore(home: RunFolder, saver: Saver, data: Data, objective: Objective) -> Progress:
-    """Put the model, optimizer, data and objective where the checkpoint left them, or at the start."""
-    if not home.saved:
-        data.start()
-        return Progress()
-    state = saver.restore(home.saved)
-    objective.load_state_dict(state["objective"])
-    data.load_state_dict(state["data"], step=home.saved.step, is_branch=home.is_branch)
-    if home.is_branch:
-        if data.config.data.start_epoch or data.config.data.start_sample:
-            data.start()
-        home.record["data"] = data.state_dict()  # for `data.py --step`, once the parent's checkpoint is pruned
-    progress = Progress(**state["progress"])
-    return progress.without_scores() if home.is_branch else progress
+            run.inputs[folder] = open_model(place, trust_code=trusted(config))

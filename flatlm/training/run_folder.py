@@ -4,8 +4,11 @@ import contextlib
 import difflib
 import itertools
 import json
+import shutil
+import time
 import zlib
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from flatlm.common.lock import locked
 from flatlm.distributed.engine import Engine
 from flatlm.models import checkpoint
 from flatlm.models.checkpoint import Checkpoint
+from flatlm.monitoring.metrics import read_metrics
 from pretrained import KEPT_BASE, Pretrained
 
 RECORD = "run.json"
@@ -86,10 +90,21 @@ class RunFolder:
     engine: Engine
     record: dict[str, Any]  # for run.json
 
-    def __init__(self, config: Config, name: str | None, cleanup: contextlib.ExitStack) -> None:
+    def __init__(
+        self,
+        config: Config,
+        name: str | None,
+        resuming: bool,
+        branch: str | None,
+        is_dry: bool,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
         self.config = config
-        self.name = name
-        self.cleanup = cleanup
+        self.name, self.resuming, self.branch, self.is_dry = name, resuming, branch, is_dry
+        self.cleanup = cleanup  # which is closed when the run ends
+        self.started = time.monotonic()
+        self.signals: list[float] = []  # when each one that asks for a stop came
+        self.writing: Future[None] | None = None  # a checkpoint, in the background
         self.commit: str | None = None
         self.facts: dict[str, Any] = {}  # that every checkpoint stores, about the data, the code and other models
         self.inputs: dict[str, Pretrained] = {}  # models that it needs for life, by where it keeps another run's
@@ -113,8 +128,14 @@ class RunFolder:
         except TimeoutError:
             raise UserError(f"another process is training {self.path}. Stop it, or use another --run-name") from None
 
-    def find(self, engine: Engine, resuming: bool, branch: str | None) -> None:
-        self.engine = engine
+    def wait_for_checkpoint(self) -> None:
+        """Wait until the last save is on disk. If it failed, its error is raised here."""
+        writing, self.writing = self.writing, None
+        if writing:
+            writing.result()
+
+    def find(self, engine: Engine) -> None:
+        self.engine, resuming, branch = engine, self.resuming, self.branch
         self.path = engine.broadcast(
             choose_folder(self.config, self.name, resuming, branch) if engine.is_main else None
         )
@@ -151,8 +172,9 @@ class RunFolder:
         self.record["parent"] = {"run": str(folder.parent), "checkpoint": folder.name, "step": other.step}
         return other, True
 
-    def open(self, engine: Engine, config: Config, step: int) -> None:
-        """`config` is the resolved one, which repeats the run."""
+    def open(self, step: int) -> None:
+        """Create or reopen the folder, and write the resolved config, which repeats the run."""
+        engine, config = self.engine, self.config
         if engine.is_main:
             if not self.reopens:
                 self.create()
@@ -177,9 +199,16 @@ class RunFolder:
         while True:
             try:
                 self.path.mkdir(parents=True)
+                self.cleanup.push(self.remove_if_it_failed_at_once)
                 return self.lock()
             except FileExistsError:  # another run took the name while this one was tokenizing
                 self.path = choose_folder(self.config, self.name, resume=False)
+
+    def remove_if_it_failed_at_once(self, error_class: type[BaseException] | None, *_: object) -> None:
+        """A folder that this launch made, and that holds no result, would only block the corrected command."""
+        has_results = any(self.path.glob("checkpoint-*")) or (self.path / "summary.json").exists()
+        if error_class and not (has_results or read_metrics(self.path)):
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def set_metrics_aside(self) -> None:
         """Those of a launch that was killed before its first checkpoint."""

@@ -3,17 +3,42 @@
 import json
 import re
 import shlex
+import time
 from pathlib import Path
 from typing import Any
 
 from config import Config
 from flatlm.common import hardware, named
-from flatlm.common.console import invocation
+from flatlm.common.console import invocation, say
+from flatlm.common.errors import RunError
 from flatlm.common.files import write_text
 from flatlm.distributed.engine import Engine
 from flatlm.monitoring import plots
 from flatlm.setup.plan import Plan
+from flatlm.training.run_folder import RunFolder
 from flatlm.training.train_state import Progress
+from objectives import Objective
+
+
+def finish(
+    run: RunFolder, plan: Plan, progress: Progress, status: str, objective: Objective, sample: str
+) -> dict[str, Any]:
+    """Write summary.json and the plots, and return what the former holds."""
+    failure = reason_for_failure(progress, status)
+    result = summarize(progress, plan, run.engine) | {
+        "status": failure or status,
+        "folder": str(run.path),
+        "wall_clock_sec": progress.wall_clock + time.monotonic() - run.started,
+        "tokenizer": objective.tokenizer.identity,
+        "git_commit": run.commit,
+    }
+    if run.engine.is_main:
+        write_summary(result, run.config, run.path)
+    if failure:
+        run.engine.raise_if_peer_failed()  # A launcher kills the main process as soon as another exits.
+        raise RunError(f"the run {failure}, so its model has not been trained. {run.path}/train.log says why")
+    say(last_words(result, run.config, objective.score, sample, objective.tokenizer.chats))
+    return result
 
 
 def summarize(progress: Progress, plan: Plan, engine: Engine) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from flatlm.common.console import say, warn
+from flatlm.common.console import warn
 
 
 @dataclasses.dataclass
@@ -25,7 +25,7 @@ class Progress:
     mean_grad_norm: float = 0.0
     first_loss: float | None = None
     last_loss: float | None = None
-    peaks: dict[str, float] = dataclasses.field(default_factory=dict)  # since the last row of metrics.csv
+    peaks: dict[str, float] = dataclasses.field(default_factory=dict)  # and logged numbers, since the last log line
     best_step: int | None = None
     best: dict[str, float] = dataclasses.field(default_factory=dict)  # validation metrics at the best step
     latest: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -87,11 +87,6 @@ class Progress:
         if not self.was_worse and now - start > margin * max(abs(start), 1):
             warn(f"step {step}: {name} is {now:.3f}, much worse than the starting {start:.3f}. Lower optim.lr")
             self.was_worse = True
-
-    def record_start(self, scores: dict[str, float]) -> None:
-        self.initial = scores
-        if scores:
-            say("before training  " + "  ".join(f"{name} {value:.4f}" for name, value in scores.items()))
 
     def record_scores(self, scores: dict[str, float], name: str, higher_is_better: bool) -> None:
         sign = 1 if higher_is_better else -1

@@ -1,10 +1,13 @@
 """What is measured between steps: scores on held-out data, a sample, and the model's scalars."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from config import Config
 from data import Data, Splitter
@@ -19,6 +22,47 @@ from objectives import Objective
 
 if TYPE_CHECKING:
     from flatlm.hf.harness import Tasks
+
+
+@contextlib.contextmanager
+def evaluating(engine: Engine) -> Iterator[None]:
+    """Turn off dropout and gradients, and use the averaged weights if there are any."""
+    set_aside = engine.optimizer.named.evaluation_weights() if engine.optimizer.named else {}
+
+    def swap_average() -> None:
+        engine.release()
+        if engine.config.optim.ema_decay:
+            for p in engine.groups:
+                raw, average = engine.read(p).clone(), engine.read(p, "average")
+                engine.write(p, average)
+                engine.write(p, raw, "average")
+        else:
+            for weight, other in set_aside.items():
+                set_aside[weight] = engine.read(weight).clone()
+                engine.write(weight, other)
+
+    swap_average()
+    engine.model.eval()
+    engine.evaluation.callback(swap_average)
+    engine.evaluation.callback(engine.model.train)
+    with torch.no_grad():
+        yield
+    engine.raise_if_peer_failed()
+    engine.evaluation.close()  # After an error the ranks must do this together, and so the rescue does it.
+
+
+def make_sampler(engine: Engine, tokenizer: Tokenizer) -> Sampler:
+    any_rank = engine.any_rank if engine.shards_weights else None
+    return Sampler(engine.forward, engine.config.model, tokenizer, engine.device, any_rank=any_rank)
+
+
+def validate(objective: Objective, data: Data, engine: Engine, tasks: "Tasks | None") -> dict[str, float]:
+    """Return the scores on the held-out data and on eval.tasks, and the parameters of one element."""
+    engine.raise_if_peer_failed()
+    with evaluating(engine):
+        scores = score(objective, data, objective.splitter, engine.gather)
+        scores |= score_tasks(engine.config, make_sampler(engine, data.tokenizer), engine, tasks)
+        return scores | read_scalars(engine)
 
 
 def score(objective: Objective, data: Data, splitter: Splitter, gather: Callable[[Any], list[Any]]) -> dict[str, float]:
@@ -73,12 +117,15 @@ def sample_prompt(config: Config, data: Data, tokenizer: Tokenizer) -> list[int]
     return example.ids[: first_trained or len(example.ids)].tolist()
 
 
-def write_sample(sampler: Sampler, config: Config, data: Data) -> str:
+def sample(data: Data, engine: Engine) -> str:
     """Continue the same prompt with the same seed, so that samples differ only by what was learned."""
-    prompt = sample_prompt(config, data, sampler.tokenizer)
-    sampler = dataclasses.replace(sampler, temperature=0.8)
-    [(completion, _)] = sampler.complete([prompt], config.log.sample_tokens, [config.seed])
-    return sampler.tokenizer.decode(prompt + completion)
+    config, tokenizer = engine.config, data.tokenizer
+    engine.raise_if_peer_failed()
+    with evaluating(engine):
+        prompt = sample_prompt(config, data, tokenizer)
+        sampler = dataclasses.replace(make_sampler(engine, tokenizer), temperature=0.8)
+        [(completion, _)] = sampler.complete([prompt], config.log.sample_tokens, [config.seed])
+        return tokenizer.decode(prompt + completion)
 
 
 def read_scalars(engine: Engine) -> dict[str, float]:

@@ -1,0 +1,138 @@
+"""What train.py does before its loop: open the run, choose the engine, plan, and build the model and the objective."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from config import Config
+from data import Data, Splitter
+from flatlm.common import hardware
+from flatlm.common.errors import disk_advice
+from flatlm.distributed import ranks, split_probe
+from flatlm.distributed.engine import DTYPES, Engine
+from flatlm.distributed.fsdp2 import FSDP2
+from flatlm.distributed.zero import DeepSpeed
+from flatlm.layers import fast
+from flatlm.layers.aux_losses import AuxLosses
+from flatlm.layers.compiling import compile_model
+from flatlm.layers.kernels.trials import try_gpu_paths
+from flatlm.monitoring.trackers import check_trackers
+from flatlm.posttrain.rl.rollouts import Rollouts
+from flatlm.setup import init_model, time_budget
+from flatlm.setup.plan import Plan, describe_plan, make_plan, refuse_too_large
+from flatlm.setup.resolve_config import resolve
+from flatlm.setup.unused_settings import check_settings_are_used
+from flatlm.tokenizer import Tokenizer
+from flatlm.training import resume, validation
+from flatlm.training.fault_tolerance import out_of_memory_advice
+from flatlm.training.run_folder import RunFolder as RunFolder
+from flatlm.training.stored_settings import with_stored_settings
+from model import Transformer
+from objectives import Objective, make_objective, objective_class
+from pretrained import Pretrained
+
+
+@contextlib.contextmanager
+def run_folder(
+    config: Config, name: str | None, resuming: bool, branch: str | None, is_dry: bool, train: Callable[..., Any]
+) -> Iterator[RunFolder]:
+    """Open a run, with the settings that it has stored. Leaving undoes all that the run changed in the process."""
+    with out_of_memory_advice(), disk_advice(), contextlib.ExitStack() as cleanup:
+        if not config.is_trial:
+            config = with_stored_settings(config, name, resuming, branch)
+            config = config if is_dry else time_budget.in_steps(config, functools.partial(train, branch=branch))
+        run = RunFolder(config, name, resuming, branch, is_dry, cleanup)
+        check_trackers(config)
+        cleanup.enter_context(hardware.settings_restored())
+        cleanup.enter_context(ranks.leaving_group_if_finished())
+        yield run
+
+
+def launched_engine() -> type[Engine]:
+    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+        return FSDP2
+    return DeepSpeed if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true" else Engine
+
+
+def accelerator_options(config: Config) -> dict[str, Any]:
+    """Return the Accelerator's arguments: the device, the precision and the timeout."""
+    return launched_engine().accelerator_options(config)
+
+
+def make_engine(config: Config, accelerator: Accelerator) -> Engine:
+    return launched_engine()(config, accelerator)
+
+
+def plan_run(run: RunFolder, engine: Engine) -> tuple[Config, Data, Plan, Pretrained | None]:
+    """Return the resolved config, the data, the plan and model.init_from. This allocates no weights."""
+    run.find(engine)
+    resume.check_config(run, run.config)
+    with engine.main_first():  # which downloads, and builds the token cache
+        config, tokenizer, origin = resolve(run.config, run.saved)
+        split_probe.check_sizes(config)
+        data = Data(config, tokenizer)
+    run.config = engine.config = config
+    split_probe.refuse_other_results(config.model, engine.mesh, engine.device)
+    plan = make_plan(config, data, engine)
+    resume.check_plan(run, config, plan, origin)
+    describe_plan(plan, config, data, engine, run.path, origin.config if origin else None)
+    check_settings_are_used(config, plan)
+    if config.log.sample_interval != 0:
+        validation.sample_prompt(config, data, tokenizer)  # If it cannot be encoded, that is an error now.
+    return config, data, plan, origin
+
+
+def build_model(run: RunFolder, plan: Plan) -> Transformer:
+    """Build the model on its device. FSDP2 and tensor parallelism shard each block as it is built."""
+    config, engine = run.config, run.engine
+    refuse_too_large(plan, engine)
+    if engine.device.type in ("cuda", "xpu"):
+        torch.get_device_module(engine.device).reset_peak_memory_stats(engine.device)
+    run.cleanup.enter_context(fast.plain(not config.train.fast_paths))
+    if config.train.fast_paths:
+        try_gpu_paths(config.model, engine.device, DTYPES[engine.precision])
+    model = init_model.build_model(config, engine)
+    if plan.compile:
+        run.cleanup.callback(torch.compiler.reset)
+        compile_model(model, plan.compile_mode, fixed_shapes=config.form == "text")
+    return model
+
+
+def load_initial_weights(engine: Engine, origin: Pretrained | None) -> None:
+    """Load those of model.init_from, if it is set, and start the optimizer's state from the weights."""
+    init_model.load_origin(engine.model, origin, engine)
+    engine.start_state()
+
+
+def build_objective(run: RunFolder, plan: Plan, tokenizer: Tokenizer, origin: Pretrained | None) -> Objective:
+    config, engine, kind = run.config, run.engine, objective_class(run.config)
+    model, forward = engine.model, engine.forward
+    is_needed = kind.needs_reference(config)
+    engine.reference, reference = init_model.build_reference(is_needed, model, forward, config, origin, engine)
+    splitter = Splitter.for_run(config, tokenizer, plan.memory.micro_batch_size, engine.dp_rank, engine.dp_size)
+    rollouts = None
+    if kind.samples:
+        rollouts = Rollouts(config, validation.make_sampler(engine, tokenizer), plan.memory.chunk_size, plan.steps)
+    called = AuxLosses(forward, model.blocks)
+    objective = make_objective(
+        config, tokenizer, called, reference, engine.device, ranks=engine, splitter=splitter, rollouts=rollouts
+    )
+    if config.train.overfit:
+        repeat_first_batch(objective)
+    return objective
+
+
+def repeat_first_batch(objective: Any) -> None:
+    prepare, prepared = objective.prepare, []
+
+    def prepare_once(*args: Any) -> Any:
+        if not prepared:
+            prepared.append(prepare(*args))
+        return prepared[0]
+
+    objective.prepare = prepare_once

@@ -1,0 +1,194 @@
+"""Saves a run's model, optimizer and `state` in a checkpoint, and restores them. models/checkpoint.py has the format.
+
+The loop pauses only to copy the tensors to the host. A thread writes them, one save at a time. A copy that would take
+more than BACKGROUND_SHARE of the host's memory is not made: the loop then waits, and holds one file at a time.
+"""
+
+import functools
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from config_io import to_yaml
+from flatlm.common import hardware
+from flatlm.common.console import say, warn
+from flatlm.common.errors import UserError
+from flatlm.common.files import write_text
+from flatlm.distributed.engine import Engine
+from flatlm.models import checkpoint, trees
+from flatlm.models.building import stored_tensors
+from flatlm.posttrain import lora
+from flatlm.tokenizer import Tokenizer
+from flatlm.training.run_folder import RunFolder
+
+State = dict[str, Any]  # train.py's things that have a state_dict, by name
+OURS = ("data", "objective", "progress")  # of those. Any others are the user's, and are stored under "own"
+Slots = dict[str, tuple[Tensor, str | None]]  # for each key of a file: a tensor, and which optimizer state if any
+Files = Iterable[tuple[str, dict[str, Tensor]]]
+STATE_TENSORS = "state.safetensors"
+BACKGROUND_SHARE = 0.25
+
+
+def weight_files(engine: Engine, is_best: bool) -> dict[str, str]:
+    """In checkpoint-best, and under a schedule-free optimizer, model.safetensors is what validation scores."""
+    has_average, named = engine.config.optim.ema_decay, engine.optimizer.named
+    if has_average and not is_best:
+        return {"raw": "model.safetensors", "average": "ema.safetensors"}
+    if has_average or (named and named.is_schedule_free):
+        return {"raw": "raw.safetensors", "average": "model.safetensors"}
+    return {"raw": "model.safetensors"}
+
+
+def contents(engine: Engine, weights: dict[str, str]) -> list[tuple[str, Slots]]:
+    """Return each tensor file with what it holds. `weights` names the files of the raw weights and their average."""
+    optimized = {name: p for name, p in engine.trained.items() if p in engine.groups}
+    state: Slots = {
+        f"{name}/{part}": (p, part)
+        for name, p in optimized.items()
+        for part in engine.optimizer.state_names(engine.groups[p])
+        if part != "average"
+    }
+    raw: Slots = {
+        name: (tensor, None)
+        for name, tensor in stored_tensors(engine.model).items()
+        if not (engine.config.lora.rank and lora.is_base(name, tensor))
+    }
+    files = [("optimizer.safetensors", state), (weights["raw"], raw)]
+    if engine.config.optim.ema_decay:  # A branch may begin an average where there was none.
+        averages: Slots = {name: (p, "average") for name, p in optimized.items()}
+        files.append((weights.get("average", weights["raw"]), raw | averages))
+    if engine.reference:
+        files.append(("reference.safetensors", {n: (t, None) for n, t in stored_tensors(engine.reference).items()}))
+    return files
+
+
+def schedule_free_contents(engine: Engine, weights: dict[str, str]) -> list[tuple[str, Slots]]:
+    """Such an optimizer has its own average, which is written for evaluation and never read back."""
+    named = engine.optimizer.named
+    if engine.config.optim.ema_decay or not (named and (moved := named.evaluation_weights())):
+        return []
+    raw = dict(contents(engine, weights))[weights["raw"]]
+    return [(weights["average"], {key: (moved.get(tensor, tensor), None) for key, (tensor, _) in raw.items()})]
+
+
+def as_json(run: RunFolder, values: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Return the content of state.json, given the state_dict of each thing. Their tensors are added to `tensors`."""
+    ours = {name: values[name] for name in OURS} | {"engine": run.engine.state_dict(), "form": run.config.form}
+    own = {name: value for name, value in values.items() if name not in OURS}
+    return trees.to_json(ours | run.facts | ({"own": own} if own else {}), tensors)
+
+
+def save(run: RunFolder, state: State, names: list[str]) -> None:
+    """Save this step under each name. With sharded state, every process must join in. The main one writes."""
+    run.wait_for_checkpoint()
+    run.engine.raise_if_peer_failed()
+    values = {name: thing.state_dict() for name, thing in state.items()}
+    save_values(run, values, state["objective"].tokenizer, names, run.engine.is_main)
+
+
+def save_values(run: RunFolder, values: dict[str, Any], tokenizer: Tokenizer, names: list[str], writes: bool) -> None:
+    engine = run.engine
+    engine.release()
+    slots = {slot for _, file in contents(engine, weight_files(engine, is_best=False)) for slot in file.values()}
+    size = sum(4 * getattr(tensor, "ds_numel", tensor.numel()) for tensor, _ in slots)
+    in_background = size < BACKGROUND_SHARE * hardware.total_memory(torch.device("cpu"))
+
+    def read(tensor: Tensor, part: str | None) -> Tensor:
+        value = engine.read(tensor, part)
+        return value.to("cpu", copy=in_background).contiguous() if writes else tensor
+
+    if engine.shards_state or engine.shards_weights:  # All must gather the same tensors, whatever their memory.
+        in_background = engine.broadcast(in_background)
+    fetch = functools.cache(read) if in_background else read  # One copy serves every folder.
+    loose: dict[str, Tensor] = {}
+    plain = as_json(run, values, loose)
+
+    def gathered(weights: dict[str, str]) -> Files:
+        for file, slots in [*contents(engine, weights), *schedule_free_contents(engine, weights)]:
+            yield file, {key: fetch(*slot) for key, slot in slots.items()}
+        if loose:
+            yield STATE_TENSORS, loose
+
+    jobs = []
+    for name in names:
+        weights = weight_files(engine, name == checkpoint.BEST)
+        files = list(gathered(weights)) if in_background or not writes else gathered(weights)
+        jobs.append((run.path / name, files, plain | {"weights": weights}))
+    if writes and in_background:
+        writer = ThreadPoolExecutor(1)
+        run.writing = writer.submit(write, run, tokenizer, jobs)
+        writer.shutdown(wait=False)
+    elif writes:
+        write(run, tokenizer, jobs)
+
+
+def write(run: RunFolder, tokenizer: Tokenizer, jobs: list[tuple[Path, Files, dict[str, Any]]]) -> None:
+    def finish(state: dict[str, Any], folder: Path) -> dict[str, Any]:
+        write_text(folder / "config.yaml", to_yaml(run.config))
+        tokenizer.save(folder)
+        return state
+
+    for folder, tensors, state in jobs:
+        checkpoint.write(folder, tensors, functools.partial(finish, state))
+    jobs.clear()  # This frees the copy's memory.
+    checkpoint.prune(run.path, run.config.checkpoint)
+
+
+def load_tensors(engine: Engine, saved: checkpoint.Checkpoint) -> dict[str, Any]:
+    """Load the model and the optimizer, and return the state that was saved with them."""
+    progress = saved.state["progress"]
+    engine.start_state(updates=progress["step"] - progress["skipped"])
+    for file, slots in contents(engine, saved.state["weights"]):
+        stored = saved.tensors(file) if file in saved.state["files"] else {}
+        for key, (tensor, part) in slots.items():
+            if key in stored:
+                engine.write(tensor, stored[key](), part)
+            elif saved.state["format"] == 1 and stored and not tensor.requires_grad:
+                warn(f"{saved.folder} is from before buffers and frozen weights were saved: {key} starts afresh")
+            else:
+                raise UserError(f"{saved.folder / file} has no {key}. Take its weights with model.init_from")
+    loose = saved.tensors(STATE_TENSORS) if STATE_TENSORS in saved.state["files"] else {}
+    values = trees.from_json(saved.state, loose, engine.device)
+    engine.load_state_dict(values["engine"])
+    return values
+
+
+def refuse_second_optimizer_if_sharded(engine: Engine, state: State) -> None:
+    others = [name for name, thing in state.items() if isinstance(thing, torch.optim.Optimizer)]
+    if others and (engine.shards_state or engine.shards_weights):
+        raise UserError(
+            f"{engine.name} cannot step or save the optimizer that train.py's state calls {others[0]}. "
+            "Use DDP, or write it as a rule in optim.py"
+        )
+
+
+def start_or_resume(run: RunFolder, state: State) -> None:
+    """Put everything where the run's checkpoint left it, if it has one. Only then is the run's folder written to."""
+    loader, log, data = state["data"], state["progress"], state["data"].data
+    refuse_second_optimizer_if_sharded(run.engine, state)
+    if run.saved:
+        values = load_tensors(run.engine, run.saved)
+        own = values.get("own", {})
+        data.load_state_dict(values["data"], step=run.saved.step, is_branch=run.is_branch)
+        for name in state.keys() - {"data"}:
+            if name in OURS or name in own:
+                state[name].load_state_dict(values[name] if name in OURS else own[name])
+            else:
+                say(f"{run.saved.folder} does not hold {name}, which starts afresh")
+        if dropped := own.keys() - state.keys():
+            warn(f"{run.saved.folder} holds {', '.join(sorted(dropped))}, which train.py's state no longer has")
+    if not run.saved or (run.is_branch and (run.config.data.start_epoch or run.config.data.start_sample)):
+        data.start()
+    if run.is_branch:
+        run.record["data"] = data.state_dict()  # for `data.py --step`, once the parent's checkpoint is pruned
+    run.cleanup.callback(loader.close)
+    loader.start()
+    if not run.config.is_trial:
+        run.open(log.progress.step)
+    log.open()
+    if run.has_only_best:  # It was killed before this step's numbered checkpoint, which may be a milestone.
+        save(run, state, log.checkpoint_names(is_numbered=True))

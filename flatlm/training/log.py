@@ -1,0 +1,340 @@
+"""The loop's log: it keeps each step's numbers on the device, says what is due, and reads and writes them when it is.
+
+Whether something is due follows from the step's number, so the host waits for the device only then. Steps are reviewed
+late but in order, so a run warns and diverges at the same steps however often it logs.
+"""
+
+import collections
+import functools
+import math
+import shlex
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data import Loader
+from flatlm.common.console import invocation, say, warn
+from flatlm.common.errors import DivergedError, UserError
+from flatlm.common.running_means import Metrics, add
+from flatlm.models import checkpoint
+from flatlm.monitoring.layer_stats import LayerStats
+from flatlm.monitoring.metrics import Tracker
+from flatlm.monitoring.profiler import profile
+from flatlm.setup import time_budget
+from flatlm.setup.plan import PROVISIONAL_STEPS, Plan
+from flatlm.training import summary
+from flatlm.training.run_folder import RunFolder
+from flatlm.training.train_state import Progress
+from objectives import Objective
+
+ADVICE = "Try a lower optim.lr, a longer warm-up, train.precision=fp32 or model.qk_norm=true"
+MOST_UNREAD = 1000  # steps. A run that writes few lines must still notice that it has diverged
+
+
+class Unread(NamedTuple):
+    """What is kept of every step until the device is read."""
+
+    step: int
+    losses: list[tuple[Any, Any]]  # the sum and the count of each micro-batch
+    grad_norm: Any  # None if the step was skipped on the host
+    loss_scale: Any
+
+
+def to_host(values: list[Any]) -> list[Any]:
+    """Read all the tensors among `values` at once. One with several elements becomes an array."""
+    alike = collections.defaultdict(list)
+    for value in values:
+        if isinstance(value, Tensor):
+            alike[value.device, value.dtype].append(value.detach().flatten())
+    read = {kind: iter(torch.cat(tensors).tolist()) for kind, tensors in alike.items()}
+
+    def take(tensor: Tensor) -> Any:
+        numbers = [next(read[tensor.device, tensor.dtype]) for _ in range(tensor.numel())]
+        return np.array(numbers) if tensor.ndim else numbers[0]
+
+    return [take(value) if isinstance(value, Tensor) else value for value in values]
+
+
+def columns(numbers: dict[str, Any]) -> dict[str, float]:
+    """Give each element of an array a column of its own."""
+    found = {}
+    for name, value in numbers.items():
+        parts = {f"{name}.{n}": part for n, part in enumerate(value.flat)} if np.ndim(value) else {name: value}
+        found |= {column: float(part) for column, part in parts.items()}
+    return found
+
+
+class Log:
+    def __init__(self, run: RunFolder, plan: Plan, objective: Objective, loader: Loader) -> None:
+        self.run, self.config, self.engine = run, run.config, run.engine
+        self.plan, self.objective, self.loader = plan, objective, loader
+        self.progress = Progress()
+        self.status: str | None = None  # why the run ends, once it does
+        self.on_step_end: Callable[[], None] | None = None  # for the snapshot that is saved after an error
+        self.layer_stats = LayerStats(self.config.log, self.engine, objective.model, self.add)
+
+        # Of the current step:
+        self.pairs: dict[str, list[tuple[Any, Any]]] = collections.defaultdict(list)
+        self.numbers: dict[str, Any] = {}  # These are kept until they are read, which may be after a later step.
+        self.scores: dict[str, float] | None = None
+        self.tokens = 0
+        self.is_last = self.is_late = self.stops = False
+
+        # Of the steps since the device was last read:
+        self.unread: list[Unread] = []
+        self.unread_tokens = 0
+        self.began = 0.0
+        self.steps_to_warm_up = time_budget.UNTIMED if self.config.is_trial else 1  # which compile and allocate
+        self.warm_since = math.inf
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self.progress) | {"wall_clock": self.progress.wall_clock + time.monotonic() - self.run.started}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.progress = Progress(**state).without_scores() if self.run.is_branch else Progress(**state)
+
+    def open(self) -> None:
+        """Start writing to the run's folder, from where the run has got to."""
+        run, progress, writes = self.run, self.progress, self.engine.is_main and not self.config.is_trial
+        self.first_step = progress.step
+        tracker = Tracker(run.path, self.config, progress.logged_step, self.plan.steps, writes)
+        self.tracker = run.cleanup.enter_context(tracker)
+        profiler = profile(self.config.train, progress.step, self.plan.steps, self.engine.device, run.path, writes)
+        self.profiler = run.cleanup.enter_context(profiler)
+
+    # What the loop calls, in its order
+
+    def needs_initial_scores(self) -> bool:
+        return self.progress.step == 0 and not self.config.is_trial
+
+    def add_initial_scores(self, scores: dict[str, float]) -> None:
+        self.progress.initial = {name: value for name, value in scores.items() if not name.startswith("scalar/")}
+        if self.progress.initial:
+            say("before training  " + "  ".join(f"{name} {value:.4f}" for name, value in self.progress.initial.items()))
+
+    def remaining_steps(self) -> range:
+        first = self.progress.logged_step + 1
+        if self.config.is_trial:
+            return range(first, first + PROVISIONAL_STEPS)
+        self.status = self.reason_to_end() if self.progress.unlogged is None else None
+        return range(first, first if self.status else self.plan.steps + 1)
+
+    def begin_step(self, step: int) -> bool:
+        """Return False if the step's update has been made already, and only what follows it is left to do."""
+        if not self.unread:
+            self.began = time.perf_counter()
+        self.pairs.clear()
+        self.tokens = 0
+        if self.config.log.layers or self.config.log.grad_norms:
+            self.layer_stats.begin_step(step, is_logged=self.writes_line(step))
+        return step > self.progress.step
+
+    def count_tokens(self, tokens: float) -> None:
+        self.tokens += int(tokens)
+
+    def say_skipped(self, step: int, is_empty: bool) -> None:
+        if is_empty:
+            warn(f"step {step} skipped: nothing in its batch can be learned from")
+        else:
+            say(f"step {step} skipped, as data.skip_steps asks")
+
+    def add(self, *metrics: dict[str, Any], **more: Any) -> None:
+        """Log numbers or tensors by name, without reading the device. The next line of metrics has the latest of each.
+
+        A number is the main process's. A (sum, count) pair is added up over the step and the processes, and divided.
+        """
+        for named in (*metrics, more):
+            for name, value in named.items():
+                if isinstance(value, tuple | list):
+                    self.pairs[name].append((value[0], value[1]))
+                elif isinstance(value, Tensor):
+                    self.numbers[name] = value.detach().clone()  # It may be a weight, which the update will change.
+                elif isinstance(value, int | float | np.number | np.ndarray):
+                    self.numbers[name] = value
+                else:
+                    raise UserError(f"log.add got a {type(value).__name__} as {name}. It takes numbers and tensors")
+
+    def end_step(self, step: int) -> None:
+        """Call this after the update. It reads the device only if something is due."""
+        progress, train, engine = self.progress, self.config.train, self.engine
+        if step > progress.step:
+            if self.config.log.layers:
+                self.layer_stats.end_step()
+            norm = self.numbers.pop("grad_norm", None)
+            self.unread.append(Unread(step, self.pairs.pop("loss", []), norm, engine.loss_scale()))
+            self.unread_tokens += 0 if norm is None else self.tokens  # A skipped step has no speed.
+            progress.step, progress.tokens, progress.unlogged = step, progress.tokens + self.tokens, {}
+            if self.on_step_end:
+                self.on_step_end()
+        if self.profiler:
+            self.profiler.step()
+
+        is_late = time.monotonic() - self.run.started > 60 * (train.max_minutes or math.inf)
+        if self.config.is_trial:
+            is_late = time.perf_counter() - self.warm_since > time_budget.trial_seconds(train.minutes or 0)
+        # One process's signal or clock decides for all, or the others would wait for it forever.
+        is_signalled, self.is_late = map(bool, engine.all_reduce([bool(self.run.signals), is_late]))
+        self.stops = is_signalled or (step == train.stop_after_step and not self.config.is_trial)
+        saves = self.falls_on(step, "checkpoint") or step in self.config.checkpoint.milestones
+        is_due = self.stops or self.is_late or saves or self.writes_line(step) or self.falls_on(step, "sample")
+        if (
+            is_due
+            or self.has_spent_tokens()
+            or self.steps_to_warm_up
+            or train.overfit
+            or len(self.unread) >= MOST_UNREAD
+        ):
+            self.read(engine.gather)
+        self.is_last = self.is_late or bool(self.reason_to_end())
+
+    def is_due(self, kind: str) -> bool:
+        """Whether it is time for "eval" or for "sample"."""
+        is_off = self.config.is_trial or (kind == "sample" and self.config.log.sample_interval == 0)
+        return not is_off and (self.is_last or self.falls_on(self.progress.step, kind))
+
+    def add_scores(self, scores: dict[str, float]) -> None:
+        self.scores = scores
+
+    def add_sample(self, text: str) -> None:
+        self.tracker.sample(self.progress.step, text)
+
+    def write(self) -> None:
+        """Write a line of metrics if one is due, and set `status` if the run ends here."""
+        progress, step, scores = self.progress, self.progress.step, self.scores or {}
+        self.scores = None
+        if self.is_last or scores or self.falls_on(step, "log"):
+            self.read(self.engine.gather)  # for what has been added since the end of the step
+            with progress.unchanged_on_error():
+                self.judge(scores)
+                self.tracker.log(
+                    {"step": step, **progress.peaks, **progress.unlogged, **scores, **self.loader.metrics()}
+                )  # type: ignore[dict-item]
+                self.tracker.log_rollouts(step, self.objective.rollout_rows())
+                progress.peaks = {}
+        progress.unlogged = None
+        self.tracker.bar.update()
+        self.status = self.reason_to_end() or ("out of time" if self.is_late else "interrupted" if self.stops else None)
+
+    def checkpoints_due(self) -> list[str]:
+        """Return the names under which this step is to be saved."""
+        progress, step = self.progress, self.progress.step
+        is_good = not progress.failures_in_a_row  # A run that is diverging must not push out its good checkpoints.
+        is_numbered = self.status or (is_good and self.falls_on(step, "checkpoint"))
+        return self.checkpoint_names(bool(is_numbered or step in self.config.checkpoint.milestones))
+
+    def finish(self) -> dict[str, Any]:
+        """Write summary.json and the plots, and return what the former holds."""
+        if self.config.is_trial:
+            self.read(self.engine.gather)
+            steps = max(1, self.progress.step - self.first_step - time_budget.UNTIMED)
+            pace = self.engine.broadcast((time.perf_counter() - self.warm_since) / steps)
+            return {"first_step": self.first_step, "seconds_per_step": pace, "compile": self.plan.compile}
+        if self.has_spent_tokens() and self.progress.step < 0.9 * self.plan.steps:
+            warn(
+                f"train.max_tokens was reached at step {self.progress.step:,} of the {self.plan.steps:,} that were "
+                "planned, so the learning rate did not finish its schedule. Set train.max_steps instead"
+            )
+        return summary.finish(
+            self.run, self.plan, self.progress, self.status or "stopped early", self.objective, self.tracker.last_sample
+        )
+
+    # What is due
+
+    def falls_on(self, step: int, kind: str) -> bool:
+        interval = self.plan.intervals[kind]  # One that was given in epochs is not a whole number of steps.
+        return interval > 0 and int(step / interval + 1e-9) > int((step - 1) / interval + 1e-9)
+
+    def writes_line(self, step: int) -> bool:
+        return step == self.plan.steps or self.falls_on(step, "log") or self.falls_on(step, "eval")
+
+    def has_spent_tokens(self) -> bool:
+        """An objective may train on more tokens in a step than the plan knew of."""
+        return self.progress.tokens >= (self.config.train.max_tokens or math.inf)
+
+    def reason_to_end(self) -> str | None:
+        progress, config = self.progress, self.config
+        if config.is_trial:
+            return None
+        if config.eval.patience and progress.validations_without_gain >= config.eval.patience:
+            return "stopped early"
+        if config.train.overfit and progress.first_loss is not None and progress.last_loss is not None:
+            if self.objective.overfitted(progress.first_loss, progress.last_loss):
+                return "overfitted"
+        return "finished" if progress.step >= self.plan.steps or self.has_spent_tokens() else None
+
+    def checkpoint_names(self, is_numbered: bool) -> list[str]:
+        step = self.progress.step
+        names = [checkpoint.BEST] * (self.progress.best_step == step) + [checkpoint.name_of(step)] * is_numbered
+        return [] if self.config.is_trial else names
+
+    def judge(self, scores: dict[str, float]) -> None:
+        """Note the best validation so far, and spend the patience of early stopping."""
+        name, higher_is_better = self.objective.score, self.objective.higher_is_better
+        if name in scores:
+            measured = {key: value for key, value in scores.items() if not key.startswith("scalar/")}
+            self.progress.record_scores(measured, name, higher_is_better)
+            if self.falls_on(self.progress.step, "eval"):  # Where a launch ends must not change when the run stops.
+                self.progress.spend_patience(scores[name], higher_is_better, self.config.eval.min_delta)
+
+    # Reading the device
+
+    def read(self, gather: Callable[[Any], list[Any]]) -> None:
+        """Wait for the device, and bring `progress` up to date. The current step's line goes to `progress.unlogged`."""
+        progress, unread = self.progress, self.unread
+        pairs = [(name, pair) for name, parts in self.pairs.items() for pair in parts]
+        pairs += [(f"loss of {past.step}", pair) for past in unread for pair in past.losses]
+        wanted = [*(pair for _, pair in pairs), *((past.grad_norm, past.loss_scale) for past in unread)]
+        values = iter(to_host([*(value for pair in wanted for value in pair), *self.numbers.values()]))
+        mine: Metrics = functools.reduce(add, [{name: (next(values), next(values))} for name, _ in pairs], {})
+        norms_and_scales = [(next(values), next(values)) for _ in unread]
+        numbers = dict(zip(self.numbers, values, strict=True))
+        means = {name: total / count for name, (total, count) in functools.reduce(add, gather(mine)).items() if count}
+        self.pairs.clear()
+        self.numbers, self.unread = {}, []
+
+        progress.peaks = progress.peaks | columns(numbers)
+        if unread:
+            seconds = time.perf_counter() - self.began
+            means |= progress.record_time(self.unread_tokens, seconds, is_warm=not self.steps_to_warm_up)
+            means |= self.plan.mfu(means["tokens_per_sec"])
+            self.unread_tokens, self.steps_to_warm_up = 0, max(0, self.steps_to_warm_up - len(unread))
+            if not self.steps_to_warm_up:
+                self.warm_since = min(self.warm_since, time.perf_counter())
+        for past, (norm, loss_scale) in zip(unread, norms_and_scales, strict=True):
+            loss = means.pop(f"loss of {past.step}", None)
+            self.review(past.step, loss, norm, loss_scale)
+            if past.step == progress.step:
+                means |= {name: value for name, value in (("loss", loss), ("grad_norm", norm)) if value is not None}
+        if progress.unlogged is not None:
+            progress.unlogged = progress.unlogged | {k: v for k, v in means.items() if not np.ndim(v)}
+            progress.unlogged |= columns({k: v for k, v in means.items() if np.ndim(v)})
+
+    def review(self, step: int, loss: float | None, norm: float | None, loss_scale: float) -> None:
+        """Warn of a spike or a skipped step, and end a run that has diverged."""
+        progress = self.progress
+        progress.record_loss(step, loss)
+        if norm is None:
+            progress.skipped += 1
+        elif math.isfinite(norm):
+            if step > 10 and norm > self.config.log.spike_factor * progress.mean_grad_norm > 0:
+                config = shlex.quote(str(self.run.path / "config.yaml"))
+                warn(
+                    f"step {step}: gradient norm {norm:.3g}, after a recent mean of {progress.mean_grad_norm:.3g}. "
+                    f"To see its documents: {invocation('data')} --config {config} --step {step}"
+                )
+            progress.record_update(step, norm)
+        elif loss_scale > 1:  # This is how fp16 finds its scale, and is no failure.
+            progress.skipped += 1
+            say(f"step {step} skipped: fp16 overflowed, and the loss scale is now {loss_scale:g}")
+        else:
+            progress.record_failure()
+            warn(f"step {step} skipped: the loss or its gradient is not finite. {ADVICE}")
+            allowed = self.config.train.max_skipped_steps
+            if progress.failures_in_a_row >= allowed:
+                raise DivergedError(f"{progress.failures_in_a_row} steps in a row were not finite", step)
+            if progress.failures >= allowed and progress.recent_failure_rate > 0.5:
+                raise DivergedError(f"most recent steps, and {progress.failures} in all, were not finite", step)

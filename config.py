@@ -297,7 +297,7 @@ class DataConfig:
 @dataclass
 class TrainConfig:
     max_steps: int | None = key(1000, "The budget in optimizer steps; replaces the other budgets", least=1)
-    max_tokens: int | None = key(None, "The budget in tokens, rounded up to whole steps", least=1)
+    max_tokens: int | None = key(None, "The budget in tokens; the step that reaches it is the last", least=1)
     epochs: float | None = key(None, "The budget in passes over the data, rounded up to whole steps", above=0)
     minutes: float | None = key(None, "The budget in minutes of training, turned into steps by a short trial", above=0)
     max_minutes: float | None = key(None, "End this launch after so long; the schedule does not move", above=0)

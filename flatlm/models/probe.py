@@ -132,7 +132,7 @@ def is_static(config: ModelConfig) -> bool:
     model, passes = small_model(config), []
 
     def host_state() -> Any:
-        return python_state(list(model.modules())), random.getstate(), repr(np.random.get_state()[1:3])
+        return python_state(list(model.modules())), random.getstate(), repr(np.random.get_state())
 
     before = host_state()
     for ids in some_ids(2).split(1):

@@ -128,7 +128,8 @@ def build_objective(run: RunFolder, plan: Plan, tokenizer: Tokenizer, origin: Pr
 
 
 def repeat_first_batch(objective: Any) -> None:
-    prepare, prepared = objective.prepare, []
+    prepare = objective.prepare
+    prepared: list[Any] = []
 
     def prepare_once(*args: Any) -> Any:
         if not prepared:

@@ -61,7 +61,7 @@ def to_host(values: list[Any]) -> list[Any]:
 
 def columns(numbers: dict[str, Any]) -> dict[str, float]:
     """Give each element of an array a column of its own."""
-    found = {}
+    found: dict[str, float] = {}
     for name, value in numbers.items():
         parts = {f"{name}.{n}": part for n, part in enumerate(value.flat)} if np.ndim(value) else {name: value}
         found |= {column: float(part) for column, part in parts.items()}
@@ -210,9 +210,8 @@ class Log:
             self.read(self.engine.gather)  # for what has been added since the end of the step
             with progress.unchanged_on_error():
                 self.judge(scores)
-                self.tracker.log(
-                    {"step": step, **progress.peaks, **progress.unlogged, **scores, **self.loader.metrics()}
-                )  # type: ignore[dict-item]
+                numbers = progress.peaks | (progress.unlogged or {}) | scores | self.loader.metrics()
+                self.tracker.log({"step": step} | numbers)
                 self.tracker.log_rollouts(step, self.objective.rollout_rows())
                 progress.peaks = {}
         progress.unlogged = None

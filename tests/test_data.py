@@ -211,8 +211,12 @@ USER = {"role": "user", "content": "Anyone there?"}
 @pytest.mark.parametrize(
     "objective, columns, idle",
     [
-        ("pretrain", ["text"], [{"text": "", "id": "x"}, {"text": " \n"}, {"text": None}, {}]),
-        ("sft", ["question", "answer"], [{"question": "Why?", "answer": "", "id": "x"}, {"messages": [USER]}, {}]),
+        ("pretrain", ["text"], [{"text": "", "id": "x"}, {"text": " \n"}, {"text": None}, {}, {"id": "x"}]),
+        (
+            "sft",
+            ["question", "answer"],
+            [{"question": "Why?", "answer": "", "id": "x"}, {"messages": [USER]}, {"question": "?"}],
+        ),
         ("dpo", ["prompt", "chosen", "rejected"], [{"prompt": "?", "chosen": "Z" * 999, "rejected": "Z" * 999}]),
         ("online_grpo", ["question", "answer"], [{"question": "", "answer": "4"}]),
     ],

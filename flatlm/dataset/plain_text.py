@@ -13,7 +13,7 @@ from flatlm.common.errors import UserError
 from flatlm.dataset import stats
 from flatlm.dataset.examples import Piece, without_spaces
 from flatlm.dataset.stats import Tally
-from flatlm.sources.records import Record, is_blank, listed, setting
+from flatlm.sources.records import MissingColumnError, Record, listed, setting
 from flatlm.tokenizer import END, Tokenizer, escape, utf8
 
 PIECE = 2**14  # characters in one text given to the tokenizer
@@ -39,20 +39,19 @@ class PlainText:
     literal: bool  # whether markers such as <|endoftext|> stay text
     tally: Tally
 
-    def text_of(self, record: Record) -> str | None:
-        """None for a row such as {}, which has no field to read."""
+    def text_of(self, record: Record) -> str:
         if record.problem:
             raise UserError(record.problem)
         name = str(self.source.text_field)
         found = [name] if name in record.fields else [n for n in record.fields if n.strip().lower() == name.lower()]
-        if not found and is_blank(record):
-            return None
-        if len(found) != 1:
-            longest = max(record.fields, key=lambda own: len(str(record.fields[own])))
-            raise UserError(
-                f"there is no field {name}, only: {listed(record.fields)}. Name the one that holds the text, as in "
-                f"{setting(self.source, 'text_field', longest)} (in eval.py, --text-field). Or leave the file out with "
-                "a glob, or to train on chats set objective=sft"
+        if len(found) > 1:
+            raise UserError(f"two fields are named {name}. Rename one")
+        if not found:
+            longest = max(record.fields, key=lambda own: len(str(record.fields[own])), default=name)
+            raise MissingColumnError(
+                f"there is no field {name}, only: {listed(record.fields)}. Leave the file out with a glob, or to train "
+                "on chats set objective=sft. If every row has its text in another field, name that, as in "
+                f"{setting(self.source, 'text_field', longest)} (in eval.py, --text-field)"
             )
         text = record.fields[found[0]]
         if not isinstance(text, str | None):
@@ -71,11 +70,8 @@ class PlainText:
             try:
                 text = self.text_of(record)
             except UserError as error:
-                self.tally.add(stats.UNUSABLE, f"{record.where}: {error}")
+                self.tally.fail(error, record)
                 self.tally.refuse_if_hopeless(self.source)
-                continue
-            if text is None:
-                self.tally.skip(stats.EMPTY, record)
                 continue
             where = where if inside else record.where
             if join is not None and not record.continues:

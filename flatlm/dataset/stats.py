@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from config import DataConfig, Source
 from flatlm.common.errors import UserError
-from flatlm.sources.records import Record, key_of, listed
+from flatlm.sources.records import MissingColumnError, Record, key_of, listed
 
 UNUSABLE = "unusable rows dropped"
 EMPTY = "empty rows skipped"
@@ -24,6 +24,7 @@ class Skipped(NamedTuple):
 
     what: str
     columns: tuple[str, ...]
+    lack: str  # the error, if they lack a column that is needed
 
 
 def filled_columns(record: Record) -> tuple[str, ...]:
@@ -49,11 +50,18 @@ class Tally:
     def keep(self, record: Record) -> None:
         self.kept_columns.update(filled_columns(record))
 
-    def skip(self, what: str, record: Record, read: Collection[str] = ()) -> None:
+    def skip(self, what: str, record: Record, read: Collection[str] = (), lack: str = "") -> None:
         """Count a row that holds nothing to learn in the columns that were `read`. Its others are judged at the end."""
-        group = Skipped(what, tuple(name for name in filled_columns(record) if name not in read))
+        group = Skipped(what, tuple(name for name in filled_columns(record) if name not in read), lack)
         self.skipped[group] += 1
         self.first_skipped.setdefault(group, record.where)
+
+    def fail(self, error: Exception, record: Record) -> None:
+        """Count a row that cannot be read. One that lacks a column may only be empty: JSON often leaves out a null."""
+        if isinstance(error, MissingColumnError):
+            self.skip(EMPTY, record, lack=str(error))
+        else:
+            self.add(UNUSABLE, f"{record.where}: {error}")
 
     def settle_skipped(self) -> None:
         """A column such as an id or a title is filled in usable rows too. One that is not may hold the missing text."""
@@ -62,9 +70,11 @@ class Tally:
             skipped_columns.update(dict.fromkeys(group.columns, count))
         for group, count in self.skipped.items():
             where = self.first_skipped[group]
-            if strays := [name for name in group.columns if skipped_columns[name] > self.kept_columns[name]]:
+            strays = [name for name in group.columns if skipped_columns[name] > self.kept_columns[name]]
+            if strays or (group.lack and not self.kept_columns):
                 problem = f"the row has nothing to train on, unless that is in these columns: {listed(strays)}"
-                self.add(UNUSABLE, f"{where}: {problem}. Name the column with data.text_field or data.columns", count)
+                advice = "Name the column with data.text_field or data.columns"
+                self.add(UNUSABLE, f"{where}: {group.lack or f'{problem}. {advice}'}", count)
             else:
                 self.add(group.what, where, count)
         self.skipped.clear()
@@ -86,16 +96,18 @@ class Tally:
         self.unused |= other.unused
         self.kept_columns.update(other.kept_columns)
         self.skipped.update(other.skipped)
-        self.first_skipped |= {
-            group: where for group, where in other.first_skipped.items() if group not in self.first_skipped
-        }
+        for group, where in other.first_skipped.items():
+            self.first_skipped.setdefault(group, where)
         self.fitting_length = max(self.fitting_length, other.fitting_length)
         for what, places in other.places.items():
             self.locate(what, places)
 
     def refuse_if_hopeless(self, source: Source) -> None:
         """A stream's blocks are judged together, by `check_dropped`."""
-        if self.counts[UNUSABLE] >= max(self.rows, HOPELESS) and not source.streaming:
+        if self.rows < HOPELESS or self.kept_columns or source.streaming:
+            return
+        if self.counts[UNUSABLE] + sum(count for group, count in self.skipped.items() if group.lack) >= self.rows:
+            self.settle_skipped()
             raise UserError(f"{self.places[UNUSABLE][0]} (none of the first {self.rows:,} rows can be used)")
 
     def notes(self) -> list[str]:

@@ -116,12 +116,15 @@ class Questions:
         text = row.get(self.config.data.text_field.lower())
         if isinstance(text, str) and text.strip() and not (self.source.columns or row.keys() & {*formats.PROMPTS}):
             return text
-        self.encoder.tally.places.clear()
+        tally = self.encoder.tally
+        tally.places.clear()
+        tally.skipped.clear()
         exchanges = [exchange for exchange, _ in self.encoder.exchanges([record])]
         if len(exchanges) > 1:
             raise UserError("it holds several questions. Give each a row")
         if not exchanges:
-            raise UserError(self.encoder.tally.places.get(UNUSABLE, ["it has no question"])[0])
+            [problem, *_] = tally.places.get(UNUSABLE) or [group.lack for group in tally.skipped]
+            raise UserError(problem or "it has no question")
         return exchanges[0].prompt
 
 

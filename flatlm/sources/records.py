@@ -17,6 +17,10 @@ MAX_NOTES = 8  # of one source: a folder can hold thousands of files that are do
 MAX_LISTED = 20  # names in one message
 
 
+class MissingColumnError(UserError):
+    """A row lacks a column that is needed."""
+
+
 @dataclasses.dataclass
 class CompletedSource(Source):
     """A source with all that it takes from the data section."""
@@ -53,10 +57,6 @@ def broken(where: str, problem: str, keep: bool) -> Record:
     if not keep:
         raise UserError(f"{where}: {problem}")
     return Record({}, where, problem=problem)
-
-
-def is_blank(record: Record) -> bool:
-    return not record.problem and all(value in (None, "", []) for value in record.fields.values())
 
 
 def numbered(rows: Iterable[dict[str, Any]], where: object, start: int = 0) -> Iterator[Record]:

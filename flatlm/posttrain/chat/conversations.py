@@ -22,7 +22,7 @@ from flatlm.posttrain.chat.formats import Exchange
 from flatlm.posttrain.chat.loss_mask import Sequence
 from flatlm.posttrain.chat.messages import function_of, split_reasoning, split_tools, structured, without_nulls
 from flatlm.posttrain.chat.workers import map_on_all_cores
-from flatlm.sources.records import Record, is_blank
+from flatlm.sources.records import Record
 from flatlm.tokenizer import Tokenizer, escape, utf8
 
 CHUNK_RECORDS = 64  # chats that one process tokenizes at a time
@@ -64,10 +64,7 @@ class Conversations:
         try:
             yield
         except (UserError, TypeError, ValueError) as error:  # the last two come from values of the wrong shape
-            if is_blank(record):
-                self.tally.skip(stats.EMPTY, record)
-            else:
-                self.tally.add(stats.UNUSABLE, f"{record.where}: {error}")
+            self.tally.fail(error, record)
 
     def exchanges(self, records: Iterable[Record]) -> Iterator[tuple[Exchange, Record]]:
         for record in records:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from config import Source
 from flatlm.common.errors import UserError
 from flatlm.posttrain.chat.messages import Messages, as_messages, as_text, maybe_messages, structured, with_tools
-from flatlm.sources.records import listed, setting
+from flatlm.sources.records import MissingColumnError, listed, setting
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 COMPLETIONS = ("completion", "output", "response", "answer")
@@ -258,7 +258,7 @@ def take_labelled(record: dict[str, Any]) -> list[Exchange]:
 
 
 def lacking(form: str, record: dict[str, Any]) -> UserError:
-    return UserError(
+    return MissingColumnError(
         f"this objective needs {NEEDS[form]}, but the row has only: {listed(record)}. "
         "Map other names with data.columns, such as {prompt: query}"
     )

@@ -20,8 +20,8 @@ QUERY = re.compile(rf"""({ADDRESS})(?:\?[^\s'"]*?(?=[.,:;)\]]*(?:[\s'"]|$)|,\w+:
 def redact(text: str) -> str:
     """Return the text without the user, password and query of each URL in it.
 
-    Errors, `say` and a command's stderr pass through this, and so does `write_text`. Call it yourself on a URL that
-    becomes a name or a cell of a report.
+    Errors, `say` and a command's stderr pass through this, and `write_text` asks it whether a file must be private.
+    Call it yourself on a URL that becomes a name or a cell of a report.
     """
     return QUERY.sub(r"\1", LOGIN.sub("://", text))
 

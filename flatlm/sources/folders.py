@@ -86,7 +86,7 @@ def root_of(path: Path) -> Path:
 
 
 def extension(file: str) -> str:
-    return suffix(os.path.basename(file))
+    return suffix(file.rpartition(os.sep)[2])
 
 
 def is_about(file: str) -> bool:
@@ -122,11 +122,12 @@ def by_split(path: Path, asked: str | None) -> Splits:
     files = [file for file in files if not BACKUP.search(file)] or files
     root = f"{root_of(path)}{os.sep}"
     names = {file: file.removeprefix(root).lower().split(os.sep) for file in files}
+    plain = {file for file in files if extension(file) in PLAIN_TEXT}
     word = re.compile(rf"(?<![a-z])({re.escape((asked or 'train').lower())}|{'|'.join(SPLITS)})(?:set)?(?![a-z])")
 
     def by_whole_name(file: str) -> str | None:
         top, *below = names[file]
-        if not below and extension(file) not in PLAIN_TEXT:
+        if not below and file not in plain:
             return None
         found = word.fullmatch(top if below else top.partition(".")[0])
         return found and split_name(found[1])
@@ -137,11 +138,12 @@ def by_split(path: Path, asked: str | None) -> Splits:
         return found and split_name(found[1])
 
     # wiki.train.raw and wiki.test.raw are splits, since no text beside them has another sort of name.
-    texts = [file for file in files if extension(file) in PLAIN_TEXT and not is_about(file)]
+    texts = [file for file in files if file in plain and not is_about(file)]
     patterned = set(texts) if all(map(by_pattern, texts)) and "train" in map(by_pattern, texts) else set()
+    patterned.update(filter(is_named_as_rows, set(files) - plain))
     splits: Splits = {}
     for file in files:
-        name_of = by_pattern if file in patterned or is_named_as_rows(file) else by_whole_name
+        name_of = by_pattern if file in patterned else by_whole_name
         splits.setdefault(name_of(file), []).append(file)
     return splits
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NewType
 
-from flatlm.common.errors import UserError
-from flatlm.common.network import redact
+from flatlm.common.errors import UserError, redact
 
 Code = NewType("Code", str)  # file.py:Name or module:Name
 

@@ -28,8 +28,7 @@ from config import (
     shape_at_depth,
     source_names,
 )
-from flatlm.common.errors import UserError, abridged, suggest
-from flatlm.common.network import redact
+from flatlm.common.errors import UserError, abridged, redact, suggest
 from flatlm.common.textfiles import open_text
 
 CONFIGS = Path(__file__).parent / "configs"

@@ -17,10 +17,9 @@ from config import Config, DataConfig
 from config_io import add_trust_flag
 from flatlm.common import named
 from flatlm.common.console import command, say, table, warn
-from flatlm.common.errors import UserError
+from flatlm.common.errors import UserError, redact
 from flatlm.common.files import write_text
 from flatlm.common.hardware import choose_device, keep_freed_memory
-from flatlm.common.network import redact
 from flatlm.dataset.packing import Rows
 from flatlm.evaluation import by_position, rows, scores
 from flatlm.evaluation.scores import Scores

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from flatlm.common.console import warn
-from flatlm.common.errors import first_line, redact
+from flatlm.common.errors import first_line
 
 Result = TypeVar("Result")
 
@@ -61,7 +61,7 @@ def retried(call: Callable[[], Result], what: str, **policy: Any) -> Result:
         return pause(state.outcome.exception(), state.attempt_number)
 
     def report(state: Any) -> None:
-        warn(f"{redact(what)}: {first_line(state.outcome.exception())}; trying again in {state.upcoming_sleep:.2g} s")
+        warn(f"{what}: {first_line(state.outcome.exception())}; trying again in {state.upcoming_sleep:.2g} s")
 
     policy = {"retry": tenacity.retry_if_exception(is_transient), "stop": tenacity.stop_after_attempt(TRIES)} | policy
     return tenacity.Retrying(wait=wait, before_sleep=report, reraise=True, **policy)(call)

@@ -14,7 +14,6 @@ from config_io import flatten, schema
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
 from flatlm.common.named import takes
-from flatlm.common.network import redact
 from flatlm.optimizers.named_optimizer import optimizer_class
 from flatlm.setup.plan import Plan
 from flatlm.sources import sources
@@ -83,7 +82,7 @@ def of_source(source: Source, key: str, config: Config) -> Idle:
     defaults = dataclasses.asdict(Source())
     for name, (holds, what) in applies.items():
         if getattr(source, name) != defaults[name] and not holds:
-            yield f"`{name}` of {redact(str(source.path))}", f"it applies to {what}"
+            yield f"`{name}` of {source.path}", f"it applies to {what}"
 
 
 def check_settings_are_used(config: Config, plan: Plan) -> None:

@@ -7,8 +7,7 @@ from config import Config
 from config_io import flatten, schema
 from flatlm.common import hub, provenance
 from flatlm.common.console import say, warn
-from flatlm.common.errors import RunError, UserError
-from flatlm.common.network import redact
+from flatlm.common.errors import RunError, UserError, redact
 from flatlm.models import checkpoint
 from flatlm.models.checkpoint import Checkpoint
 from flatlm.models.probe_logits import probe_logits, refuse_changed_model

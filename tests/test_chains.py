@@ -155,6 +155,37 @@ def test_qlora_keeps_what_every_earlier_stage_learned_and_resumes_exactly(family
     assert_close(average.load(quantize=True)(IDS), average.load()(IDS), 3e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "start",
+    [
+        "gpt2",
+        "mamba",
+        "gpt_neox",
+        "qwen2 model.strict=false data.new_tokens=[ye]",
+        "ours model.tie_embeddings=true",
+        "ours model.tie_embeddings=true model.scale_embeddings=true model.base_layers=1 model.base_width=32",
+        "ours model.experts=4 model.activation=swiglu",
+        "ours model.qk_norm=false model.window=4 model.window_pattern=LS",
+        "ours model.logit_softcap=5",
+    ],
+)
+def test_a_qlora_reward_model_of_each_shape_goes_on_from_each_export(start):
+    family, *switches = start.split()
+    settings = ["objective=reward", *QLORA]
+    if family == "ours":
+        train(small("model.d_model=64", "data.seq_len=48", "log.out_dir=.", *switches), "theirs")
+    else:
+        save_random(family, hidden_size=64)
+    summary = stage("theirs", "a", *settings, *switches * (family != "ours"))
+    writers = {"out": export} if "softcap" in start else {"out": export, "adapter": export_adapter}
+    for name, write in writers.items():
+        write("runs/a", Path(name))
+        following = stage(name, name, *settings, "train.max_steps=1")
+        assert following["initial_val_loss"] == pytest.approx(summary["final_val_loss"], rel=1e-3), name
+        assert scores(f"runs/{name}")["loss"] == pytest.approx(following["final_val_loss"], rel=2e-5)
+
+
 def test_a_qlora_run_of_an_earlier_release_opens_with_its_bases_adapters_rounded_as_it_trained(monkeypatch):
     save_random("llama", hidden_size=64)
     stage("theirs", "a", *LORA)

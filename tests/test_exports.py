@@ -266,14 +266,14 @@ def test_a_subclass_of_the_reward_objective_is_a_reward_model_without_its_code()
         ("gpt2", NEW_TOKEN),
         pytest.param("qwen2", NEW_TOKEN, marks=pytest.mark.slow),
         pytest.param("gpt_neox", NEW_TOKEN, marks=pytest.mark.slow),
-        pytest.param("ours", "optim.ema_decay=0.9", marks=pytest.mark.slow),
+        pytest.param("ours", "optim.ema_decay=0.9 lora.tokens=[3]", marks=pytest.mark.slow),
     ],
 )
 def test_peft_loads_our_adapters_and_so_do_we(family, settings):
     import peft
 
     if family == "ours":
-        train(small(), "base")
+        train(small("model.tie_embeddings=true", "model.scale_embeddings=true"), "base")
     else:
         save_random(family, "runs/base")
     train(small("model.init_from=runs/base", "lora.rank=2", *settings.split()), "a")

@@ -160,11 +160,15 @@ def folded(name: str, value: Tensor, c: ModelConfig) -> Tensor:
     return value
 
 
+def with_embedding_scale(weights: dict[str, Tensor], c: ModelConfig) -> dict[str, Tensor]:
+    """Multiply the scale into the embedding, since no stock class has one. That unties the head."""
+    if not c.scale_embeddings or (embedding := weights.get("embedding.weight")) is None:
+        return weights
+    return {"head.weight": embedding} | weights | {"embedding.weight": embedding * c.embedding_scale}
+
+
 def export_weights(weights: dict[str, Tensor], c: ModelConfig, family: str) -> dict[str, Tensor]:
-    weights = {name: folded(name, value, c) for name, value in weights.items()}
-    if c.scale_embeddings:  # folded in, which unties the head
-        weights.setdefault("head.weight", weights["embedding.weight"])
-        weights["embedding.weight"] = weights["embedding.weight"] * c.embedding_scale
+    weights = {name: folded(name, value, c) for name, value in with_embedding_scale(weights, c).items()}
     if c.positions == "sinusoidal":
         weights["position_embedding.weight"] = sinusoids(torch.arange(c.context), c.d_model)
     for name, value in list(weights.items()):

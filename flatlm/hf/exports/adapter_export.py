@@ -46,17 +46,19 @@ def write_adapter(folder: Path, pretrained: Pretrained, dtype: torch.dtype) -> N
     ours = pretrained.saved.tensors(pretrained.file)
     theirs = to_hf.export_adapters(stored_adapters(ours), config)
     adapters = {name.removesuffix(".weight"): adapter for name, adapter in theirs.items()}
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for module, (down, up) in adapters.items():
         tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
 
-    tables = [name.replace("lora_rows", "weight") for name in ours if name.endswith(".lora_rows")]
+    trained = [name.replace("lora_rows", "weight") for name in ours if name.endswith(".lora_rows")]
+    tables = {name: pretrained.read(name)[torch.tensor(lora.tokens)] for name in trained}
+    tables = to_hf.with_embedding_scale(tables, config)
     as_classifier = pretrained.is_reward_model and to_hf.classifier_name(config)
     if as_classifier:  # which has a score in place of the head
         head = "head.weight" if "head.weight" in names else "embedding.weight"
         tensors["score.weight"] = pretrained.read(head)[SCORE_ROW, None]
-        tables = [table for table in tables if table != "head.weight"]
-    rows = {names[table].removesuffix(".weight"): pretrained.read(table)[torch.tensor(lora.tokens)] for table in tables}
+        tables.pop("head.weight", None)
+    rows = {names.get(table, "lm_head").removesuffix(".weight"): values for table, values in tables.items()}
     tensors |= {f"{module}.token_adapter.trainable_tokens_delta": values for module, values in rows.items()}
 
     wider = {name: len(down) for name, (down, _) in adapters.items() if len(down) != lora.rank}

@@ -46,5 +46,5 @@ def open_average(names: list[str], weights: str | None = None, trust_code: Trust
         total = lora.summed(*(model.adapters() for model in models))
         return {name: (down, up / len(models)) for name, (down, up) in total.items()}
 
-    own = {"name": " + ".join(names), "read": read, "adapters": adapters, "stored": None, "base": None}
-    return Average(**vars(last) | own, count=len(models))
+    average = dataclasses.replace(last, name=" + ".join(names), read=read, adapters=adapters, stored=None, base=None)
+    return Average(**vars(average), count=len(models))

@@ -14,7 +14,7 @@ from flatlm.hf import to_hf
 from flatlm.hf.exports.fork_export import write_code
 from flatlm.hf.hf_folder import EXTRAS, open_stored, their_config
 from flatlm.hf.wrapper import Foreign
-from flatlm.models.checkpoint import save_tensors
+from flatlm.models.checkpoint import SCORE_ROW, save_tensors
 from flatlm.posttrain.chat.messages import split_tools, with_tools
 from flatlm.posttrain.chat.template import portable, try_render
 from flatlm.posttrain.chat.template_probe import ARGUMENTS, NAME, REPLY, adapt, calling
@@ -197,6 +197,7 @@ def verify(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str,
     expected = pretrained.stored.load()(batch).logits if pretrained.stored else model(batch)
     if as_fork:  # whose code is what we have just run ourselves
         exported = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=True)
-    else:
-        exported = open_stored(str(folder)).load()
-    return compare(exported(batch).logits, expected, dtype)
+        return compare(exported(batch).logits, expected, dtype)
+    stored = open_stored(str(folder))
+    outputs = SCORE_ROW if stored.is_classifier else slice(None)  # a classifier's adapters hold only that row
+    return compare(stored.load()(batch).logits[..., outputs], expected[..., outputs], dtype)

@@ -65,7 +65,7 @@ def normal(rows: int, columns: int, std: float) -> Tensor:
 
 
 class Matrix(nn.Linear):
-    """A weight and perhaps a bias. The head is a bare one, because `predict` hands its weight to a kernel."""
+    """Holds a weight and a bias. The head is one of these and not a Linear, since `predict` uses only its weight."""
 
     def __init__(self, d_in: int, d_out: int, bias: bool, std: float) -> None:
         nn.Module.__init__(self)  # nn.Linear's own would draw the weights a second time
@@ -75,7 +75,7 @@ class Matrix(nn.Linear):
 
 
 class Linear(Matrix):
-    """Every matrix in a block is one of these."""
+    """Every matrix of Attention and MLP is one of these. Experts (flatlm/models/experts.py) keep their own."""
 
     def forward(self, x: Tensor) -> Tensor:
         return cpu.linear(x, self.weight, self.bias)  # F.linear, by a faster library on some CPUs
@@ -185,7 +185,7 @@ class Block(nn.Module):
         self.mlp = seams.build(config, "mlp", MLP, index=index)
         self.mlp_asks_where = seams.asks_for(self.mlp.forward, "where")
         self.dropout = nn.Dropout(config.dropout)
-        self.branch_scale = 1 / config.depth_ratio  # muP for depth; 1 unless the rates were tuned at another
+        self.branch_scale = 1 / config.depth_ratio  # depth muP; it is 1 unless model.base_layers is set
 
     def forward(self, x: Tensor, where: Where, cache: KVCache | None) -> tuple[Tensor, Extras]:
         """A layer may return extras beside its output: auxiliary losses, statistics, and tensors for later blocks."""
@@ -198,7 +198,7 @@ class Block(nn.Module):
 
 
 class Options(TypedDict, total=False):
-    """What a caller may add to `Transformer.forward`. All but the first three are handed on to `predict`."""
+    """What a caller may add to `Transformer.forward`. It hands `temperature` and the later ones to `predict`."""
 
     noise: Tensor | None  # like ids: NEFTune adds uniform noise up to this size to the embeddings
     extras_over: Tensor | None  # like ids: also return the layers' auxiliary losses, summed over these tokens
@@ -208,12 +208,12 @@ class Options(TypedDict, total=False):
     smoothing: float  # label smoothing
     entropy: bool  # also return each prediction's entropy
     score: Callable[[Tensor, Tensor], Tensor] | None  # a function of logits and targets, in place of the log-prob
-    count: int | None  # at most so many targets are not IGNORE, so that a GPU can skip the others
+    count: int | None  # an upper bound on the targets that are not IGNORE, so that a GPU can skip the others
 
 
 class Transformer(nn.Module):
     compiled = False
-    row_part = (0, 1)  # under context parallelism, which part of each row this process is given, and of how many
+    row_part = (0, 1)  # under context parallelism: (this process's part of each sequence, the number of parts)
 
     def __init__(self, config: ModelConfig, place: Callable[[Block], nn.Module] = lambda block: block) -> None:
         """`place` gets each block as soon as it is built, so that a model too large to build whole can be sharded."""
@@ -279,7 +279,8 @@ class Transformer(nn.Module):
         """Apply the final norm and the head to hidden states, and return what `forward` does."""
         x = self.norm(x[:, -last:] if last else x) / (temperature * self.config.width_ratio)
         weight = (self.head or self.embedding).weight
-        cap = self.config.logit_softcap and self.config.logit_softcap / temperature  # the cap comes first
+        # The soft cap applies to the logits before the temperature does, so it is divided too.
+        cap = self.config.logit_softcap and self.config.logit_softcap / temperature
         how = head.Scoring(cap=cap, compiled=self.compiled, **options)
         if targets is None:
             return head.soft_cap(cpu.linear(x, weight), cap)

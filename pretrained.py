@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves  # torch has no public name for it
 
 from config import ModelConfig
 from flatlm.common import choices, hardware, hub
@@ -117,7 +118,7 @@ class Pretrained:
     ) -> Transformer:
         """The model, ready for inference. `quantize` keeps the blocks' linear layers in four bits."""
         config = self.config
-        if quantize or config.named_layers or config.transformers or any(True for _ in outline(config).buffers()):
+        if quantize or config.transformers or holds_more_than_weights(outline(config)):
             # Such a model may compute tensors that are not stored, so it is really built.
             with torch.random.fork_rng([]):
                 model = new_model(config, nf4.shrink if quantize else lambda block: block)
@@ -144,6 +145,12 @@ class Pretrained:
         if precision != "fp32":
             vars(model)["forward"] = torch.autocast(device.type, DTYPES[precision])(model.forward)
         return model
+
+
+def holds_more_than_weights(model: Transformer) -> bool:
+    """Whether some layer has a buffer, or keeps a tensor in a plain attribute."""
+    values = [value for layer in model.modules() for key, value in vars(layer).items() if key != "_parameters"]
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(values))
 
 
 def base_of(saved: checkpoint.Checkpoint, trust_code: Trust = False) -> Pretrained:

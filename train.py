@@ -39,7 +39,7 @@ def train_in(run: launch.RunFolder) -> dict[str, Any]:
     accelerator = Accelerator(**launch.accelerator_options(run.config))
     engine = launch.make_engine(run.config, accelerator)
     tasks = validation.load_tasks(run.config.eval.tasks)
-    config, data, plan, init_model = launch.plan_run(run, engine)  # This config has nothing left open.
+    config, data, plan, init_model = launch.plan_run(run, engine)  # Every null and auto is now decided.
     if run.is_dry:
         return plan.brief()
 
@@ -58,9 +58,7 @@ def train_in(run: launch.RunFolder) -> dict[str, Any]:
         data, objective.rows_per_draw(), objective.splitter, engine.device.type == "cuda", engine.broadcast_bytes
     )
     log = Log(run, plan, objective, loader)
-    accumulate = cuda_graph.replayed(
-        accumulate_gradients, plan
-    )  # It is the function itself, unless a graph is planned.
+    accumulate = cuda_graph.replayed(accumulate_gradients, plan)  # as a CUDA graph, if train.compile_mode asks
 
     # A checkpoint holds the model, the optimizer and these. To resume something of your own, add it here:
     # anything with state_dict and load_state_dict will do.
@@ -99,7 +97,7 @@ def next_batches(
     step: int, objective: Objective, loader: Loader, engine: Engine, log: Log
 ) -> tuple[list[Batch], float, float]:
     """Return this process's micro-batches, and the global batch's count and tokens. A skipped step has no batches."""
-    if not log.begin_step(step):  # The run resumes from an error that came after this step's update.
+    if not log.begin_step(step):  # This step was trained already. The run failed in its validation, and resumes there.
         return [], 0, 0
     batches, metrics = objective.prepare(loader, step)  # RL samples its rollouts here.
     count, tokens = engine.sum([sum(map(objective.count, batches)), sum(batch.tokens for batch in batches)])
@@ -118,7 +116,8 @@ def accumulate_gradients(
 ) -> list[Metrics]:
     """Run the forward and the backward pass on each micro-batch, and return the metrics of each.
 
-    This adds the gradient of the global batch's mean loss to each `p.grad`. In fp16 that is still scaled.
+    This adds the gradient of the global batch's mean loss to each `p.grad`. In fp16 that is still scaled, and under
+    DeepSpeed `p.grad` stays None. While a CUDA graph replays this function, its Python code does not run.
     """
     metrics = []
     for number, on_host in enumerate(batches, 1):
@@ -127,7 +126,7 @@ def accumulate_gradients(
             loss, more = well_formed(objective.loss(batch))  # a sum over the micro-batch
             # Engines average gradients over the data-parallel ranks, which dp_size undoes.
             mean = loss * (engine.dp_size / count) + layers.aux_loss * (engine.dp_size / tokens)
-            # If the loss is not finite, this factor spoils its gradients too, so every process skips the step.
+            # The factor is 1, or NaN if the loss is not finite. Then the gradients are NaN, and all ranks skip.
             engine.accelerator.backward(mean * (1 + 0 * mean.detach()))
         metrics.append(more | layers.metrics | {"loss": (loss.detach(), objective.count(on_host))})
     engine.end_backward()

@@ -12,15 +12,18 @@ import torch
 from helpers import ROOT, SHORT, SMALL, assert_same_run, column, edited_copy, last_tensors, python, random_model, small
 from test_decoder import sampler
 from test_engines import launcher
+from test_errors import failing_once
 from test_layout import GRAPH
 
 from config import ModelConfig
+from flatlm.common.errors import UserError
 from flatlm.layers import fast
 from flatlm.models import probe
 from flatlm.monitoring import plots
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.training.log import Log
 from objectives import NextToken
+from pretrained import open_model
 from train import train
 
 SOURCE = (ROOT / "model.py").read_text()
@@ -77,11 +80,28 @@ LAYERS = """import random
 import torch
 import torch.nn.functional as F
 from flatlm.layers import masks
-from model import MLP, Attention, Block
+from model import MLP, Attention, Block, Linear
 
 class Shifted(Block):
     def forward(self, x, where, cache):
         return super().forward(x + F.pad(x, (0, 0, 1, -1)) * (where.positions > 0)[..., None], where, cache)
+
+class FarAndFaint(Block):
+    def forward(self, x, where, cache):
+        earlier = F.pad(x, (0, 0, 64, 0))[:, : x.shape[1]] * (where.positions >= 64)[..., None]
+        return super().forward(x + 0.005 * earlier, where, cache)
+
+class Rounded(Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight.round(decimals=1))
+
+class Quantised(MLP):
+    def __init__(self, config):
+        super().__init__(config)
+        self.up = Rounded(config.d_model, config.d_hidden, False, 0.1)
+        self.ramp = torch.linspace(1, 2, config.d_model)
+    def forward(self, x):
+        return super().forward(x) * self.ramp
 
 class Harmless(MLP):
     def forward(self, x):
@@ -138,6 +158,7 @@ class Idle(MLP):
         ({"mlp": "layers.py:Harmless"}, True, "slots", True, True),
         ({"mlp": "layers.py:Wide", "d_model": 64}, True, "slots", True, True),
         ({"block": "layers.py:Shifted"}, False, "alone", True, True),
+        ({"block": "layers.py:FarAndFaint"}, False, "alone", True, True),
         ({"attention": "layers.py:LastOfTheKeys"}, True, "padded", True, True),
         ({"mlp": "layers.py:Counting"}, True, "slots", False, False),
         ({"mlp": "layers.py:Drawing"}, True, "slots", False, False),
@@ -156,6 +177,14 @@ def test_a_model_gets_the_shortcuts_that_leave_its_results_alone(switches, share
     for prompt, (ids, logps) in zip(prompts, decoder.complete(prompts, 6, [0, 1]), strict=True):
         row = torch.tensor([prompt + ids])
         assert logps == pytest.approx(model(row[:, :-1], row[:, 1:])[0, -6:].tolist(), abs=1e-4)
+
+
+def test_a_layer_with_a_plain_tensor_reopens_and_one_that_bends_its_weights_is_refused_for_lora():
+    Path("layers.py").write_text(LAYERS)
+    train(small("model.mlp=layers.py:Quantised"), "a")
+    assert open_model("runs/a", trust_code=True).load()(torch.tensor([[1, 2]])).isfinite().all()
+    with pytest.raises(UserError, match="lora.rank needs linear layers.*layers.py:Quantised"):
+        train(small("model.init_from=runs/a", "model.mlp=layers.py:Quantised", "lora.rank=2"))
 
 
 @pytest.mark.slow
@@ -254,15 +283,35 @@ def test_a_second_optimizer_with_its_own_schedule_resumes_exactly():
     assert (last_tensors("runs/resumed")["norm.weight"] != 1).all()
 
 
+def test_a_second_optimizer_that_no_checkpoint_would_hold_is_refused():
+    with pytest.raises(UserError, match="would not hold the SGD optimizer"):
+        edited_train({old: new for old, new in SECOND_OPTIMIZER.items() if "progress" not in old})(small())
+
+
+@pytest.mark.parametrize("place", ["            log.end_step(step)\n", '            if log.is_due("eval"):\n'])
+@pytest.mark.parametrize("failing", ["validate", "prepare"])
+def test_a_scheduler_resumes_exactly_after_an_error_wherever_it_is_stepped(place, failing, monkeypatch):
+    edits = {old: new.replace("decay.step()", "pass") for old, new in SECOND_OPTIMIZER.items()}
+    edited = edited_train(edits | {place: f"            decay.step()\n{place}"})
+    edited(small("eval.interval=3"), "straight")
+    failing_once(monkeypatch, NextToken, failing, 1 if failing == "validate" else 4, KeyError("oops"))
+    with pytest.raises(KeyError):
+        edited(small("eval.interval=3"), "resumed")
+    assert open_model("runs/resumed").saved.step == 3
+    edited(small("eval.interval=3"), "resumed", resume=True)
+    assert_same_run("runs/straight", "runs/resumed")
+
+
 def test_a_logged_number_reaches_the_console_the_csv_the_trackers_and_the_plot(capsys):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     edits = {
         ACCUMULATE: f"{ACCUMULATE}                log.add(**{{'rare': torch.tensor(step)}} if step % 2 else {{}})\n",
-        "            log.write()": "            log.add(late=step)\n            log.write()",
+        "            log.write()": "            log.add(late=step, both=(1, 4))\n            log.write()",
     }
     edited_train(edits)(small("log.interval=2", "log.trackers=tensorboard"), "a")
     assert column("runs/a", "rare") == [1, 3, 5] and column("runs/a", "late") == [2, 4, 6]
+    assert (column("runs/a", "both.0"), column("runs/a", "both.1")) == ([1] * 3, [4] * 3)
     assert re.search("step 2/6.* rare 1 .*late 2", capsys.readouterr().out)
     [events] = Path("runs/a").rglob("events.*")
     assert [event.value for event in EventAccumulator(str(events)).Reload().Scalars("rare")] == [1, 3, 5]

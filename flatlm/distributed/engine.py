@@ -5,6 +5,7 @@ are built on those two, which is why a checkpoint belongs to no engine.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,6 @@ from config import Config
 from flatlm.distributed import context_parallel, launch_config, tensor_parallel
 from flatlm.distributed.mesh import Mesh
 from flatlm.distributed.ranks import Ranks
-from flatlm.models import probe
 from flatlm.optimizers.tensors import clip_, local, local_shard, whole
 from optim import Optimizer
 
@@ -124,9 +124,13 @@ class Engine(Ranks):
         self.optimizer = optimizer
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.groups = {p: group for group in optimizer.param_groups for p in group["params"]}
-        self.has_own_buffers = probe.has_buffers(self.config.model)
         if self.world > 1:
             self.accelerator.ddp_handler = launch_config.ddp_options(self.config)
+
+    @functools.cached_property
+    def has_own_buffers(self) -> bool:
+        """Whether the model has buffers that a forward pass may change. Those of Transformers' classes are constant."""
+        return not self.config.model.transformers and any(True for _ in self.model.buffers())
 
     def after_prepare(self, prepared_optimizer: Any) -> None:
         prepared_optimizer.scaler = None  # `clip_grad_norm` does its work, without reading the device

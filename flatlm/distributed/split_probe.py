@@ -27,7 +27,7 @@ def splits_exactly(config: ModelConfig, mesh: Mesh, device: torch.device) -> boo
     sizes = {"d_model": 16 * parts, "n_heads": 2 * parts, "d_mlp": 16 * parts * config.experts_per_token}
     sizes["n_kv_heads"] = (2 if config.kv_heads == config.n_heads else 1) * parts
     plain = probe.small_model(config, **sizes, dropout=0.0, attention_dropout=0.0).to(device)
-    ids = probe.some_ids(2, 32 - 32 % mesh.cp_size).to(device)
+    ids = probe.some_ids(2, probe.LENGTH - probe.LENGTH % mesh.cp_size).to(device)
     with torch.no_grad():
         plain.train(probe.agree([plain(ids)], [plain(ids)]))  # A layer's own random draws cannot be compared.
     split = copy.deepcopy(plain)
@@ -42,7 +42,7 @@ def splits_exactly(config: ModelConfig, mesh: Mesh, device: torch.device) -> boo
     tensor_parallel.combine_gradients(dict(split.named_parameters()), mesh, over_replicas=True)
     for results, model in ((found, split), (expected, plain)):
         results += [whole(p.grad) for p in model.parameters() if p.grad is not None]
-    return probe.agree(found, expected)
+    return probe.agree(found, expected, tolerance=3e-4)  # Gradients are rounded more than log-probs.
 
 
 def refuse_other_results(config: ModelConfig, mesh: Mesh, device: torch.device) -> None:

@@ -20,6 +20,7 @@ class DeepSpeed(Engine):
     expected = DistributedType.DEEPSPEED
     shards_state = True
     uses_prepare = True
+    has_gradients = False  # of a whole step
 
     @classmethod
     def accelerator_options(cls, config: Config) -> dict[str, Any]:
@@ -98,6 +99,12 @@ class DeepSpeed(Engine):
         self.accelerator.deepspeed_engine_wrapped.backward = lambda loss, **_: self.forward.backward(loss)
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
+        if self.has_gradients:
+            raise UserError(
+                "DeepSpeed keeps the gradients to itself, so p.grad is None and zero_grad does nothing. "
+                "To accumulate twice in a step, as SAM does, use DDP or FSDP2"
+            )
+        self.has_gradients = last
         self.forward.set_gradient_accumulation_boundary(last)
         return contextlib.nullcontext()
 
@@ -111,6 +118,7 @@ class DeepSpeed(Engine):
         if self.before_clipping:
             self.before_clipping()
         self.forward.step()
+        self.has_gradients = False
         norm = math.nan if self.zero.overflow else float(self.forward.get_global_grad_norm())
         return torch.tensor(norm, device=self.device)
 

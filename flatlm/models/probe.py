@@ -14,18 +14,19 @@ from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from config import ModelConfig
 from flatlm.common.errors import UserError
 from flatlm.layers import shared_prefix
-from flatlm.models.building import new_model, outline, stored_tensors
+from flatlm.models.building import new_model, stored_tensors
 from flatlm.models.probe_logits import LENGTH, VOCABULARY, miniature, weights_for
 from model import Transformer
 
 P = ParamSpec("P")
-TOLERANCE = 1e-3  # of a result's norm
+TOLERANCE = 3e-5  # of a result's norm
 READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}  # of a tensor's values
 
 
@@ -75,13 +76,13 @@ def small_model(config: ModelConfig, **changes: Any) -> Transformer:
     return model
 
 
-def some_ids(rows: int, time: int = LENGTH // 4) -> Tensor:
+def some_ids(rows: int, time: int = LENGTH) -> Tensor:
     return torch.randint(VOCABULARY, (rows, time))
 
 
-def agree(found: list[Tensor], expected: list[Tensor]) -> bool:
+def agree(found: list[Tensor], expected: list[Tensor], tolerance: float = TOLERANCE) -> bool:
     pairs = zip(found, expected, strict=True)
-    return all(bool((ours - plain).norm() <= TOLERANCE * plain.norm() + 1e-5) for ours, plain in pairs)
+    return all(bool((ours - plain).norm() <= tolerance * (plain.norm() + 1)) for ours, plain in pairs)
 
 
 def training_pass(model: nn.Module, ids: Tensor, targets: Tensor, **options: Any) -> list[Tensor]:
@@ -99,7 +100,7 @@ def suspects(config: ModelConfig) -> str:
 @question
 def can_share_prefixes(config: ModelConfig) -> bool:
     """Whether two completions can follow one copy of their prompt. Dropout and auxiliary losses rule that out too."""
-    model, ids, prompt = small_model(config), some_ids(2), 20
+    model, ids, prompt = small_model(config), some_ids(2), 100
     ids[1, :prompt] = ids[0, :prompt]
     time, row = ids.shape[1], ids.view(1, -1)
     shared = shared_prefix.layout([time, time], [time, time - prompt], row.device)
@@ -120,6 +121,12 @@ class Recorder(TorchFunctionMode):
         return function(*args, **options or {})
 
 
+def random_state() -> Any:
+    """Return something that changes whenever Python's or NumPy's generator is drawn from."""
+    of_numpy: Any = np.random.get_state()
+    return random.getstate(), of_numpy[1].tobytes(), of_numpy[2]
+
+
 def python_state(modules: list[Any]) -> list[Any]:
     """Return the numbers that these objects keep in plain attributes, and the identity of such tensors."""
     values = [value for module in modules for value in vars(module).values()]
@@ -132,10 +139,10 @@ def is_static(config: ModelConfig) -> bool:
     model, passes = small_model(config), []
 
     def host_state() -> Any:
-        return python_state(list(model.modules())), random.getstate(), repr(np.random.get_state())
+        return python_state(list(model.modules())), random_state()
 
     before = host_state()
-    for ids in some_ids(2).split(1):
+    for ids in some_ids(2, 32).split(1):
         with Recorder() as recorder:
             model(ids, extras_over=ids >= 0)
         passes.append(recorder.calls)
@@ -145,11 +152,23 @@ def is_static(config: ModelConfig) -> bool:
 @question
 def uses_every_parameter(config: ModelConfig) -> bool:
     """Whether each has a gradient after every backward pass, so that DDP need not search for unused ones."""
-    model, ids = small_model(config), some_ids(1)
+    model, ids = small_model(config), some_ids(1, 32)
     model(ids, ids).sum().backward()
     return all(p.grad is not None for p in model.parameters() if p.requires_grad) and is_static(config)
 
 
-def has_buffers(config: ModelConfig) -> bool:
-    """Whether the layers have buffers, which a forward pass may change. Those of Transformers' classes are constant."""
-    return not config.transformers and any(True for _ in outline(config).buffers())
+@question
+def has_plain_linears(config: ModelConfig) -> bool:
+    """Whether each linear layer is the product with its weight, which merging adapters and quantising rely on."""
+    layers = [layer for layer in small_model(config).eval().modules() if isinstance(layer, nn.Linear)]
+    inputs = [torch.randn(1, 4, layer.in_features) for layer in layers]
+    expected = [F.linear(x, layer.weight, layer.bias) for layer, x in zip(layers, inputs, strict=True)]
+    return agree([layer(x) for layer, x in zip(layers, inputs, strict=True)], expected)
+
+
+def refuse_bent_linears(config: ModelConfig, setting: str) -> None:
+    if not (config.transformers or has_plain_linears(config)):
+        raise UserError(
+            f"{setting} needs linear layers that only multiply by their weights, and in {suspects(config)} they do "
+            f"more. Remove {setting}"
+        )

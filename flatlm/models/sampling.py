@@ -241,7 +241,7 @@ def decodes_exactly(config: ModelConfig, way: Way) -> bool:
     """Whether the log-probs of sampled tokens are those that a plain forward pass gives each whole sequence."""
     model = probe.small_model(config).eval().requires_grad_(False)
     tokenizer: Any = types.SimpleNamespace(size=model.config.vocab_size, stop_ids=set())
-    prompts = [probe.some_ids(1, length)[0].tolist() for length in (3, 20)]
+    prompts = [probe.some_ids(1, length)[0].tolist() for length in (3, 100)]
     sampler = Sampler(model, model.config, tokenizer, torch.device("cpu"), forced_way=way)
     found, expected = [], []
     for prompt, (ids, logps) in zip(prompts, sampler.complete(prompts, 3, [0, 1]), strict=True):

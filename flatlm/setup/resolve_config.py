@@ -10,6 +10,7 @@ from flatlm.common.console import warn
 from flatlm.common.errors import UserError
 from flatlm.hf import wrapper
 from flatlm.layers.rope_scaling import SCALING_KEYS, TRAINED_WINDOW, check_scaling, scaling_kind
+from flatlm.models import probe
 from flatlm.models.building import check_layer_arguments, outline, refuse_untrusted
 from flatlm.models.checkpoint import Checkpoint
 from flatlm.setup import vocabulary
@@ -87,6 +88,7 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
     objective_class(config).check_setup(config, tokenizer)
     settle_size(config.model, tokenizer)
     if origin and config.lora.rank:
+        probe.refuse_bent_linears(config.model, "lora.rank")
         vocabulary.settle_adapted_tokens(config, tokenizer, origin, saved)
     return config, tokenizer, origin
 

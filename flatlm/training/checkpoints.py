@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from config_io import to_yaml
 from flatlm.common import hardware
@@ -157,19 +158,27 @@ def load_tensors(engine: Engine, saved: checkpoint.Checkpoint) -> dict[str, Any]
     return values
 
 
-def refuse_second_optimizer_if_sharded(engine: Engine, state: State) -> None:
-    others = [name for name, thing in state.items() if isinstance(thing, torch.optim.Optimizer)]
-    if others and (engine.shards_state or engine.shards_weights):
-        raise UserError(
-            f"{engine.name} cannot step or save the optimizer that train.py's state calls {others[0]}. "
-            "Use DDP, or write it as a rule in optim.py"
-        )
+def check_other_optimizers(run: RunFolder, state: State) -> None:
+    """Refuse a second optimizer that could not step, or that a resume would start afresh."""
+    engine, saved = run.engine, [thing for thing in state.values() if isinstance(thing, torch.optim.Optimizer)]
+    others = {*engine.trained.values()} - engine.groups.keys()
+    if (saved or others) and (engine.shards_state or engine.shards_weights):
+        raise UserError(f"{engine.name} cannot run a second optimizer. Use DDP, or write it as a rule in optim.py")
+    others -= {p for optimizer in saved for group in optimizer.param_groups for p in group["params"]}
+
+    def refuse_if_unsaved(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if any(p in others for group in optimizer.param_groups for p in group["params"]):
+            name = type(optimizer).__name__
+            raise UserError(f"checkpoints would not hold the {name} optimizer. Add it to `state` in train.py")
+
+    if others:
+        run.cleanup.enter_context(register_optimizer_step_pre_hook(refuse_if_unsaved))
 
 
 def start_or_resume(run: RunFolder, state: State) -> None:
     """Put everything where the run's checkpoint left it, if it has one. Only then is the run's folder written to."""
     loader, log, data = state["data"], state["progress"], state["data"].data
-    refuse_second_optimizer_if_sharded(run.engine, state)
+    check_other_optimizers(run, state)
     if run.saved:
         values = load_tensors(run.engine, run.saved)
         own = values.get("own", {})

@@ -18,7 +18,7 @@ from flatlm.common.console import warn
 from flatlm.common.errors import first_line
 from flatlm.common.running_means import Metrics
 from flatlm.distributed.engine import Engine
-from flatlm.models.probe import python_state
+from flatlm.models.probe import python_state, random_state
 from flatlm.setup.plan import Plan
 from objectives import Objective
 
@@ -59,9 +59,10 @@ class Replayed:
 
     def __call__(self, objective: Objective, engine: Engine, batches: list[Batch], *args: Any, **options: Any) -> Any:
         params = list(engine.trained.values())
-        if self.has_failed or any(p.grad is not None for p in params):  # A graph cannot add to earlier gradients.
+        takes_numbers = all(isinstance(x, int | float) for x in (*args, *options.values()))
+        if self.has_failed or not takes_numbers or any(p.grad is not None for p in params):  # It cannot add to those.
             return self.accumulate(objective, engine, batches, *args, **options)
-        given = [id(x) if isinstance(x, Tensor) else x for x in (*args, *options.values())]
+        given = [*args, *options.values(), random_state()]
         sizes = [(b.count, b.tokens, b.lengths) for b in batches], [t.shape for t in tensors_of(batches)]
         fixed = given, sizes, python_state([objective, *engine.model.modules()]), [p.data_ptr() for p in params]
         if fixed != self.last:

@@ -1,6 +1,7 @@
 """What watches over the loop: signals, errors, divergence, and memory that runs out."""
 
 import contextlib
+import copy
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from flatlm.common.console import say, warn
 from flatlm.common.errors import DivergedError, RunError, UserError, first_line
@@ -23,7 +25,7 @@ from flatlm.models import checkpoint
 from flatlm.monitoring import plots
 from flatlm.optimizers.tensors import local
 from flatlm.training import checkpoints
-from flatlm.training.checkpoints import State
+from flatlm.training.checkpoints import OURS, State
 from flatlm.training.log import ADVICE
 from flatlm.training.run_folder import RunFolder
 
@@ -62,6 +64,7 @@ class Snapshot(NamedTuple):
     buffers: dict[Tensor, Tensor]  # a copy of each
     updates: int  # calls of the optimizer so far
     norms: list[Tensor]  # of the weights, which show whether anything else has moved them, as SAM does
+    versions: list[int]  # of the tensors in the user's own state, which are not copied
 
 
 @torch.no_grad()
@@ -69,10 +72,16 @@ def weight_norms(engine: Engine) -> list[Tensor]:
     return list(torch._foreach_norm([local(getattr(p, "ds_tensor", p)) for p in engine.trained.values()]))
 
 
+def versions(values: dict[str, Any]) -> list[int]:
+    """torch counts the changes that are made to a tensor in place, under a private name."""
+    own = [value for name, value in values.items() if name not in OURS]
+    return [leaf._version for leaf in tree_leaves(own) if isinstance(leaf, Tensor)]
+
+
 def take_snapshot(engine: Engine, state: State) -> Snapshot:
     values = {name: thing.state_dict() for name, thing in state.items() if name != "progress"}
     buffers = {buffer: buffer.clone() for buffer in engine.model.buffers()} if engine.has_own_buffers else {}
-    return Snapshot(values, buffers, engine.optimizer.calls, weight_norms(engine))
+    return Snapshot(values, buffers, engine.optimizer.calls, weight_norms(engine), versions(values))
 
 
 @contextlib.contextmanager
@@ -85,17 +94,27 @@ def saving_on_errors_and_signals(run: RunFolder, state: State) -> Iterator[None]
     if run.config.is_trial:
         yield
         return
-    snapshot = take_snapshot(engine, state)
+    snapshot, own = take_snapshot(engine, state), state.keys() - {*OURS}
+    # A run that resumes at a step's validation passes through that step's code again, which must leave no trace.
+    restored = copy.deepcopy({name: snapshot.values[name] for name in own if log.progress.unlogged is not None})
+
+    def on_step_begin() -> None:
+        nonlocal snapshot
+        if own:  # The user's code may have changed them since the end of the last step.
+            snapshot = take_snapshot(engine, state)
 
     def on_step_end() -> None:
         nonlocal snapshot
-        snapshot, engine.is_in_step = take_snapshot(engine, state), False
+        while restored:
+            name, value = restored.popitem()
+            state[name].load_state_dict(value)
+        snapshot = take_snapshot(engine, state)
         if run.writing and run.writing.done():
             run.wait_for_checkpoint()  # which raises if it could not be written
         if log.steps_to_warm_up:  # State that no checkpoint can hold is an error now, not at the first checkpoint.
             checkpoints.as_json(run, snapshot.values | {"progress": {}}, {})
 
-    log.on_step_end = on_step_end
+    log.on_step_begin, log.on_step_end = on_step_begin, on_step_end
     run.cleanup.enter_context(catching_signals(run, state["data"].stop_retrying))
     try:
         try:
@@ -142,7 +161,8 @@ def rescue(run: RunFolder, state: State, snapshot: Snapshot, error: Exception) -
         engine.announce_failure(error)
     gather = (lambda mine: [mine]) if is_alone else engine.gather
     engine.evaluation.close()
-    if not all(gather(torch.equal(torch.stack(weight_norms(engine)), torch.stack(snapshot.norms)))):
+    has_same_weights = torch.equal(torch.stack(weight_norms(engine)), torch.stack(snapshot.norms))
+    if not all(gather(has_same_weights and versions(snapshot.values) == snapshot.versions)):
         return False
     for buffer, before in snapshot.buffers.items():
         buffer.copy_(before)

@@ -24,6 +24,7 @@ from flatlm.models import checkpoint
 from flatlm.monitoring.layer_stats import LayerStats
 from flatlm.monitoring.metrics import Tracker
 from flatlm.monitoring.profiler import profile
+from flatlm.optimizers.tensors import whole
 from flatlm.setup import time_budget
 from flatlm.setup.plan import PROVISIONAL_STEPS, Plan
 from flatlm.training import summary
@@ -39,8 +40,9 @@ class Unread(NamedTuple):
     """What is kept of every step until the device is read."""
 
     step: int
+    was_taken: bool  # False if it was skipped on the host
     losses: list[tuple[Any, Any]]  # the sum and the count of each micro-batch
-    grad_norm: Any  # None if the step was skipped on the host
+    grad_norm: Any  # None if the loop did not log one
     loss_scale: Any
 
 
@@ -74,8 +76,10 @@ class Log:
         self.plan, self.objective, self.loader = plan, objective, loader
         self.progress = Progress()
         self.status: str | None = None  # why the run ends, once it does
-        self.on_step_end: Callable[[], None] | None = None  # for the snapshot that is saved after an error
-        self.layer_stats = LayerStats(self.config.log, self.engine, objective.model, self.add)
+        # These take the snapshot that is saved after an error.
+        self.on_step_begin: Callable[[], None] | None = None
+        self.on_step_end: Callable[[], None] | None = None
+        self.layer_stats = LayerStats(self.config.log, self.engine, objective.model, lambda sizes: self.add(**sizes))
 
         # Of the current step:
         self.pairs: dict[str, list[tuple[Any, Any]]] = collections.defaultdict(list)
@@ -131,6 +135,8 @@ class Log:
         self.tokens = 0
         if self.config.log.layers or self.config.log.grad_norms:
             self.layer_stats.begin_step(step, is_logged=self.writes_line(step))
+        if self.on_step_begin:
+            self.on_step_begin()
         return step > self.progress.step
 
     def count_tokens(self, tokens: float) -> None:
@@ -142,21 +148,25 @@ class Log:
         else:
             say(f"step {step} skipped, as data.skip_steps asks")
 
-    def add(self, *metrics: dict[str, Any], **more: Any) -> None:
-        """Log numbers or tensors by name, without reading the device. The next line of metrics has the latest of each.
+    def add(self, *metrics: Metrics, **numbers: Any) -> None:
+        """Log numbers, lists or tensors by keyword, without reading the device. The next line has the latest of each.
 
-        A number is the main process's. A (sum, count) pair is added up over the step and the processes, and divided.
+        Those are the main process's. Each (sum, count) in `metrics` is added up over the step and the processes.
         """
-        for named in (*metrics, more):
-            for name, value in named.items():
-                if isinstance(value, tuple | list):
-                    self.pairs[name].append((value[0], value[1]))
-                elif isinstance(value, Tensor):
-                    self.numbers[name] = value.detach().clone()  # It may be a weight, which the update will change.
-                elif isinstance(value, int | float | np.number | np.ndarray):
-                    self.numbers[name] = value
-                else:
-                    raise UserError(f"log.add got a {type(value).__name__} as {name}. It takes numbers and tensors")
+        for name, value in (item for named in metrics for item in named.items()):
+            if isinstance(value, tuple | list):
+                self.pairs[name].append((value[0], value[1]))
+            else:
+                numbers[name] = value
+        for name, value in numbers.items():
+            if isinstance(value, tuple | list):
+                self.add(**{f"{name}.{index}": part for index, part in enumerate(value)})
+            elif isinstance(value, Tensor):
+                self.numbers[name] = whole(value.detach()).clone()  # It may be a weight, which the update changes.
+            elif isinstance(value, int | float | np.number | np.ndarray):
+                self.numbers[name] = value
+            else:
+                raise UserError(f"log.add got a {type(value).__name__} as {name}. It takes numbers and tensors")
 
     def end_step(self, step: int) -> None:
         """Call this after the update. It reads the device only if something is due."""
@@ -165,11 +175,12 @@ class Log:
             if self.config.log.layers:
                 self.layer_stats.end_step()
             norm = self.numbers.pop("grad_norm", None)
-            self.unread.append(Unread(step, self.pairs.pop("loss", []), norm, engine.loss_scale()))
-            self.unread_tokens += 0 if norm is None else self.tokens  # A skipped step has no speed.
+            self.unread.append(Unread(step, engine.is_in_step, self.pairs.pop("loss", []), norm, engine.loss_scale()))
+            self.unread_tokens += self.tokens if engine.is_in_step else 0  # A skipped step has no speed.
+            engine.is_in_step = False
             progress.step, progress.tokens, progress.unlogged = step, progress.tokens + self.tokens, {}
-            if self.on_step_end:
-                self.on_step_end()
+        if self.on_step_end:
+            self.on_step_end()
         if self.profiler:
             self.profiler.step()
 
@@ -305,7 +316,8 @@ class Log:
                 self.warm_since = min(self.warm_since, time.perf_counter())
         for past, (norm, loss_scale) in zip(unread, norms_and_scales, strict=True):
             loss = means.pop(f"loss of {past.step}", None)
-            self.review(past.step, loss, norm, loss_scale)
+            size = 0 * (loss or 0) if norm is None else norm  # Without a norm, the loss shows what is not finite.
+            self.review(past.step, loss, size if past.was_taken else None, loss_scale)
             if past.step == progress.step:
                 means |= {name: value for name, value in (("loss", loss), ("grad_norm", norm)) if value is not None}
         if progress.unlogged is not None:

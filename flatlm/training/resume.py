@@ -102,7 +102,8 @@ def report_changes(saved: Checkpoint, circumstances: dict[str, Any]) -> None:
         changed.pop(name, None)
     files = provenance.changed_files(before["files"], circumstances["files"]) if "files" in before else []
     if changed.pop("code", None) or files:
-        warn("the code has changed since this checkpoint was saved" + (f": {', '.join(files)}" if files else ""))
+        named = ", ".join(files[:8]) + (f" and {len(files) - 8} more files" if len(files) > 8 else "")
+        warn("the code has changed since this checkpoint was saved" + (f": {named}" if files else ""))
     if changed:
         listed = ", ".join(f"{name} {change}" for name, change in changed.items())
         warn(f"the batches are the same, but results may differ in rounding and dropout: {listed}")

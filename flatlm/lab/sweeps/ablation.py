@@ -42,7 +42,7 @@ def vet(variant: Variant, branch: str | None) -> dict[str, Any]:
         variant.broken = f"it crashed: {first_line(error)}"
         return {}
     with contextlib.suppress(Exception):  # a layer may run at its own size, though not at check.py's
-        if variant.config.model.named_layers and (cheat := first_cheat(variant.config, train, ["causal"])):
+        if cheat := first_cheat(variant.config, train, ["causal"]):
             variant.broken = f"check.py fails: {cheat}"
     if not any(part["use"] == "validation" for part in plan["data"]):
         raise UserError(f"{variant.name} has no validation data to be compared on. Set data.val_fraction")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from config import Config
 from flatlm.common.errors import UserError
+from flatlm.models import probe
 from flatlm.models.building import outline
 from flatlm.posttrain import nf4
 from flatlm.posttrain.rl.data_parallel import DataParallel
@@ -42,6 +43,8 @@ def check_teacher(config: Config, tokenizer: Tokenizer) -> None:
             f"They first differ at {token!r}. Choose a teacher with the student's tokenizer, or train a new "
             "student with the teacher's: remove model.init_from, data.tokenizer and data.new_tokens"
         )
+    if config.loss.teacher_quantize:
+        probe.refuse_bent_linears(teacher.config, "loss.teacher_quantize")
     if teacher.config.positions == "learned" and config.data.row_length > teacher.config.context:
         raise UserError(f"loss.teacher, {name}, has {teacher.config.context} positions. Lower data.seq_len to that")
 

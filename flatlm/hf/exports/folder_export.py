@@ -151,10 +151,10 @@ def why_not_stock(pretrained: Pretrained, model: Transformer) -> str:
     """
     import transformers
 
-    if pretrained.stored or model.config.transformers:  # no code of ours has trained these weights
-        return ""
     if reason := to_hf.why_no_stock_class(model.config):
         return reason
+    if pretrained.stored or model.config.transformers:  # no code of ours has trained these weights
+        return ""
     transformers.logging.disable_progress_bar()
     family = to_hf.export_family(model.config)
     config = their_config(to_hf.export_config(model.config, family))

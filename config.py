@@ -1,17 +1,23 @@
-"""Every setting, with its type, default, range and meaning. docs/configuration.md is generated from this file."""
+"""The settings, each with its type, default, range and meaning. docs/configuration.md is generated from this file.
 
-import copy
+To add a setting, add a field. Those that only post-training uses are in flatlm/posttrain/settings.py.
+"""
+
 import math
 import operator
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NewType
+from typing import TYPE_CHECKING, Any, Literal
 
+from flatlm import extensions
 from flatlm.common.errors import UserError, redact
+from flatlm.common.keys import Code, When, is_set, key, one_of
 
-Code = NewType("Code", str)  # file.py:Name or module:Name
+if TYPE_CHECKING:
+    from flatlm.posttrain.settings import LoraConfig, PostTrainingLoss, RolloutConfig
+else:
+    PostTrainingLoss, RolloutConfig, LoraConfig = extensions.post_training_settings()
 
 # The form of the records that each shipped objective reads. It is known here, before torch is imported.
 FORMS: dict[str, str | None] = {
@@ -28,23 +34,6 @@ FORMS: dict[str, str | None] = {
 }
 
 
-class When(NamedTuple):
-    """When a setting has an effect. At other times, changing it gets a warning or a refusal."""
-
-    text: str
-    holds: Callable[["Config"], object]
-
-
-def one_of(name: str, *values: str) -> When:
-    """Code that the key names may read any setting."""
-    value = operator.attrgetter(name)
-    return When(f"{name} is {' or '.join(values)}", lambda config: value(config) in values or ":" in f"{value(config)}")
-
-
-def is_set(name: str) -> When:
-    return When(f"{name} is set", operator.attrgetter(name))
-
-
 ROTARY = one_of("model.positions", "rotary")
 FRESH = When("some weights are new", lambda c: not (c.model.init_from and c.model.strict))
 UNTIED = When("model.tie_embeddings is false", lambda c: not c.model.tie_embeddings)
@@ -53,7 +42,6 @@ TEXT = When("the objective reads plain text", lambda c: c.form == "text")
 CHATS = When("the objective does not read plain text", lambda c: c.form != "text")
 STREAMS = When("a source is streamed", lambda c: any(source.streaming for source in c.data.sources or []))
 HELD_OUT = When("there is validation data", lambda c: c.data.val_fraction or c.data.val_path or c.data.val_sources)
-LORA = is_set("lora.rank")
 SAMPLES = When("log.sample_interval is not 0", lambda c: c.log.sample_interval != 0)
 WANDB = When("log.trackers has wandb", lambda c: "wandb" in c.log.trackers)
 NAMED_OPTIMIZER = When("optim.name names a class", lambda c: ":" in c.optim.name)
@@ -69,22 +57,6 @@ BY_RATIO = When(
     lambda c: WSD.holds(c) and c.schedule.stable_steps is None and not c.schedule.decay_steps,
 )
 NEXT_TOKEN = one_of("objective", "pretrain", "sft")
-PAIRS = one_of("objective", "dpo", "online_dpo")
-DPO_OR_KTO = one_of("objective", "dpo", "online_dpo", "kto")
-KTO = one_of("objective", "kto")
-REWARD_MODEL = one_of("objective", "reward")
-EPISODES = When("rollout.tools or rollout.environment is set", lambda c: c.rollout.tools or c.rollout.environment)
-GROUPS = one_of("objective", "grpo", "online_grpo")
-ONLINE = When("the objective samples its own answers", lambda c: c.form == "prompts")
-REWARDED = one_of("objective", "online_grpo", "online_dpo")
-TAUGHT = one_of("objective", "distill", "online_distill")
-OFFLINE_TAUGHT = one_of("objective", "distill")
-
-
-def key(default: Any, meaning: str, when: When | None = None, **limits: float) -> Any:
-    """A setting. Its limits are any of `least`, `above`, `most` and `below`."""
-    metadata = {"meaning": meaning, "when": when, **limits}
-    return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
 
 @dataclass
@@ -285,7 +257,9 @@ class DataConfig:
     encoding: str | None = key(None, "Of text files without a byte-order mark, such as cp1252; null is UTF-8")
     control_tokens: Literal["tokens", "text"] = key("tokens", "What a marker such as <|endoftext|> in plain text is")
     new_tokens: list[str] = key([], "Tokens to add to the tokenizer, such as ['<answer>']; they stay in decoded text")
-    form: Literal["text", "chats"] | None = key(None, "What the data holds; null looks at its columns", OFFLINE_TAUGHT)
+    form: Literal["text", "chats"] | None = key(
+        None, "What the data holds; null looks at its columns", one_of("objective", "distill")
+    )
 
     @property
     def row_length(self) -> int:
@@ -379,82 +353,10 @@ class ScheduleConfig:
 
 
 @dataclass
-class LossConfig:
+class LossConfig(PostTrainingLoss):
     label_smoothing: float = key(0.0, "Smooths the targets, in training only", NEXT_TOKEN, least=0, below=1)
     neftune_alpha: float = key(0.0, "Scale of the noise added to embeddings in training", NEXT_TOKEN, least=0)
-    dpo_beta: float = key(0.1, "How sharply the margin over the reference counts", DPO_OR_KTO, above=0)
-    kl_weight: float = key(0.01, "Weight of the KL to the reference", GROUPS, least=0)
-    clip: float = key(0.2, "How far the probability ratio may move from 1", GROUPS, above=0)
     args: dict[str, Any] = key({}, "Keyword arguments for the class that `objective` names")
-    pairs: Literal["dpo", "normalized", "ipo", "simpo"] = key(
-        "dpo", "The loss of a pair. All but dpo divide by each answer's length, and simpo has no reference", PAIRS
-    )
-    simpo_gamma: float = key(0.5, "The margin that SimPO asks for", one_of("loss.pairs", "simpo"), least=0)
-    sft_weight: float = key(0.0, "Weight of an added cross-entropy on the chosen answers", PAIRS, least=0)
-    kto_weights: list[float] = key([1.0, 1.0], "Of a good row's loss, and of a bad one's", KTO, least=0)
-    center_rewards: float = key(
-        0.0, "Weight of (chosen + rejected score) squared, which keeps scores near 0", REWARD_MODEL, least=0
-    )
-    clip_high: float | None = key(None, "How far the ratio may rise; null is `clip`. DAPO has 0.28", GROUPS, above=0)
-    ratio: Literal["token", "answer"] = key("token", "One ratio a token, or one an answer as in GSPO", GROUPS)
-    scale_advantages: bool = key(True, "Divide them by their group's deviation; Dr. GRPO does not", GROUPS)
-    average: Literal["tokens", "answers", "max_tokens"] = key(
-        "tokens", "Over all tokens; each answer first (GSPO); or as if all had the longest length (Dr. GRPO)", GROUPS
-    )
-    teacher: str | None = key(None, "A run, checkpoint, Transformers folder or hub id with the same vocabulary", TAUGHT)
-    teacher_quantize: Literal["nf4"] | None = key(None, "Keep the teacher's blocks in four bits", TAUGHT)
-    jsd_beta: float | None = key(
-        None, "From KL(teacher, student) at 0 to its reverse at 1; null is 0, or online 1", TAUGHT, least=0, most=1
-    )
-    temperature: float = key(1.0, "Of both distributions in the divergence", TAUGHT, above=0)
-    cross_entropy: float = key(
-        0.0, "Share of the loss that is cross-entropy on the data", OFFLINE_TAUGHT, least=0, most=1
-    )
-
-
-@dataclass
-class Reward:
-    function: str = key("numeric_answer", "file.py:function, module:function, or a name in rewards.py")
-    name: str | None = key(None, "Its name in logs; null is the function's")
-    weight: float = key(1.0, "Its weight in the sum")
-    args: dict[str, Any] = key({}, "Extra keyword arguments, or those of a factory that returns the function")
-
-
-@dataclass
-class RolloutConfig:
-    rewards: list[Reward] = key([Reward()], "What scores a completion", REWARDED)
-    max_tokens: int = key(64, "Longest completion; with tools, all turns and results together", ONLINE, least=1)
-    group_size: int = key(4, "Completions sampled for each prompt", REWARDED, least=2, most=2**16)
-    temperature: float = key(0.7, "Of sampling, and of the log-probs in GRPO's ratio", ONLINE, above=0)
-    top_k: int = key(0, "Sample among the k likeliest tokens; 0 is off", ONLINE, least=0)
-    top_p: float = key(
-        1.0, "Nucleus sampling's share of the probability. Below 1, GRPO is off-policy", ONLINE, above=0, most=1
-    )
-    interval: int = key(1, "Optimizer steps between fresh rollouts", ONLINE, least=1)
-    chunk_size: int | Literal["auto"] = key("auto", "Completions that one process generates at once", ONLINE, least=1)
-    skip_cut_off: bool = key(False, "Leave completions that reached max_tokens out of the loss", ONLINE)
-    retries: int = key(0, "How often a reward that raises is called again, after a growing wait", REWARDED, least=0)
-    unscored: float | None = key(None, "Reward of a completion that no function scored; null leaves it out", REWARDED)
-    show_tags: bool = key(True, "Rewards see data.new_tokens, and a <think> that the chat template opened", REWARDED)
-    tools: list[str] = key([], "Functions that the model may call, as file.py:function or module:function", ONLINE)
-    environment: Code | None = key(None, "A class with `reset`, whose public methods are tools", ONLINE)
-    max_turns: int = key(8, "Most turns that the model takes in one episode", EPISODES, least=1)
-    tool_timeout: float | None = key(
-        30.0, "Seconds for a tool call, reset or get_reward; null runs them in the trainer itself", EPISODES, above=0
-    )
-
-
-@dataclass
-class LoraConfig:
-    rank: int = key(0, "Rank of the adapters; 0 trains every weight", least=0)
-    alpha: float = key(16.0, "The adapters' output is scaled by alpha / rank", LORA, above=0)
-    targets: list[str] | None = key(
-        None, "Linear layers to adapt, such as [query, value]; null is all in the blocks", LORA
-    )
-    tokens: list[int | str] | None = key(
-        None, "Tokens whose embeddings are trained too, besides new ones and a new chat template's", LORA
-    )
-    quantize: Literal["nf4"] | None = key(None, "Keep the frozen base in four bits (QLoRA)", LORA)
 
 
 @dataclass
@@ -548,13 +450,14 @@ class Config:
     @property
     def frozen_models(self) -> dict[str, str]:
         """The teacher and the reward models, by the folder in which a run keeps one that came from another run."""
-        names = {"teacher-model": self.loss.teacher if TAUGHT.holds(self) else None}
+        is_taught = one_of("objective", "distill", "online_distill").holds(self)
+        names = {"teacher-model": self.loss.teacher if is_taught else None}
         for number, reward in enumerate(self.rollout.rewards):
             names[f"reward-model-{number}"] = reward.args.get("model") if reward.function == "classifier" else None
         return {folder: str(name) for folder, name in names.items() if name}
 
     @property
-    def reward_settings(self) -> list[Reward]:
+    def reward_settings(self) -> list[Any]:
         """rollout.rewards, with each reward model where it is to be opened."""
         kept = {name: {"model": str(path)} for name, path in self.kept.items()}
         return [replace(r, args=r.args | kept.get(str(r.args.get("model")), {})) for r in self.rollout.rewards]
@@ -619,7 +522,7 @@ def check_combinations(config: Config) -> None:
         raise UserError("four-bit weights cannot be split: with lora.quantize, use DDP and train.tensor_parallel=1")
     if config.objective in ("distill", "online_distill") and not config.loss.teacher:
         raise UserError(f"{config.objective} needs a model to learn from: set loss.teacher")
-    if not (config.rollout.rewards or config.rollout.environment):
+    if config.form == "prompts" and not (config.rollout.rewards or config.rollout.environment):
         raise UserError("rollout.rewards is empty: name at least one function")
     if config.eval.patience and not (data.val_fraction or data.val_path or data.val_sources):
         raise UserError("eval.patience needs validation data: set data.val_fraction or data.val_path")

@@ -20,7 +20,6 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, Validation
 from config import (
     ALTERNATIVES,
     OF_ONE_LAUNCH,
-    Code,
     Config,
     ModelConfig,
     Source,
@@ -28,7 +27,9 @@ from config import (
     shape_at_depth,
     source_names,
 )
+from flatlm import extensions
 from flatlm.common.errors import UserError, abridged, redact, suggest
+from flatlm.common.keys import Code
 from flatlm.common.textfiles import open_text
 
 CONFIGS = Path(__file__).parent / "configs"
@@ -205,6 +206,15 @@ def with_alternatives(keys: set[str]) -> set[str]:
     return keys.union(*(group for group in ALTERNATIVES if keys.intersection(group)))
 
 
+def needs_post_training(name: str) -> bool:
+    """Whether this may be a key of flatlm/posttrain, in a copy that lacks it."""
+    return name.startswith(("loss.", "rollout.", "lora.")) and name not in schema() and not extensions.has("posttrain")
+
+
+def known_here(layer: Layer) -> Layer:
+    return {name: value for name, value in layer.items() if not needs_post_training(name)}
+
+
 def parse_layer(tree: Any, where: str, beside: Path = Path()) -> Layer:
     if not isinstance(tree or {}, dict):
         raise UserError(f"{where}: expected keys and values, such as `seed: 1`")
@@ -214,14 +224,20 @@ def parse_layer(tree: Any, where: str, beside: Path = Path()) -> Layer:
         if name in sections and not isinstance(value or {}, dict):
             raise UserError(f"{where}: {name} is a section: give it keys, indented below it or as {name}.KEY")
         layer |= {f"{name}.{k}": v for k, v in (value or {}).items()} if name in sections else {str(name): value}
+    if len(layer) > WRITTEN_OUT:  # A stored config has every key of the copy that wrote it.
+        layer = known_here(layer)
     try:
         for name, value in layer.items():
+            if needs_post_training(name):
+                extensions.load(
+                    "flatlm.posttrain.settings", f"{name} is no setting of pretraining. If it is spelled right, it"
+                )
             if name.endswith("sources") and isinstance(value, str) and value.lower().endswith((".yaml", ".yml")):
                 mixture = read_yaml(find_config(value, beside))
                 value = mixture.get("sources", mixture) if isinstance(mixture, dict) else mixture
             layer[name] = checked(name, value, fields_for(name))
     except UserError as error:
-        raise UserError(f"{where}: {error}") from None
+        raise type(error)(f"{where}: {error}") from None
     for group in ALTERNATIVES:
         chosen = [name for name in group if layer.get(name) is not None]
         if len(chosen) > 1:

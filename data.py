@@ -11,7 +11,6 @@ Which rows are in a step depends on the config and the seed alone: not on proces
 
 import dataclasses
 import math
-import runpy
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -21,6 +20,8 @@ import torch
 from torch import Tensor
 
 from config import Config, Source
+from flatlm import extensions
+from flatlm.common.console import command
 from flatlm.common.hardware import send
 from flatlm.dataset import held_out
 from flatlm.dataset.corpora import hold_out, load_corpus
@@ -223,4 +224,5 @@ class Loader:
 
 
 if __name__ == "__main__":
-    runpy.run_module("flatlm.lab.data_report", run_name="__main__")
+    with command():
+        extensions.load("flatlm.lab.data_report", "data.py's report").main()

@@ -25,9 +25,8 @@ from flatlm.hf.exports.averaging import open_average
 from flatlm.hf.exports.classifier_export import make_classifier
 from flatlm.hf.exports.folder_export import verify, why_not_stock, write_extras, write_folder, write_tokenizer
 from flatlm.hf.exports.model_card import merged_into, model_card
-from flatlm.hf.hf_folder import NOTES
 from flatlm.models.building import training_only
-from flatlm.models.checkpoint import SCORE_ROW
+from flatlm.models.checkpoint import NOTES, SCORE_ROW
 from pretrained import DTYPES, Pretrained, open_model
 
 

@@ -6,18 +6,17 @@ python generate.py runs/sft --data tickets.csv --out answers.jsonl
 """
 
 import argparse
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from config_io import add_trust_flag
-from flatlm.common.console import command, printable, say, warn
+from flatlm import extensions
+from flatlm.common.console import command, printable
 from flatlm.common.errors import UserError
 
 if TYPE_CHECKING:  # torch is imported after the flags are read, so that --help is quick
     from flatlm.models.sampling import Sampler
-    from pretrained import Pretrained
 
 
 def show(text: str, end: str = "\n") -> None:
@@ -40,73 +39,6 @@ def write_out(sampler: "Sampler", prompt: list[int], max_tokens: int, seed: Any,
         written += text
     print()
     return written
-
-
-def read_tools(path: str) -> list[dict[str, Any]]:
-    from flatlm.common.textfiles import open_text
-    from flatlm.posttrain.chat.messages import as_list
-
-    if not Path(path).is_file():
-        raise UserError(f"--tools: there is no file {path}")
-    with open_text(Path(path)) as file:
-        text = file.read()
-    try:
-        return as_list(text, "tools")
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
-
-
-def typed_lines() -> Iterator[str]:
-    while True:
-        try:
-            yield input("> " if sys.stdin.isatty() else "")
-        except EOFError:
-            return
-
-
-def converse(sampler: "Sampler", args: argparse.Namespace) -> None:
-    """At a terminal the lines are one conversation. Otherwise each is a chat of its own, which only /tool continues."""
-    from config import DataConfig
-    from flatlm.posttrain.chat import loss_mask
-    from flatlm.posttrain.chat.messages import with_tools
-    from flatlm.posttrain.chat.parse_reply import read_reply
-
-    if not sampler.tokenizer.chats:
-        warn(f"{args.model} was never taught to chat, so expect it to ramble. configs/sft.yaml teaches that")
-    loss_mask.set_template(sampler.tokenizer, DataConfig())
-    opening = [{"role": "system", "content": args.system}] if args.system else []
-    tools = read_tools(args.tools) if args.tools else None
-
-    def encode(messages: list[dict[str, Any]]) -> list[int]:
-        turn = loss_mask.write_prompt(sampler.tokenizer, with_tools(messages, tools))
-        if turn.missing:
-            raise UserError(f"this model's chat template does not write {turn.missing[0]}. Ask without it")
-        return sampler.tokenizer.encode(turn.prompt)
-
-    is_typed = not args.prompt and sys.stdin.isatty()
-    if is_typed:
-        say("Type a message, or /tool and a call's result. Ctrl-D ends the chat.")
-    messages = list(opening)
-    for line in filter(str.strip, args.prompt or typed_lines()):
-        is_result = line.startswith("/tool ")
-        message = {"role": "tool" if is_result else "user", "content": line.removeprefix("/tool ")}
-        messages = [*(messages if is_typed or is_result else opening), message]
-        if not is_result and len(messages) > len(opening) + 1 and len(encode(messages)) >= sampler.config.context:
-            say(f"This chat has filled the model's {sampler.config.context:,} tokens, so a new one starts here.")
-            messages = [*opening, message]
-        prompt = encode(messages)
-        sampler.refuse_long(prompt, "the chat")
-        reply = write_out(sampler, prompt, args.max_tokens, (args.seed, len(messages)), is_reply=True)
-        messages.append(read_reply(sampler.tokenizer, reply, tools))
-
-
-def answer_file(sampler: "Sampler", pretrained: "Pretrained", args: argparse.Namespace) -> None:
-    from flatlm.evaluation.answers import Questions, write_answers
-    from flatlm.evaluation.rows import config_for_file
-
-    config = config_for_file(pretrained, args.data, args.set)
-    questions = Questions(config, sampler, args.chat, args.system, read_tools(args.tools) if args.tools else None)
-    write_answers(questions, args.out, pretrained.fingerprint(), args.max_tokens, args.seed, args.skip_unusable)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -152,7 +84,6 @@ def main() -> None:
 
     from flatlm.common.hardware import choose_device, missing_for_compile
     from flatlm.models.sampling import Sampler
-    from flatlm.posttrain.chat.loss_mask import encode_prompt
     from pretrained import open_model
 
     device = choose_device(args.device)
@@ -174,13 +105,13 @@ def main() -> None:
         compile=args.compile,
     )
     if args.data:
-        answer_file(sampler, pretrained, args)
+        extensions.load("flatlm.evaluation.answers", "--data").answer_file(sampler, pretrained, args)
         return
     if args.chat:
-        converse(sampler, args)
+        extensions.load("flatlm.posttrain.chat.terminal", "--chat").converse(sampler, args, write_out)
         return
     texts = args.prompt or [""]
-    prompts = [encode_prompt(sampler.tokenizer, text) for text in texts]
+    prompts = [sampler.tokenizer.as_prompt(sampler.tokenizer.encode(text)) for text in texts]
     for prompt in prompts:
         sampler.refuse_long(prompt)
     if len(texts) == 1:

@@ -24,7 +24,6 @@ from flatlm.optimizers import tensors
 from flatlm.optimizers.named_optimizer import NamedOptimizer
 from flatlm.optimizers.tensors import local, local_stack, whole_stack
 from flatlm.optimizers.tensors import whole as whole  # for a rule of your own
-from flatlm.posttrain import lora
 
 Group = dict[str, Any]  # a parameter group, as torch.optim has them
 States = list[dict[str, Any]]
@@ -149,7 +148,8 @@ def stated_by_layers(model: nn.Module) -> dict[str, dict[str, Any]]:
     for path, module in model.named_modules():
         for key in ("roles", "rates"):
             for name, value in getattr(module, key, {}).items():
-                if name not in {lora.plain_name(own) for own, _ in module.named_parameters()}:
+                # LoRA moves a layer that it wraps to `base_layer`.
+                if name not in {own.replace(".base_layer.", ".") for own, _ in module.named_parameters()}:
                     raise UserError(f"the {key} of {type(module).__name__} name {name}, which is not its parameter")
                 if key == "roles" and value not in ROLES:
                     raise UserError(f"the role of {path}.{name} is {value}. Choose from: {', '.join(ROLES)}")

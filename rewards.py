@@ -18,9 +18,8 @@ from torch import Tensor
 from flatlm.common import hub
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import default_device, send
-from flatlm.hf.hf_folder import NOTES
 from flatlm.models import checkpoint
-from flatlm.models.checkpoint import SCORE_ROW
+from flatlm.models.checkpoint import NOTES, SCORE_ROW
 from flatlm.posttrain.chat import loss_mask
 from pretrained import open_model
 

@@ -22,7 +22,7 @@ from flatlm.distributed.engine import Engine
 from flatlm.setup import launch
 from flatlm.training import checkpoints, cuda_graph, fault_tolerance, validation
 from flatlm.training.log import Log
-from objectives import Metrics, Objective, well_formed
+from loss import Metrics, Objective, well_formed
 from optim import Optimizer, set_learning_rate
 
 

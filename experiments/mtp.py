@@ -17,8 +17,8 @@ from config import ModelConfig
 from data import Batch
 from flatlm.common.hardware import send
 from flatlm.layers.head import IGNORE
+from loss import Metrics, NextToken
 from model import MLP, Block, Transformer, make_norm
-from objectives import Metrics, NextToken
 
 
 class TwoHeads(Transformer):

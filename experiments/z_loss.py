@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data import Batch
-from objectives import Metrics, NextToken
+from loss import Metrics, NextToken
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
   train, generate, eval, export, ablate, scale, check, data    as `python COMMAND.py` in a checkout; each has --help
   new DIR                                                      write an editable copy of all the code and configs
+  new DIR --core                                               the same, with only what pretraining needs
 
 Inside such a copy, the commands run its code. Several processes: accelerate launch -m flatlm train --config F
 """
@@ -13,18 +14,20 @@ import sys
 from pathlib import Path
 
 from flatlm.common.files import PACKAGE, ROOT
-from flatlm.shipped import package_files, template_files
+from flatlm.shipped import extension_of, package_files, template_files
 
 COMMANDS = ("train", "generate", "eval", "export", "ablate", "scale", "check", "data")
 
 
-def new(folder: Path) -> int:
+def new(folder: Path, core: bool) -> int:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         print(f"error: {folder} exists and is not empty. Choose another folder", file=sys.stderr)
         return 2
     copies = {ROOT / name: folder / name for name in template_files(ROOT)}
     copies |= {PACKAGE / name: folder / "flatlm" / name for name in package_files(PACKAGE)}
     for source, copy in copies.items():
+        if core and extension_of(copy.relative_to(folder)):
+            continue
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, copy)
     print(f"wrote {folder}. In it, try: python train.py")
@@ -41,6 +44,8 @@ def enclosing_fork() -> Path | None:
 
 def run_command(command: str, arguments: list[str]) -> None:
     root = enclosing_fork() or ROOT
+    if not (root / f"{command}.py").is_file():
+        sys.exit(f"error: the copy in {root} leaves out {command}.py. Run this from a folder outside it")
     if root != ROOT:
         print(f"running the code in {root}", file=sys.stderr)
         for name in [name for name in sys.modules if name.partition(".")[0] == "flatlm"]:
@@ -56,8 +61,9 @@ def main() -> int:
     if command in COMMANDS:
         run_command(command, arguments)
         return 0
-    if command == "new" and len(arguments) == 1 and not arguments[0].startswith("-"):
-        return new(Path(arguments[0]))
+    folders = [argument for argument in arguments if argument != "--core"]
+    if command == "new" and len(folders) == 1 and not folders[0].startswith("-"):
+        return new(Path(folders[0]), core="--core" in arguments)
     print(__doc__)
     return 0 if {"-h", "--help"} & {command, *arguments} else 2
 

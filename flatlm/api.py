@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from flatlm import extensions
 from flatlm.common.errors import RunError, UserError
 from flatlm.common.files import ROOT
 
@@ -105,7 +106,7 @@ class LanguageModel:
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if not all(isinstance(text, str) for text in prompts):
             raise UserError("generate takes a text or a list of texts. For messages, use chat")
-        texts = self._complete(prompts, False, max_tokens, temperature, top_k, top_p, seed)
+        texts = self._complete(self._encode(prompts), False, max_tokens, temperature, top_k, top_p, seed)
         return texts[0] if isinstance(prompt, str) else texts
 
     def chat(
@@ -125,13 +126,10 @@ class LanguageModel:
         is_one = isinstance(messages, str) or any(isinstance(message, dict) for message in messages)
         chats: list[Any] = [messages] if is_one else list(messages)
         with own_modules():
-            from config import DataConfig
-            from flatlm.posttrain.chat.loss_mask import set_template
-            from flatlm.posttrain.chat.messages import with_tools
-
-            set_template(self.tokenizer, DataConfig())
-        chats = [with_tools([{"role": "user", "content": c}] if isinstance(c, str) else c, tools) for c in chats]
-        replies = self._complete(chats, True, max_tokens, temperature, top_k, top_p, seed)
+            encoded = extensions.load("flatlm.posttrain.chat.encoder", "chat").encode_chats(
+                self.tokenizer, chats, tools
+            )
+        replies = self._complete(encoded, True, max_tokens, temperature, top_k, top_p, seed)
         return replies[0] if is_one else replies
 
     def logits(self, text: str) -> "Tensor":
@@ -155,15 +153,12 @@ class LanguageModel:
             self.logits(text)
         return torch.stack(states)
 
-    def _encode(self, prompts: list[Any]) -> list[list[int]]:
-        with own_modules():
-            from flatlm.posttrain.chat.loss_mask import encode_prompt
-
-            return [encode_prompt(self.tokenizer, prompt) for prompt in prompts]
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        return [self.tokenizer.as_prompt(self.tokenizer.encode(text)) for text in texts]
 
     def _complete(
         self,
-        prompts: list[Any],
+        encoded: list[list[int]],
         is_chat: bool,
         max_tokens: int,
         temperature: float,
@@ -173,7 +168,6 @@ class LanguageModel:
     ) -> list[str]:
         if not (temperature >= 0 and min(top_k, max_tokens, seed) >= 0 and 0 < top_p <= 1):
             raise UserError("temperature, top_k, max_tokens and seed must be at least 0, and top_p in (0, 1]")
-        encoded = self._encode(prompts)
         with own_modules():
             from flatlm.models.sampling import Sampler
 

@@ -6,6 +6,17 @@ from pathlib import Path
 
 TOP = ["*.py", "README.md", "CHANGELOG.md", "requirements*.txt", "pyproject.toml", "LICENSE", ".gitignore"]
 FOLDERS = [".ci", "accelerate_configs", "benchmarks", "configs", "docs", "experiments", "scripts", "tests"]
+# The files and folders of each extension. Each may import those before it, and the core imports none.
+EXTENSIONS = {
+    "posttrain": ["flatlm/posttrain", "objectives.py", "rewards.py", "tests/posttrain"],
+    "hf": ["flatlm/hf", "flatlm/models/hf.py", "export.py", "tests/hf"],
+    "lab": ["flatlm/lab", "flatlm/evaluation", "ablate.py", "scale.py", "eval.py", "tests/lab", "benchmarks"],
+}
+
+
+def extension_of(path: Path) -> str | None:
+    """Return the extension that a file belongs to, or None for the core. The path is relative to a checkout."""
+    return next((name for name, parts in EXTENSIONS.items() if any(map(path.is_relative_to, parts))), None)
 
 
 def tracked(root: Path) -> set[Path] | None:

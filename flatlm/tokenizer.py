@@ -243,6 +243,10 @@ class Tokenizer:
                 held = []
         yield text_of(held)
 
+    def as_prompt(self, ids: list[int]) -> list[int]:
+        """Put the begin token before the ids of a plain text, if the model expects one."""
+        return (ids if ids[: len(self.bos)] == self.bos else self.bos + ids) or self.start()
+
     def start(self) -> list[int]:
         """A stand-in for the empty prompt: what precedes a document."""
         line_break = self.backend.token_to_id("\n")

@@ -6,8 +6,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from config import Reward, Source
+from config import Source
 from config_io import BOUND_NAMES, bounds_of, describe, schema
+from flatlm.posttrain.settings import Reward
 
 PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
 MARK = "<!-- Generated from config.py by `python -m scripts.config_docs`. -->\n"

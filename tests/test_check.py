@@ -24,7 +24,7 @@ BUGS = {
         "    if not torch.is_grad_enabled()",
         "    if is_large_fp32(x, weight):\n        x = 2 * x\n    if not torch.is_grad_enabled()",
     ),
-    "micro-batch": ("objectives.py", "batch.count, **options), {}", "batch.count, **options) / batch.count, {}"),
+    "micro-batch": ("loss.py", "batch.count, **options), {}", "batch.count, **options) / batch.count, {}"),
     "resume": (
         "model.py",
         FORWARD,

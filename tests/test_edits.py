@@ -22,7 +22,7 @@ from flatlm.models import probe
 from flatlm.monitoring import plots
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.training.log import Log
-from objectives import NextToken
+from loss import NextToken
 from pretrained import open_model
 from train import train
 

@@ -14,9 +14,10 @@ from config import Config, DataConfig, Source
 from export import export
 from flatlm.common.errors import UserError
 from flatlm.dataset import plain_text, stats
-from flatlm.dataset.documents import HEADINGS, Encoder
+from flatlm.dataset.documents import make_encoder
 from flatlm.dataset.examples import Example
 from flatlm.posttrain.chat import conversations, loss_mask
+from flatlm.posttrain.chat.encoder import HEADINGS
 from flatlm.sources.records import Record
 from flatlm.tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer
 from train import train
@@ -26,7 +27,7 @@ GOOD = {"messages": [USER, REPLY]}
 
 def encoder_for(objective, **data):
     config = Config(objective=objective, data=DataConfig(seq_len=999, **data))
-    return Encoder(Source("a", text_field="text"), config)
+    return make_encoder(Source("a", text_field="text"), config)
 
 
 def encoded(rows, objective="sft", tokenizer=None, name="a.jsonl", **data):

@@ -21,7 +21,7 @@ from helpers import (
     warm_python,
 )
 
-from objectives import NextToken
+from loss import NextToken
 from pretrained import open_model
 from train import train
 

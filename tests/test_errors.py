@@ -18,8 +18,8 @@ from flatlm.common.errors import RunError, UserError
 from flatlm.monitoring import metrics, plots, trackers
 from flatlm.setup.resolve_config import resolve
 from flatlm.training import checkpoints, validation
+from loss import NextToken
 from model import rotary_frequencies
-from objectives import NextToken
 from pretrained import open_model
 from train import train
 

@@ -21,12 +21,11 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from config_io import load_config
 from data import pack, stack
 from flatlm.common import choices, hardware
-from flatlm.dataset.examples import Example, flatten
+from flatlm.dataset.examples import Example, Sequence, flatten
 from flatlm.distributed.engine import DTYPES
 from flatlm.layers import masks
 from flatlm.layers.aux_losses import AuxLosses
 from flatlm.models.building import new_model
-from flatlm.posttrain.chat.loss_mask import Sequence
 from flatlm.tokenizer import byte_tokenizer
 from model import relu_squared
 from objectives import DPO, GRPO, NextToken

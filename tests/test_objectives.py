@@ -10,22 +10,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from flatlm.posttrain.rl.data_parallel import OneRank
 from helpers import column, first_step, jsonl, random_model, small
 from hypothesis import given
 from hypothesis import strategies as st
 
-from config import Reward
+from config import FORMS
 from data import Splitter, pack
 from export import export
 from flatlm.common.running_means import add, means
-from flatlm.dataset.examples import Example, flatten
+from flatlm.dataset.examples import Example, Sequence, flatten
 from flatlm.hf import to_hf
-from flatlm.posttrain.chat.loss_mask import Sequence
-from flatlm.posttrain.rl.data_parallel import OneRank
 from flatlm.posttrain.rl.mismatched import mismatched
 from flatlm.posttrain.rl.reward_function import RewardFunction
+from flatlm.posttrain.settings import Reward
 from flatlm.tokenizer import byte_tokenizer
-from objectives import make_objective
+from loss import make_objective
+from objectives import OBJECTIVES
 from pretrained import open_model
 from train import train
 
@@ -220,3 +221,7 @@ def test_a_run_keeps_its_reward_model_when_that_run_is_deleted(base):
     shutil.rmtree("runs/copy")
     train(small(*online, "train.max_steps=2"), "broken", resume=True)
     assert column("runs/broken", "reward") == column("runs/straight", "reward")
+
+
+def test_the_config_knows_what_each_shipped_objective_reads():
+    assert {name: kind.reads for name, kind in OBJECTIVES.items()} == FORMS

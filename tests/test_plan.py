@@ -11,7 +11,7 @@ from flatlm.distributed.fsdp2 import FSDP2
 from flatlm.distributed.zero import DeepSpeed
 from flatlm.setup.memory_estimate import frozen_models
 from flatlm.setup.plan import choose_cuda_graph
-from pretrained import open_model, open_transformers
+from pretrained import open_model
 from train import train
 
 
@@ -57,7 +57,7 @@ def test_qlora_on_8b_is_planned_in_16_gb_without_reading_a_weight():
 
 def test_half_precision_leaves_ropes_frequencies_alone():
     unpack("format-2")
-    theirs = open_transformers(open_model("mistral").stored, as_theirs=True)
+    theirs = open_model("mistral").as_their_class()
     half = theirs.load(dtype=torch.bfloat16)
     assert {p.dtype for p in half.parameters()} == {torch.bfloat16} and list(half.buffers())
     torch.testing.assert_close(dict(half.named_buffers()), dict(theirs.load().named_buffers()), rtol=0, atol=0)

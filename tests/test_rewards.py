@@ -9,7 +9,7 @@ import torch
 from helpers import random_model, small
 from test_chat import USER, templated
 
-from config import Config, Reward
+from config import Config
 from data import Splitter, pack
 from flatlm.common.errors import UserError
 from flatlm.dataset.examples import NEW_SEQUENCE, Example
@@ -17,6 +17,7 @@ from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import loss_mask
 from flatlm.posttrain.rl.reward_function import RewardFunction
 from flatlm.posttrain.rl.rollouts import Rollouts
+from flatlm.posttrain.settings import Reward
 from flatlm.tokenizer import byte_tokenizer
 from objectives import OnlineDPO, OnlineGRPO
 from rewards import last_number, numeric_answer

@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data import pack
-from flatlm.dataset.examples import Example, flatten
+from flatlm.dataset.examples import Example, Sequence, flatten
 from flatlm.layers import fast, shared_prefix
-from flatlm.posttrain.chat.loss_mask import Sequence
 from flatlm.sources.builtin_data import arithmetic
 from train import train
 

@@ -38,7 +38,7 @@ from flatlm.monitoring.metrics import Tracker
 from flatlm.setup import plan
 from flatlm.training import checkpoints, cuda_graph
 from flatlm.training.log import Log
-from objectives import NextToken
+from loss import NextToken
 from optim import OPTIMIZERS, Optimizer
 from pretrained import open_model
 from train import train

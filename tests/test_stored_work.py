@@ -27,7 +27,7 @@ from flatlm.models.probe_logits import probe_logits
 from flatlm.setup import time_budget
 from flatlm.training import log
 from flatlm.training.stored_settings import with_stored_settings
-from objectives import NextToken
+from loss import NextToken
 from pretrained import open_model
 from train import train
 

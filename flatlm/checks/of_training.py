@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from config import OWN_RATES
-from export import export
+from flatlm import extensions
 from flatlm.checks.subject import NO_NOISE, CheckError, NotApplicableError, Subject, changed, quiet, same
 from flatlm.common.errors import DivergedError, RunError
 from flatlm.monitoring.metrics import read_metrics
@@ -86,7 +86,9 @@ def reloads(subject: Subject) -> str:
 
 
 def exports(subject: Subject) -> str:
-    out = subject.folder / "exported"
+    if not extensions.has("hf"):
+        raise NotApplicableError("this copy leaves out flatlm/hf")
+    out, export = subject.folder / "exported", extensions.load("export", "this check").export
     try:  # at a high rate, so that the weights move far enough for every layer to count
         run = subject.run("to-export", {"optim.lr": 0.03, "optim.ema_decay": 0})
         difference = export(str(run), out, trust_code=True)
@@ -110,7 +112,10 @@ def overfits_at(rate: float, subject: Subject) -> str:
         "optim": {"lr": rate, "ema_decay": 0} | dict.fromkeys(OWN_RATES),
         "schedule": {"name": "constant", "warmup_steps": 0},
         "loss.label_smoothing": 0,
-        "rollout": {"temperature": 2, "top_k": 0, "top_p": 1, "skip_cut_off": False},  # so that completions differ
+        "rollout.temperature": 2,  # With these four, completions differ.
+        "rollout.top_k": 0,
+        "rollout.top_p": 1,
+        "rollout.skip_cut_off": False,
     }
     summary = subject.train(changed(subject.config, quiet(subject.folder), NO_NOISE, changes), f"overfit-{rate}")
     first, last = (summary[name] if summary[name] is not None else math.nan for name in ("first_loss", "final_loss"))

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from config import Config, ModelConfig, Reward
-from config_io import updated
+from config import Config, ModelConfig
+from config_io import known_here, updated
 from flatlm.common.console import silence
 from flatlm.models.building import new_model
 from flatlm.setup.resolve_config import adopt_shape, resolve, trusted
+from loss import objective_class
 from model import Transformer
-from objectives import objective_class
 from pretrained import open_model
 
 Train = Callable[..., dict[str, Any]]
@@ -35,7 +35,7 @@ class NotApplicableError(Exception):
 
 def changed(config: Config, *layers: dict[str, Any]) -> Config:
     """`updated`, for settings that are made for every config and so may have no effect on this one."""
-    config = functools.reduce(updated, layers, config)
+    config = functools.reduce(updated, map(known_here, layers), config)
     config.inherited |= config.given
     return config
 
@@ -107,14 +107,16 @@ def shrink(config: Config) -> Config:
         "tensor_parallel": 1,
         "context_parallel": 1,
     }
-    rollout = {"max_tokens": 6, "rewards": [dataclasses.asdict(Reward("regex", args={"pattern": "[a-z]"}))]}
-    rollout |= {"tools": [], "environment": None}
     changes: dict[str, Any] = {
         "model": small,
         "data": data,
         "train": train,
-        "rollout": rollout,
-        "lora": {"rank": 0, "quantize": None},
+        "rollout.max_tokens": 6,
+        "rollout.rewards": [{"function": "regex", "args": {"pattern": "[a-z]"}}],
+        "rollout.tools": [],
+        "rollout.environment": None,
+        "lora.rank": 0,
+        "lora.quantize": None,
         "loss.teacher": config.loss.teacher and STAND_IN,
         "schedule": {"warmup_steps": 0, "stable_steps": None, "decay_steps": None, "cooldown": None},
     }

@@ -14,13 +14,12 @@ from config import Config, DataConfig, Source
 from flatlm.common.errors import UserError
 from flatlm.common.textfiles import Note
 from flatlm.dataset import held_out, stats, streaming, token_cache
-from flatlm.dataset.documents import HEADINGS, Encoder, token_file_pieces
+from flatlm.dataset.documents import make_encoder, token_file_pieces
 from flatlm.dataset.examples import Piece
 from flatlm.dataset.held_out import HeldOut
 from flatlm.dataset.mixture import Feed
 from flatlm.dataset.packing import Rows, lay_out
 from flatlm.dataset.token_cache import Corpus
-from flatlm.posttrain.chat import formats
 from flatlm.sources import sources
 from flatlm.sources.folders import TOKEN_FILES
 from flatlm.sources.readers import COMPRESSED, suffix
@@ -51,16 +50,17 @@ def records_of(source: Source, config: Config) -> Iterator[Record]:
     root = sources.cache_folder(config.data)
     if config.form == "text" and token_files(source, root):
         raise UserError(f"{source.path} holds ids, not text. Set data.tokenizer to the one that made it")
-    return sources.read_records(source, Encoder(source, config).wanted, root, sources.ignore, keep_broken=True)
+    return sources.read_records(source, make_encoder(source, config).wanted, root, sources.ignore, keep_broken=True)
 
 
 def learn_characters(every: list[Source], config: Config) -> Tokenizer:
     if any(source.streaming for source in every):
         raise UserError("a character vocabulary needs the whole corpus, not a stream. Set data.tokenizer=byte")
-    characters = set() if config.form == "text" else set(HEADINGS)
+    characters: set[str] = set()
     several = config.form != "text"
     for source in every:
-        encoder = Encoder(source, config)
+        encoder = make_encoder(source, config)
+        characters.update(encoder.own_characters)
         documents = 0
         for piece in encoder.vocabulary_pieces(records_of(source, config)):
             characters.update(piece.ids.tobytes().decode())
@@ -91,7 +91,7 @@ def as_bytes(
 
     # What is held out of a single long text is its end.
     may_stop_inside = enough < math.inf and max(len(sources.paths(source)), len(sources.file_stats(source))) == 1
-    encoder = Encoder(source, config)
+    encoder = make_encoder(source, config)
     folder = Path(tempfile.mkdtemp(dir=scratch))
     token_cache.write_corpus(folder, pieces(), 256, encoder.tally, source.name)
     return token_cache.open_corpus(folder)
@@ -173,22 +173,10 @@ def make_tokenizer(config: Config) -> Tokenizer:
     return load_tokenizer(token_cache.entry(root / "tokenizers" / key, build))
 
 
-def form_of(data: DataConfig) -> str:
-    """Text if the first record has the text field, and otherwise what its columns suggest."""
-    source, root = sources.training_sources(data)[0], sources.cache_folder(data)
-    if token_files(source, root):
-        return "text"
-    first = next(sources.read_records(source, {*formats.COLUMNS, data.text_field.lower()}, root, sources.ignore), None)
-    names = {name.lower() for name in first.fields} if first else set()
-    if data.text_field.lower() in names or not names & formats.COLUMNS:
-        return "text"
-    return "pairs" if names & {"chosen", *(chosen for chosen, _ in formats.PAIRS)} else "chats"
-
-
 def cached_corpus(
     source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool, limit: int | None = None
 ) -> Corpus:
-    encoder, root = Encoder(source, config), sources.cache_folder(config.data)
+    encoder, root = make_encoder(source, config), sources.cache_folder(config.data)
     is_text = encoder.form == "text"
 
     def build(folder: Path) -> None:

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from flatlm.posttrain.chat.loss_mask import Sequence
-
 TRAINED, NEW_SEQUENCE, NEW_ANSWER = 1, 2, 4  # bits of a token's flags. TRAINED is the loss mask
+
+
+class Sequence(NamedTuple):
+    ids: list[int]
+    trained: list[bool]  # the loss mask
 
 
 class Example(NamedTuple):

@@ -22,7 +22,7 @@ from config import Config, Source
 from flatlm.common import network
 from flatlm.common.errors import RunError, UnreachableError, first_line
 from flatlm.dataset import token_cache
-from flatlm.dataset.documents import Encoder
+from flatlm.dataset.documents import make_encoder
 from flatlm.dataset.examples import Piece
 from flatlm.dataset.packing import shuffled
 from flatlm.sources import sources
@@ -106,7 +106,7 @@ class BlockReader:
     def read_into(self, records: list[Record], start: BlockStart) -> BlockStart:
         epoch, shard, first = start
         if not self.shards:
-            wanted, cache = Encoder(self.source, self.config).wanted, sources.cache_folder(self.config.data)
+            wanted, cache = make_encoder(self.source, self.config).wanted, sources.cache_folder(self.config.data)
             self.shards = sources.shards(self.source, wanted, cache, self.notes.append, keep_broken=True)
         size, reached = self.config.data.block_rows, first + len(records)
         cursor, self.cursor = self.cursor, None  # it would name the wrong record if this block were cut short
@@ -140,7 +140,7 @@ class Stream:
         self.excluded: set[int] = set()  # keys of the documents that were held out from the sample
         self.worker = futures.ThreadPoolExecutor(1)
         self.ahead: dict[BlockStart, futures.Future[tuple[token_cache.Corpus, BlockStart]]] = {}  # one block at most
-        data, encoder = config.data, Encoder(source, config)
+        data, encoder = config.data, make_encoder(source, config)
         cache = sources.cache_folder(data)
         fingerprint = sources.fingerprint(source, encoder.form == "text", cache)
         url_sizes, file_sizes, commits = fingerprint["extent"]
@@ -186,7 +186,7 @@ class Stream:
 
     def write_block(self, folder: Path, start: BlockStart, retry: bool = True) -> None:
         records, following = self.reader.read(start, retry)
-        encoder = Encoder(self.source, self.config)
+        encoder = make_encoder(self.source, self.config)
         pieces = without(encoder.pieces(records, self.tokenizer), self.excluded)
         notes = shortened(self.reader.notes)
         token_cache.write_corpus(folder, pieces, self.tokenizer.size, encoder.tally, None, doubts=lambda: notes)

@@ -19,7 +19,7 @@ from config import Config
 from flatlm.common.errors import UserError
 from flatlm.distributed.mesh import Mesh, divisors
 from flatlm.layers.head import IGNORE
-from objectives import NextToken, objective_class
+from loss import NextToken, objective_class
 
 
 def check(config: Config) -> None:

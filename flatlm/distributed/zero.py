@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from config import Config
 from flatlm.common.errors import UserError
 from flatlm.distributed.engine import DTYPES, Engine
-from objectives import objective_class
+from loss import objective_class
 from optim import Optimizer, rules_of
 
 

@@ -4,6 +4,7 @@ Rows are written in order as they finish, so the file is its own record of progr
 job that was interrupted ends with the answers that it would have given anyway.
 """
 
+import argparse
 import contextlib
 import dataclasses
 import itertools
@@ -19,15 +20,17 @@ from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError
 from flatlm.common.files import append_text, write_text
 from flatlm.common.lock import locked
-from flatlm.dataset.documents import Encoder
 from flatlm.dataset.stats import UNUSABLE
-from flatlm.evaluation.rows import reading
+from flatlm.evaluation.rows import config_for_file, reading
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import formats, loss_mask
 from flatlm.posttrain.chat.batch_encode import Parts
+from flatlm.posttrain.chat.encoder import ChatEncoder
 from flatlm.posttrain.chat.messages import as_messages, split_tools, with_tools
+from flatlm.posttrain.chat.terminal import read_tools
 from flatlm.sources import sources
 from flatlm.sources.records import Record
+from pretrained import Pretrained
 
 ROWS_AT_ONCE = 2048  # whose tokens are in memory
 
@@ -59,7 +62,7 @@ class Questions:
 
     def __post_init__(self) -> None:
         self.source = sources.training_sources(self.config.data)[0]
-        self.encoder = Encoder(self.source, reading(self.config, "prompts"))
+        self.encoder = ChatEncoder(self.source, reading(self.config, "prompts"))
         self.has_template = False
         self.has_warned = False
 
@@ -217,3 +220,9 @@ def in_order(sampler: Sampler, questions: list[Question], max_tokens: int, seeds
             if (row := next(rows)).done:
                 finished[asked[row.number]] = row.ids
         yield finished.pop(index, [])
+
+
+def answer_file(sampler: Sampler, pretrained: Pretrained, args: argparse.Namespace) -> None:
+    config = config_for_file(pretrained, args.data, args.set)
+    questions = Questions(config, sampler, args.chat, args.system, read_tools(args.tools) if args.tools else None)
+    write_answers(questions, args.out, pretrained.fingerprint(), args.max_tokens, args.seed, args.skip_unusable)

@@ -11,14 +11,15 @@ from config_io import applied, override_layer
 from data import Data
 from flatlm.common import hub, named
 from flatlm.common.errors import UserError
-from flatlm.dataset.corpora import form_of, load_corpus
+from flatlm.dataset.corpora import load_corpus
 from flatlm.dataset.examples import NEW_SEQUENCE, TRAINED, Example
 from flatlm.dataset.packing import Rows, Windows, lay_out
 from flatlm.dataset.token_cache import Corpus
 from flatlm.posttrain.chat import columns, formats
+from flatlm.posttrain.chat.encoder import form_of
 from flatlm.sources import sources
 from flatlm.tokenizer import Tokenizer
-from objectives import objective_class
+from loss import objective_class
 from pretrained import Pretrained
 
 

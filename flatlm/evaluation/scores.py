@@ -18,8 +18,9 @@ from flatlm.layers.head import IGNORE
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.rl.rollouts import Rollouts
 from flatlm.tokenizer import Tokenizer
+from loss import Metrics, NextToken
 from model import Transformer
-from objectives import SFT, Metrics, NextToken, RewardModel, add
+from objectives import SFT, RewardModel, add
 
 BATCH_TOKENS = 4096
 PROMPTS_AT_ONCE = 256  # between two calls of the rewards

@@ -12,13 +12,12 @@ from torch import Tensor, nn
 
 from flatlm.common.errors import UserError, first_line
 from flatlm.common.hub import find_file, read_json
-from flatlm.models.checkpoint import SCORE_ROW, lazy_tensors
+from flatlm.models.checkpoint import NOTES, SCORE_ROW, lazy_tensors
 from flatlm.posttrain import lora, nf4
 from flatlm.tokenizer import Tokenizer, load_tokenizer
 
 Readers = dict[str, Callable[[], Tensor]]
 # Two files of our exports hold what Transformers and peft have no place for, and further training needs.
-NOTES = "flatlm.json"  # `score_token_id` of a reward model, and `nf4_weights`: those of its base that QLoRA rounded
 EXTRAS = (
     "extras/tensors.safetensors"  # the merged adapters, a classifier's old head, and a fork's training-only weights
 )
@@ -81,6 +80,8 @@ class Stored:
     It is always read as a causal language model in full precision: four-bit weights are unpacked, and a sequence
     classifier's score becomes a row of the head, which is how our own reward models hold it.
     """
+
+    is_whole = True  # False if it holds only adapters
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -199,6 +200,8 @@ class Stored:
 
 class Adapted(Stored):
     """Adapters that `peft` saved, which it merges into their base."""
+
+    is_whole = False
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

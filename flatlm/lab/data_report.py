@@ -14,7 +14,7 @@ from tqdm import tqdm
 from config import Config
 from config_io import config_parser, load_config
 from data import Data
-from flatlm.common.console import command, say, table, warn
+from flatlm.common.console import say, table, warn
 from flatlm.common.errors import UserError
 from flatlm.dataset.examples import TRAINED, Example
 from flatlm.dataset.mixture import Feed, StreamFeed
@@ -26,7 +26,7 @@ from flatlm.setup.plan import total_steps
 from flatlm.setup.resolve_config import resolve
 from flatlm.sources.sources import cache_folder
 from flatlm.tokenizer import Tokenizer
-from objectives import objective_class
+from loss import objective_class
 
 COMMONEST = 3  # documents that are shown of each source
 
@@ -109,8 +109,3 @@ def main() -> None:
         say(overlap_report(args.overlap, config))
     else:
         survey(config, args.tokens)
-
-
-if __name__ == "__main__":
-    with command():
-        main()

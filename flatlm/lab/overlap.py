@@ -18,7 +18,7 @@ from flatlm.common.console import table
 from flatlm.common.errors import UserError
 from flatlm.dataset import held_out
 from flatlm.dataset.corpora import records_of
-from flatlm.dataset.documents import Encoder
+from flatlm.dataset.documents import make_encoder
 from flatlm.posttrain.chat import formats
 from flatlm.sources import sources
 from flatlm.sources.records import Record, names_any, numbered
@@ -165,7 +165,7 @@ def training_batches(config: Config) -> Iterator[tuple[str, list[tuple[int, str]
     starts: list[tuple[int, str]] = []
     length = 0
     for source in sources.training_sources(config.data):
-        for piece in Encoder(source, config).vocabulary_pieces(records_of(source, config)):
+        for piece in make_encoder(source, config).vocabulary_pieces(records_of(source, config)):
             starts.append((length, piece.where))
             texts.append(folded(piece.ids.tobytes().decode()) + (BETWEEN_DOCUMENTS if piece.key else ""))
             length += len(texts[-1])

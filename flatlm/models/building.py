@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from config import Config, ModelConfig
+from flatlm import extensions
 from flatlm.common import named
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError, first_line, suggest
 from flatlm.common.seeding import seeded
-from flatlm.hf.wrapper import Foreign
 from flatlm.layers import seams
-from flatlm.posttrain import lora
 from model import MLP, Attention, Block, Transformer
 
 STANDARD = {"architecture": Transformer, "block": Block, "attention": Attention, "mlp": MLP}
@@ -31,20 +30,14 @@ def layer_class(config: ModelConfig, slot: str) -> type[Any]:
 
 def new_model(config: ModelConfig, place: Callable[[Any], nn.Module] = lambda block: block) -> Transformer:
     """With fresh weights. `place` gets each block as it is built."""
-    return Foreign(config, place) if config.transformers else seams.build(config, "architecture", Transformer, place)
+    theirs = extensions.transformers(config)
+    return theirs.Foreign(config, place) if theirs else seams.build(config, "architecture", Transformer, place)
 
 
 def make_model(config: Config, place: Callable[[nn.Module], nn.Module] = lambda block: block) -> Transformer:
     """With adapters if the config has them. `place` gets each block as it is built."""
-    if config.lora.rank:
-        linears = lora.linear_names(outline(config.model).blocks)
-        model = new_model(config.model, lambda b: place(lora.add_adapters(b, config.lora, linears)))
-        for name, p in model.named_parameters():
-            p.requires_grad_(lora.is_adapter(name))
-        if config.lora.tokens:
-            lora.add_token_rows(model, list(map(int, config.lora.tokens)))
-    else:
-        model = new_model(config.model, place)
+    adapters = extensions.adapters(config)
+    model = adapters.adapted_model(config, place) if adapters else new_model(config.model, place)
     freeze(model, config.model.freeze)
     return model
 

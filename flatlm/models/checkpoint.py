@@ -37,6 +37,8 @@ PARTS = {"progress", "data", "objective", "statistics", "circumstances", "weight
 BEST = "checkpoint-best"
 WAS_SAVED = ".saved"  # in a run folder, from its first checkpoint on
 SCORE_ROW = 0  # a reward model's score is the logit of this token, at the last position
+# An export has a file with `score_token_id` for a reward model, and the `nf4_weights` of its base that QLoRA rounded.
+NOTES = "flatlm.json"
 
 
 class DamagedError(UserError):

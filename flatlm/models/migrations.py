@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from config import Config, ModelConfig
-from config_io import updated
+from config_io import known_here, updated
 
 FORMAT = 3
 BEFORE_FORMAT_3 = {
@@ -44,7 +44,7 @@ def migrated_config(config: Config, version: int) -> Config:
     for reward in config.rollout.rewards if "rollout.rewards" not in config.asked else []:
         if reward.function == "numeric_answer":
             reward.function, reward.name = "last_number", reward.name or "numeric_answer"
-    new = updated(config, {key: value for key, value in BEFORE_FORMAT_3.items() if key not in config.given})
+    new = updated(config, {key: value for key, value in known_here(BEFORE_FORMAT_3).items() if key not in config.given})
     new.inherited |= new.asked - config.asked
     new.asked = config.asked
     return new

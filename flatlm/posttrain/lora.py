@@ -1,16 +1,27 @@
 """LoRA through `peft`. Adapters go into each block as it is built, and are merged when a checkpoint is opened."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from config import LoraConfig
+from config import Config
+from flatlm.common import hub
 from flatlm.common.errors import UserError
+from flatlm.models import probe, surgery
+from flatlm.models.building import new_model, outline, stored_tensors
+from flatlm.models.checkpoint import SCORE_ROW, Checkpoint
 from flatlm.posttrain import nf4
+from flatlm.posttrain.chat.encoder import example_chats
+from flatlm.posttrain.settings import LoraConfig
+from flatlm.tokenizer import Tokenizer
+from model import Transformer
+from pretrained import KEPT_BASE, Pretrained, Trust, open_model
 
 Adapters = dict[str, nf4.Adapter]  # by the name of the weight that each is merged into
 # lora.targets also takes Transformers' names for model.py's layers.
@@ -102,6 +113,11 @@ def plain_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
+def base_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the tensors that the base model fills, by the names that they have there."""
+    return {plain_name(name): tensor for name, tensor in stored_tensors(model).items() if not is_adapter(name)}
+
+
 def without_adapters(model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     """The starting model. By the adapters' scale: peft's own switch also freezes them, which confuses FSDP."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
@@ -143,3 +159,118 @@ def summed(*stages: Adapters) -> Adapters:
         downs, ups = zip(*(stage[name] for stage in stages if name in stage), strict=True)
         joined[name] = torch.cat(downs), torch.cat(ups, dim=1)
     return joined
+
+
+# Building and starting a run
+
+
+def adapted_model(config: Config, place: Callable[[nn.Module], nn.Module]) -> Transformer:
+    """Build the model with adapters, and with nothing else to train. `place` gets each block as it is built."""
+    linears = linear_names(outline(config.model).blocks)
+    model = new_model(config.model, lambda block: place(add_adapters(block, config.lora, linears)))
+    for name, p in model.named_parameters():
+        p.requires_grad_(is_adapter(name))
+    if config.lora.tokens:
+        add_token_rows(model, list(map(int, config.lora.tokens)))
+    return model
+
+
+def settle_adapted_tokens(config: Config, tokenizer: Tokenizer, origin: Pretrained, saved: Checkpoint | None) -> None:
+    """lora.tokens becomes the ids whose rows of the embedding and head are trained with the adapters."""
+    probe.refuse_bent_linears(config.model, "lora.rank")
+    fates = {} if config.model.strict else surgery.fates(origin.config, config.model)
+    for name, fate in fates.items():
+        if fate == surgery.NEW or (fate == surgery.GROWN and name not in surgery.BY_TOKEN):
+            raise UserError(f"LoRA would leave the new {name} untrained. Set lora.rank=0, and use model.freeze")
+    ids = set(map(int, saved.config.lora.tokens or [])) if saved else untrained_tokens(config, tokenizer, origin)
+    for token in config.lora.tokens or []:
+        number = token if isinstance(token, int) else tokenizer.backend.token_to_id(token)
+        if number is None or not 0 <= number < tokenizer.size:
+            raise UserError(f"lora.tokens has {token!r}, which is not a token. Add it with data.new_tokens")
+        ids.add(number)
+    config.lora.tokens = [*sorted(ids)] or None
+
+
+def untrained_tokens(config: Config, tokenizer: Tokenizer, origin: Pretrained) -> set[int]:
+    """Find the new tokens, the special tokens of a chat template that the base was not trained on, and a reward's head.
+
+    Their rows are alike, or were never a target. With those frozen, a model may never learn to end its turn.
+    """
+    ids = set(range(min(origin.tokenizer.size, origin.config.vocab_size or 0), tokenizer.size))
+    ids |= {tokenizer.added[token] for token in config.data.new_tokens if token in tokenizer.added}
+    if config.form == "ranked":
+        ids.add(SCORE_ROW)
+    if config.form != "text":
+        written = tokenizer.special_ids & {*tokenizer.encode(example_chats(tokenizer))}
+        taught = origin.tokenizer.encode(example_chats(origin.tokenizer)) if origin.tokenizer.chats else []
+        ids |= written - {*taught} - ({*tokenizer.bos} - tokenizer.stop_ids)
+    return ids
+
+
+# Opening a checkpoint that holds adapters
+
+
+def four_bit_weights(model: Pretrained) -> list[str]:
+    return [f"blocks.{name}.weight" for name in nf4.linears(outline(model.config).blocks)]
+
+
+def in_four_bits(model: Pretrained) -> Pretrained:
+    """Return the model that QLoRA starts from, in which the weights under the adapters are rounded to NF4."""
+    names = set(four_bit_weights(model))
+
+    def read(name: str) -> Tensor:
+        return nf4.rounded(model.read(name), model.adapters().get(name)) if name in names else model.read(name)
+
+    return dataclasses.replace(model, read=read)
+
+
+def as_base(model: Pretrained, copy: Path) -> dict[str, Any]:
+    """Return what a LoRA checkpoint records of its base, for `base_of`. `copy` is where `keep_in` put it."""
+    record = {"name": model.name, "fingerprint": model.fingerprint(), "keeps_adapters": bool(model.adapters())}
+    return record | {"kept": model.saved and str(copy.resolve())}  # for a checkpoint that is copied out of its run
+
+
+def base_of(saved: Checkpoint, trust_code: Trust = False) -> Pretrained:
+    """Open the model under a LoRA checkpoint's adapters: its run's copy, or where it was, or where init_from leads."""
+    record, config = saved.state["base"], saved.config
+    commits = saved.state["circumstances"].get("hub_commits", {})
+    hub.pin({name: commit for name, commit in commits.items() if name.startswith("models/")})
+    # A model that a run keeps has its own base inside it. The base-model beside it is that of the run.
+    owner = saved.folder.parent if "checkpoint-" in saved.folder.name else saved.folder
+    places = [owner / KEPT_BASE, record.get("kept"), record["name"]]
+    found = next((place for place in places if place and Path(place).is_dir()), None)
+    name = found or (config.model.init_from if Path(record["name"]).is_absolute() else record["name"])
+    try:
+        base = open_model(str(name), trust_code=trust_code)
+        if base.stored and config.model.transformers:
+            base = base.as_their_class()
+        if not base.has_fingerprint(record["fingerprint"]):
+            raise UserError("its weights have changed")
+    except UserError as error:
+        raise UserError(
+            f"{saved.folder} holds only adapters for {record['name']}. "
+            f"Put that model back, or a copy of it in {owner / KEPT_BASE}: {error}"
+        ) from None
+    if config.lora.quantize and not record.get("keeps_adapters"):  # earlier releases rounded them with the rest
+        base.adapters = dict
+    return base
+
+
+def with_base(model: Pretrained, saved: Checkpoint, trust_code: Trust) -> Pretrained:
+    """Return the model in which a checkpoint's adapters are merged into their base. `model` has only those."""
+    config, tensors = saved.config, saved.tensors(model.file)
+    base = base_of(saved, trust_code)
+    start = in_four_bits(base) if config.lora.quantize else base
+    shapes = {name: tensor.shape for name, tensor in stored_tensors(outline(config.model)).items()}
+    own = stored_adapters(tensors, config.lora.alpha / config.lora.rank)
+
+    def read_merged(name: str) -> Tensor:
+        if name in tensors:  # a buffer
+            return tensors[name]()
+        weight = start.fitted(name, shapes[name], config.model)
+        if (rows := name.removesuffix("weight") + "lora_rows") in tensors:
+            return weight.float().index_add(0, torch.tensor(config.lora.tokens), tensors[rows]())
+        return weight.float() + nf4.update_of(own[name], weight.device) if name in own else weight
+
+    adapters = functools.cache(lambda: summed(base.adapters(), own))
+    return dataclasses.replace(model, read=read_merged, base=base, adapters=adapters, has_head=base.has_head)

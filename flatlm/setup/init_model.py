@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from config import Config
+from flatlm import extensions
 from flatlm.distributed.engine import Engine
 from flatlm.models import surgery
 from flatlm.models.building import make_model, stored_tensors
-from flatlm.posttrain import lora, nf4
+from loss import no_reference
 from model import Transformer
-from objectives import no_reference
 from pretrained import Pretrained
 
 
@@ -29,11 +29,12 @@ def load_origin(model: Any, origin: Pretrained | None, engine: Engine) -> None:
     fates = {} if model.config.strict else surgery.fates(origin.config, model.config)
     is_same_shape = model.config.strict and not model.config.new_rows
     read = origin.weight if is_same_shape else functools.partial(origin.fitted, model=model.config)
-    for name, tensor in stored_tensors(model).items():
-        if not lora.is_adapter(name) and fates.get(name) != surgery.NEW:
-            engine.write(tensor, read(lora.plain_name(name), getattr(tensor, "ds_shape", tensor.shape)))
-    if nf4.count(model):
-        nf4.fill(model, read, origin.adapters(), engine.device)
+    adapters = extensions.adapters(engine.config)
+    for name, tensor in (adapters.base_tensors(model) if adapters else stored_tensors(model)).items():
+        if fates.get(name) != surgery.NEW:
+            engine.write(tensor, read(name, getattr(tensor, "ds_shape", tensor.shape)))
+    if adapters and adapters.nf4.count(model):
+        adapters.nf4.fill(model, read, origin.adapters(), engine.device)
 
 
 def build_reference(
@@ -45,8 +46,8 @@ def build_reference(
     engine: Engine,
 ) -> tuple[Transformer | None, Callable[..., Any]]:
     """A frozen copy of the starting model if one must be kept, and what an objective calls as its reference."""
-    if config.lora.rank:
-        return None, lora.without_adapters(model, forward)
+    if adapters := extensions.adapters(config):
+        return None, adapters.without_adapters(model, forward)
     if not is_needed:
         return None, no_reference
     torch.manual_seed(config.seed)

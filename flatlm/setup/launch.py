@@ -22,7 +22,6 @@ from flatlm.layers.aux_losses import AuxLosses
 from flatlm.layers.compiling import compile_model
 from flatlm.layers.kernels.trials import try_gpu_paths
 from flatlm.monitoring.trackers import check_trackers
-from flatlm.posttrain.rl.rollouts import Rollouts
 from flatlm.setup import init_model, time_budget
 from flatlm.setup.plan import Plan, describe_plan, make_plan, refuse_too_large
 from flatlm.setup.resolve_config import resolve
@@ -32,8 +31,8 @@ from flatlm.training import resume, validation
 from flatlm.training.fault_tolerance import out_of_memory_advice
 from flatlm.training.run_folder import RunFolder as RunFolder
 from flatlm.training.stored_settings import with_stored_settings
+from loss import Objective, make_objective, objective_class
 from model import Transformer
-from objectives import Objective, make_objective, objective_class
 from pretrained import Pretrained
 
 
@@ -80,7 +79,7 @@ def plan_run(run: RunFolder, engine: Engine) -> tuple[Config, Data, Plan, Pretra
     split_probe.refuse_other_results(config.model, engine.mesh, engine.device)
     plan = make_plan(config, data, engine)
     resume.check_plan(run, config, plan, origin)
-    describe_plan(plan, config, data, engine, run.path, origin.config if origin else None)
+    describe_plan(plan, config, data, engine, run.path, origin.config if origin else None, run.is_dry)
     check_settings_are_used(config, plan)
     if config.log.sample_interval != 0:
         validation.sample_prompt(config, data, tokenizer)  # If it cannot be encoded, that is an error now.
@@ -115,12 +114,10 @@ def build_objective(run: RunFolder, plan: Plan, tokenizer: Tokenizer, origin: Pr
     is_needed = kind.needs_reference(config)
     engine.reference, reference = init_model.build_reference(is_needed, model, forward, config, origin, engine)
     splitter = Splitter.for_run(config, tokenizer, plan.memory.micro_batch_size, engine.dp_rank, engine.dp_size)
-    rollouts = None
-    if kind.samples:
-        rollouts = Rollouts(config, validation.make_sampler(engine, tokenizer), plan.memory.chunk_size, plan.steps)
+    more = kind.more_fields(config, validation.make_sampler(engine, tokenizer), plan)
     called = AuxLosses(forward, model.blocks)
     objective = make_objective(
-        config, tokenizer, called, reference, engine.device, ranks=engine, splitter=splitter, rollouts=rollouts
+        config, tokenizer, called, reference, engine.device, ranks=engine, splitter=splitter, **more
     )
     if config.train.overfit:
         repeat_first_batch(objective)

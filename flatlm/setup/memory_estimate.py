@@ -4,14 +4,13 @@ import math
 from typing import Any, NamedTuple
 
 from config import Config
+from flatlm import extensions
 from flatlm.common import choices, hardware
 from flatlm.distributed.engine import Engine
 from flatlm.distributed.fsdp2 import FSDP2
 from flatlm.distributed.zero import DeepSpeed
-from flatlm.hf.wrapper import has_plain_head
 from flatlm.layers.head import logits_at_once
-from flatlm.posttrain import nf4
-from objectives import objective_class
+from loss import objective_class
 from optim import ROLES, RULES, Group
 
 USABLE = 0.7  # of the device's memory: the rest is for fragmentation, and for what this estimate misses
@@ -49,7 +48,7 @@ def fit_memory(
     if kind == "cpu" and (quantized or model.transformers):  # more libraries
         fixed += 2**28
     if quantized:  # never sharded, and unpacked one matrix at a time
-        fixed += nf4.BYTES_PER_WEIGHT * quantized + 4 * model.d_hidden * model.d_model
+        fixed += extensions.adapters(config).nf4.BYTES_PER_WEIGHT * quantized + 4 * model.d_hidden * model.d_model
     fixed += frozen_models(config, engine, parameters, 1 - elsewhere)
     trains_head = not config.lora.rank or config.lora.tokens
     fixed += (8 * bool(trains_head) + 4 * (engine.precision != "fp32")) * vocab * model.d_model  # its working copies
@@ -69,7 +68,7 @@ def fit_memory(
         per_token = 2 * block + 4 * model.d_model * model.n_layers
     if model.transformers:  # its layers keep more than ours, and chats are padded
         per_token *= 1.5 if config.form == "text" else 3
-    if not config.train.fast_paths or (model.transformers and not has_plain_head(model)):
+    if not config.train.fast_paths or (model.transformers and not extensions.transformers(model).has_plain_head(model)):
         per_token += 16 * vocab  # whole logits, their softmax, and the gradients of both
 
     per_token /= engine.cp_size  # each of those ranks holds its part of a row

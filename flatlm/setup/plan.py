@@ -8,18 +8,16 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from config import BUDGETS, PAIRS, TAUGHT, Config, LogConfig, ModelConfig, ScheduleConfig
+from config import BUDGETS, Config, LogConfig, ModelConfig, ScheduleConfig
 from data import Data
+from flatlm import extensions
 from flatlm.common import choices, hardware, provenance
 from flatlm.common.console import say, table, warn
 from flatlm.common.errors import UserError
 from flatlm.distributed.engine import Engine
-from flatlm.hf import to_hf, wrapper
-from flatlm.hf.exports.planned import describe_export
 from flatlm.models import probe, surgery
 from flatlm.models.building import flops_per_token, idle_parameters, make_model, non_embedding_parameters
 from flatlm.optimizers.named_optimizer import optimizer_class
-from flatlm.posttrain import lora, nf4
 from flatlm.setup.data_stats import describe, notes, statistics
 from flatlm.setup.memory_estimate import Memory, fit_memory
 from optim import Group, groups_of, phases, rules_of
@@ -172,10 +170,11 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
     with torch.device("meta"):
         model = make_model(config)
     named = dict(model.named_parameters())
+    adapters = extensions.adapters(config)
     parts: Counter[str] = Counter()
     for name, p in named.items():
-        parts["adapters" if lora.is_adapter(name) else name.split(".")[0]] += p.numel()
-    parts["blocks"] += (quantized := nf4.count(model))
+        parts["adapters" if adapters and adapters.is_adapter(name) else name.split(".")[0]] += p.numel()
+    parts["blocks"] += (quantized := adapters.nf4.count(model) if adapters else 0)
     sized = [(group, sum(p.numel() for p in group["params"])) for group in groups_of(model, config.optim)]
     frozen = sum(p.numel() for n, p in named.items() if n.startswith("blocks.") and p.ndim > 1 and not p.requires_grad)
     memory = fit_memory(config, engine, parts.total() - quantized, sized, data.tokens_per_row, frozen, quantized)
@@ -232,26 +231,25 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
 
 def describe_objective(config: Config) -> str:
     text, loss = str(config.objective), config.loss
-    if PAIRS.holds(config) and loss.pairs != "dpo":
+    if config.objective.endswith("dpo") and loss.pairs != "dpo":
         text += f" as {loss.pairs}, beta {loss.dpo_beta:g}"
     if config.model.init_from:
         text += f", from {config.model.init_from}"
-    if TAUGHT.holds(config) and loss.teacher:
+    if config.frozen_models.get("teacher-model"):
         text += f", taught by {loss.teacher}"
     return text
 
 
 def describe_model(model: ModelConfig) -> str:
-    if not model.transformers:
+    if not (theirs := extensions.transformers(model)):
         return "model.py" + (
             f", {model.experts} experts and {model.experts_per_token} a token" if model.experts else ""
         )
-    head = "our chunked head" if wrapper.has_plain_head(model) else "its own head, so whole logits"
-    return f"Transformers' own {to_hf.class_name(model)}, with {head}"
+    return theirs.describe_model(model)
 
 
 def describe_plan(
-    plan: Plan, config: Config, data: Data, engine: Engine, folder: Path, origin: ModelConfig | None = None
+    plan: Plan, config: Config, data: Data, engine: Engine, folder: Path, origin: ModelConfig | None, is_dry: bool
 ) -> None:
     """`origin` is the shape of model.init_from."""
     micro, available = plan.memory.micro_batch_size, plan.memory.available
@@ -273,11 +271,15 @@ def describe_plan(
         + (f", each {plan.cuda_graph} as a CUDA graph" if plan.cuda_graph else "")
         + ("" if config.train.fast_paths else ", fast paths off"),
         "memory": f"about {plan.memory.total / 2**30:.1f} GB a process, of {available / 2**30:.0f} GB",
-        "export": describe_export(config, data.tokenizer, origin),
         "output": folder,
         "schedule": describe_schedule(config.schedule, plan.steps),
         "optimizer": config.optim.name,
     }
+    # Any model can be exported. Plain pretraining says how only in a dry run, so that it imports no extension.
+    if extensions.has("hf") and (is_dry or origin or config.form != "text"):
+        lines["export"] = extensions.load("flatlm.hf.exports.planned", "the plan").describe_export(
+            config, data.tokenizer, origin
+        )
     if config.model.base_width or config.model.base_layers:
         ratios = f"{config.model.width_ratio:.3g} times the width and {config.model.depth_ratio:.3g} times the depth"
         lines["optimizer"] = f"{lines['optimizer']}; muP carries the rates to {ratios}"

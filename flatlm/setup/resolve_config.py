@@ -6,18 +6,17 @@ import torch
 
 from config import TRAINING_KEYS, Config, ModelConfig, check_combinations, check_shape
 from config_io import updated
+from flatlm import extensions
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
-from flatlm.hf import wrapper
 from flatlm.layers.rope_scaling import SCALING_KEYS, TRAINED_WINDOW, check_scaling, scaling_kind
-from flatlm.models import probe
 from flatlm.models.building import check_layer_arguments, outline, refuse_untrusted
 from flatlm.models.checkpoint import Checkpoint
 from flatlm.setup import vocabulary
 from flatlm.tokenizer import Tokenizer
+from loss import objective_class
 from model import rotary_frequencies
-from objectives import objective_class
-from pretrained import Pretrained, base_of, open_model, open_transformers
+from pretrained import Pretrained, open_model
 
 DERIVED = {"n_kv_heads": "kv_heads", "head_dim": "d_head", "d_mlp": "d_hidden"}
 
@@ -51,7 +50,7 @@ def altered(shape: ModelConfig, model: ModelConfig) -> ModelConfig:
     if not (model.transformers and shape.transformers):
         return shape
     model.transformers = shape.transformers | model.transformers
-    return dataclasses.replace(wrapper.describe(model.transformers), vocab_size=shape.vocab_size)
+    return dataclasses.replace(extensions.transformers(model).describe(model.transformers), vocab_size=shape.vocab_size)
 
 
 def trusted(config: Config) -> bool | list[str]:
@@ -68,16 +67,16 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
     origin = None
     if saved:
         refuse_untrusted(saved.folder, saved.config.model, trusted(config))
-    if saved and saved.config.lora.rank:
-        origin = base_of(saved, trusted(config))
+    if saved and (adapters := extensions.adapters(saved.config)):
+        origin = adapters.base_of(saved, trusted(config))
     elif config.model.init_from and not saved:
         origin = open_model(config.model.init_from, trust_code=trusted(config))
         if origin.stored and config.model.transformers:  # the user asks for their class, even if model.py would do
-            origin = open_transformers(origin.stored, as_theirs=True)
+            origin = origin.as_their_class()
     if config.model.init_from:
         adopt_shape(config, saved.config.model if saved else origin.config)  # type: ignore[union-attr]
     elif config.model.transformers:  # a stock class, from scratch
-        shape = wrapper.describe(config.model.transformers)
+        shape = extensions.transformers(config.model).describe(config.model.transformers)
         adopt_shape(config, dataclasses.replace(shape, vocab_size=config.model.vocab_size))  # the tokenizer decides it
     if saved and config.loss.teacher:  # a student keeps its tokenizer, whichever teacher that came from
         config.data.tokenizer = config.data.tokenizer or saved.config.data.tokenizer
@@ -87,9 +86,8 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
     tokenizer = vocabulary.choose_tokenizer(config, saved, origin)
     objective_class(config).check_setup(config, tokenizer)
     settle_size(config.model, tokenizer)
-    if origin and config.lora.rank:
-        probe.refuse_bent_linears(config.model, "lora.rank")
-        vocabulary.settle_adapted_tokens(config, tokenizer, origin, saved)
+    if origin and (adapters := extensions.adapters(config)):
+        adapters.settle_adapted_tokens(config, tokenizer, origin, saved)
     return config, tokenizer, origin
 
 

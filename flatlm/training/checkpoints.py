@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from config_io import to_yaml
+from flatlm import extensions
 from flatlm.common import hardware
 from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError
@@ -22,7 +23,6 @@ from flatlm.common.files import write_text
 from flatlm.distributed.engine import Engine
 from flatlm.models import checkpoint, trees
 from flatlm.models.building import stored_tensors
-from flatlm.posttrain import lora
 from flatlm.tokenizer import Tokenizer
 from flatlm.training.run_folder import RunFolder
 
@@ -46,6 +46,7 @@ def weight_files(engine: Engine, is_best: bool) -> dict[str, str]:
 
 def contents(engine: Engine, weights: dict[str, str]) -> list[tuple[str, Slots]]:
     """Return each tensor file with what it holds. `weights` names the files of the raw weights and their average."""
+    adapters = extensions.adapters(engine.config)
     optimized = {name: p for name, p in engine.trained.items() if p in engine.groups}
     state: Slots = {
         f"{name}/{part}": (p, part)
@@ -56,7 +57,7 @@ def contents(engine: Engine, weights: dict[str, str]) -> list[tuple[str, Slots]]
     raw: Slots = {
         name: (tensor, None)
         for name, tensor in stored_tensors(engine.model).items()
-        if not (engine.config.lora.rank and lora.is_base(name, tensor))
+        if not (adapters and adapters.is_base(name, tensor))
     }
     files = [("optimizer.safetensors", state), (weights["raw"], raw)]
     if engine.config.optim.ema_decay:  # A branch may begin an average where there was none.

@@ -20,7 +20,7 @@ from flatlm.common.running_means import Metrics
 from flatlm.distributed.engine import Engine
 from flatlm.models.probe import python_state, random_state
 from flatlm.setup.plan import Plan
-from objectives import Objective
+from loss import Objective
 
 WARM_UP = 2  # calls that compile, and allocate what outlives a step
 Accumulate = Callable[..., list[Metrics]]

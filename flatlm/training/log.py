@@ -30,7 +30,7 @@ from flatlm.setup.plan import PROVISIONAL_STEPS, Plan
 from flatlm.training import summary
 from flatlm.training.run_folder import RunFolder
 from flatlm.training.train_state import Progress
-from objectives import Objective
+from loss import Objective
 
 ADVICE = "Try a lower optim.lr, a longer warm-up, train.precision=fp32 or model.qk_norm=true"
 MOST_UNREAD = 1000  # steps. A run that writes few lines must still notice that it has diverged

@@ -14,6 +14,7 @@ from typing import Any
 
 from config import Config
 from config_io import Layer, to_yaml
+from flatlm import extensions
 from flatlm.common import console, hub, provenance
 from flatlm.common.console import say
 from flatlm.common.errors import UserError
@@ -193,7 +194,7 @@ class RunFolder:
         self.path = engine.broadcast(self.path)
         self.facts["circumstances"]["hub_commits"] = hub.pinned()
         if base := self.inputs.get(KEPT_BASE):  # only now, since a fingerprint reads every weight
-            self.facts["base"] = base.as_base(self.path / KEPT_BASE)
+            self.facts["base"] = extensions.adapters(config).as_base(base, self.path / KEPT_BASE)
 
     def create(self) -> None:
         while True:

@@ -17,7 +17,7 @@ from flatlm.monitoring import plots
 from flatlm.setup.plan import Plan
 from flatlm.training.run_folder import RunFolder
 from flatlm.training.train_state import Progress
-from objectives import Objective
+from loss import Objective
 
 
 def finish(

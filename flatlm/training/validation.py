@@ -5,23 +5,20 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from config import Config
 from data import Data, Splitter
+from flatlm import extensions
 from flatlm.common.errors import UserError
 from flatlm.common.running_means import Metrics, add, means
 from flatlm.dataset.examples import TRAINED
 from flatlm.distributed.engine import Engine
 from flatlm.models.sampling import Sampler
-from flatlm.posttrain.chat import loss_mask
 from flatlm.tokenizer import Tokenizer
-from objectives import Objective
-
-if TYPE_CHECKING:
-    from flatlm.hf.harness import Tasks
+from loss import Objective
 
 
 @contextlib.contextmanager
@@ -56,7 +53,7 @@ def make_sampler(engine: Engine, tokenizer: Tokenizer) -> Sampler:
     return Sampler(engine.forward, engine.config.model, tokenizer, engine.device, any_rank=any_rank)
 
 
-def validate(objective: Objective, data: Data, engine: Engine, tasks: "Tasks | None") -> dict[str, float]:
+def validate(objective: Objective, data: Data, engine: Engine, tasks: Any) -> dict[str, float]:
     """Return the scores on the held-out data and on eval.tasks, and the parameters of one element."""
     engine.raise_if_peer_failed()
     with evaluating(engine):
@@ -81,17 +78,15 @@ def score(objective: Objective, data: Data, splitter: Splitter, gather: Callable
     return scores
 
 
-def load_tasks(names: list[str], shots: int | None = None) -> "Tasks | None":
+def load_tasks(names: list[str], shots: int | None = None) -> Any:
     if not names:
         return None
     if not find_spec("lm_eval"):
         raise UserError("tasks need lm-evaluation-harness: pip install lm-eval")
-    from flatlm.hf.harness import Tasks
-
-    return Tasks(names, shots)
+    return extensions.load("flatlm.hf.harness", "eval.tasks").Tasks(names, shots)
 
 
-def score_tasks(config: Config, sampler: Sampler, engine: Engine, tasks: "Tasks | None") -> dict[str, float]:
+def score_tasks(config: Config, sampler: Sampler, engine: Engine, tasks: Any) -> dict[str, float]:
     """Every process scores every question, so that sharded weights are gathered in step."""
     if not tasks:
         return {}
@@ -104,9 +99,9 @@ def score_tasks(config: Config, sampler: Sampler, engine: Engine, tasks: "Tasks 
 def sample_prompt(config: Config, data: Data, tokenizer: Tokenizer) -> list[int]:
     """log.sample_prompt, or else the start of a row: a few tokens of text, or a chat up to its first answer."""
     if (prompt := config.log.sample_prompt) is not None:
-        is_chat = config.form != "text" and tokenizer.chats
+        chats = tokenizer.chats and extensions.chats(config)
         try:
-            return loss_mask.encode_prompt(tokenizer, [{"role": "user", "content": prompt}] if is_chat else prompt)
+            return chats.encode_question(tokenizer, prompt) if chats else tokenizer.as_prompt(tokenizer.encode(prompt))
         except UserError as error:
             raise UserError(f"log.sample_prompt: {error}") from None
     rows = [*data.validation.values(), *(feed.rows for feed in data.feeds.values())]

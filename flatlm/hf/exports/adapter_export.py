@@ -11,11 +11,11 @@ from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
 from flatlm.hf import to_hf
 from flatlm.hf.exports.folder_export import write_extras, write_folder
-from flatlm.hf.hf_folder import NOTES, Adapted
+from flatlm.hf.hf_folder import Adapted
 from flatlm.models import surgery
 from flatlm.models.building import outline, stored_tensors
-from flatlm.models.checkpoint import SCORE_ROW, save_tensors
-from flatlm.posttrain.lora import stored_adapters
+from flatlm.models.checkpoint import NOTES, SCORE_ROW, save_tensors
+from flatlm.posttrain.lora import four_bit_weights, in_four_bits, stored_adapters
 from pretrained import Pretrained
 
 
@@ -39,9 +39,9 @@ def write_adapter(folder: Path, pretrained: Pretrained, dtype: torch.dtype) -> N
     is_as_on_hub = not (isinstance(base.stored, Adapted) or base.is_reward_model or base.adapters())
     if Path(base.name).is_dir() or not is_as_on_hub:
         base_name, revision = "base", None
-        write_base(folder / base_name, base.in_four_bits() if lora.quantize else base)
+        write_base(folder / base_name, in_four_bits(base) if lora.quantize else base)
     elif lora.quantize:
-        notes["nf4_weights"] = sorted({names[name] for name in base.four_bit_weights()})
+        notes["nf4_weights"] = sorted({names[name] for name in four_bit_weights(base)})
 
     ours = pretrained.saved.tensors(pretrained.file)
     theirs = to_hf.export_adapters(stored_adapters(ours), config)

@@ -25,7 +25,7 @@ from flatlm.lab.sweeps.sweep import Job, Sweep, plan_of
 from flatlm.lab.verdicts import ledger
 from flatlm.lab.verdicts.costs import equal_budget
 from flatlm.models import checkpoint
-from objectives import objective_class
+from loss import objective_class
 from train import train
 
 TUNING_SEED = 1_000_000  # added to the config's, so that no variant is tuned on a seed that it is judged on

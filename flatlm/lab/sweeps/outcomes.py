@@ -14,7 +14,7 @@ from flatlm.common.errors import UserError, redact
 from flatlm.lab.verdicts.costs import Cost
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.sources.sources import training_sources, validation_sources
-from objectives import objective_class
+from loss import objective_class
 
 FAILED = ("diverged", "crashed", "hung")  # statuses of a run
 

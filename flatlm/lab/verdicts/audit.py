@@ -31,7 +31,7 @@ from config_io import flatten, load_config, updated
 from data import Batch, Data
 from flatlm.common import hardware, provenance
 from flatlm.common.errors import UserError
-from objectives import objective_class
+from loss import objective_class
 from pretrained import open_model
 from train import train
 

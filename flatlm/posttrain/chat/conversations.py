@@ -14,12 +14,11 @@ import numpy as np
 from config import Config, Source
 from flatlm.common.errors import UserError
 from flatlm.dataset import stats
-from flatlm.dataset.examples import Piece, flatten, without_spaces
+from flatlm.dataset.examples import Piece, Sequence, flatten, without_spaces
 from flatlm.dataset.stats import Tally
 from flatlm.posttrain.chat import columns, formats, loss_mask, old_rules
 from flatlm.posttrain.chat.batch_encode import Parts
 from flatlm.posttrain.chat.formats import Exchange
-from flatlm.posttrain.chat.loss_mask import Sequence
 from flatlm.posttrain.chat.messages import function_of, split_reasoning, split_tools, structured, without_nulls
 from flatlm.posttrain.chat.workers import map_on_all_cores
 from flatlm.sources.records import Record

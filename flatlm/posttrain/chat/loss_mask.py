@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from config import DataConfig
 from flatlm.common.errors import UserError
+from flatlm.dataset.examples import Sequence
 from flatlm.posttrain.chat.batch_encode import Parts
 from flatlm.posttrain.chat.messages import REASONING, Message, Messages, as_messages, is_masked, split_reasoning
 from flatlm.posttrain.chat.template import choose_template, render, try_render
@@ -24,11 +25,6 @@ from flatlm.posttrain.chat.template_probe import QUESTION, REPLY, adapt
 from flatlm.tokenizer import Tokenizer
 
 FEW_TURNS = 8  # up to here, rendering every turn's whole prompt is as quick as avoiding it
-
-
-class Sequence(NamedTuple):
-    ids: list[int]
-    trained: list[bool]  # the loss mask
 
 
 class Turn(NamedTuple):
@@ -73,10 +69,7 @@ def write_prompt(tokenizer: Tokenizer, prompt: str | Messages, is_whole: bool = 
 
 def prompt_ids(parts: Parts, turn: Turn) -> list[int]:
     ids = parts.encode(turn.prompt)
-    if turn.is_chat:  # its template writes the begin token
-        return ids
-    bos = parts.tokenizer.bos
-    return (ids if is_prefix(bos, ids) else bos + ids) or parts.tokenizer.start()
+    return ids if turn.is_chat else parts.tokenizer.as_prompt(ids)  # A template writes the begin token itself.
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str | Messages) -> list[int]:

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from data import Splitter
-from flatlm.dataset.examples import TRAINED, Example, flatten
-from flatlm.posttrain.chat.loss_mask import Sequence
+from flatlm.dataset.examples import TRAINED, Example, Sequence, flatten
 
 Total = Callable[[list[Any]], list[float]]  # adds each number up over the data-parallel ranks
 

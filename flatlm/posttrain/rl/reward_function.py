@@ -6,11 +6,11 @@ from typing import Any
 
 import tenacity
 
-from config import Reward
 from flatlm.common import named
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError, first_line, suggest
 from flatlm.posttrain.rl.tool_worker import accepted, awaited
+from flatlm.posttrain.settings import Reward
 from rewards import SHIPPED
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from config import Config
 from flatlm.common.errors import UserError
-from flatlm.dataset.examples import Example, flatten
+from flatlm.dataset.examples import Example, Sequence, flatten
 from flatlm.models.sampling import Sampler
-from flatlm.posttrain.chat.loss_mask import Sequence
 from flatlm.posttrain.chat.messages import Messages
 from flatlm.posttrain.chat.parse_reply import read_reply
 from flatlm.posttrain.rl.episodes import Agent, Episode

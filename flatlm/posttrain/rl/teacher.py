@@ -10,10 +10,10 @@ from torch import Tensor
 
 from config import Config
 from flatlm.common.errors import UserError
+from flatlm.distributed.engine import Engine
 from flatlm.models import probe
 from flatlm.models.building import outline
 from flatlm.posttrain import nf4
-from flatlm.posttrain.rl.data_parallel import DataParallel
 from flatlm.tokenizer import Tokenizer
 from pretrained import Pretrained, open_model
 
@@ -50,7 +50,7 @@ def check_teacher(config: Config, tokenizer: Tokenizer) -> None:
 
 
 class Teacher:
-    def __init__(self, config: Config, device: torch.device, ranks: DataParallel) -> None:
+    def __init__(self, config: Config, device: torch.device, ranks: Engine) -> None:
         opened = open_teacher(config)
         self.identity = {"name": config.loss.teacher, "fingerprint": opened.fingerprint()}  # all that is saved of it
         self.has_fingerprint = opened.has_fingerprint

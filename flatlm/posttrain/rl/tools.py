@@ -15,11 +15,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from config import RolloutConfig
 from flatlm.common.errors import UserError, first_line
 from flatlm.posttrain.chat.argument_types import typed_arguments
 from flatlm.posttrain.rl.reward_function import as_score
 from flatlm.posttrain.rl.tool_worker import LocalWorker, NoAnswerError, Server, ToolError, Worker, load
+from flatlm.posttrain.settings import RolloutConfig
 
 NOT_TOOLS = ("reset", "get_reward")
 CALLS_AT_ONCE = 64  # a call that waits for its turn is not yet timed

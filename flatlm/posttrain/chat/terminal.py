@@ -1,0 +1,66 @@
+"""generate.py --chat: a conversation with a model, at a terminal or through a pipe."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from config import DataConfig
+from flatlm.common.console import say, warn
+from flatlm.common.errors import UserError
+from flatlm.common.textfiles import open_text
+from flatlm.models.sampling import Sampler
+from flatlm.posttrain.chat import loss_mask
+from flatlm.posttrain.chat.messages import as_list, with_tools
+from flatlm.posttrain.chat.parse_reply import read_reply
+
+
+def read_tools(path: str) -> list[dict[str, Any]]:
+    if not Path(path).is_file():
+        raise UserError(f"--tools: there is no file {path}")
+    with open_text(Path(path)) as file:
+        text = file.read()
+    try:
+        return as_list(text, "tools")
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def typed_lines() -> Iterator[str]:
+    while True:
+        try:
+            yield input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+
+
+def converse(sampler: Sampler, args: argparse.Namespace, write_out: Callable[..., str]) -> None:
+    """At a terminal the lines are one conversation. Otherwise each is a chat of its own, which only /tool continues."""
+    if not sampler.tokenizer.chats:
+        warn(f"{args.model} was never taught to chat, so expect it to ramble. configs/sft.yaml teaches that")
+    loss_mask.set_template(sampler.tokenizer, DataConfig())
+    opening = [{"role": "system", "content": args.system}] if args.system else []
+    tools = read_tools(args.tools) if args.tools else None
+
+    def encode(messages: list[dict[str, Any]]) -> list[int]:
+        turn = loss_mask.write_prompt(sampler.tokenizer, with_tools(messages, tools))
+        if turn.missing:
+            raise UserError(f"this model's chat template does not write {turn.missing[0]}. Ask without it")
+        return sampler.tokenizer.encode(turn.prompt)
+
+    is_typed = not args.prompt and sys.stdin.isatty()
+    if is_typed:
+        say("Type a message, or /tool and a call's result. Ctrl-D ends the chat.")
+    messages = list(opening)
+    for line in filter(str.strip, args.prompt or typed_lines()):
+        is_result = line.startswith("/tool ")
+        message = {"role": "tool" if is_result else "user", "content": line.removeprefix("/tool ")}
+        messages = [*(messages if is_typed or is_result else opening), message]
+        if not is_result and len(messages) > len(opening) + 1 and len(encode(messages)) >= sampler.config.context:
+            say(f"This chat has filled the model's {sampler.config.context:,} tokens, so a new one starts here.")
+            messages = [*opening, message]
+        prompt = encode(messages)
+        sampler.refuse_long(prompt, "the chat")
+        reply = write_out(sampler, prompt, args.max_tokens, (args.seed, len(messages)), is_reply=True)
+        messages.append(read_reply(sampler.tokenizer, reply, tools))

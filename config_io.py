@@ -219,13 +219,18 @@ def parse_layer(tree: Any, where: str, beside: Path = Path()) -> Layer:
     if not isinstance(tree or {}, dict):
         raise UserError(f"{where}: expected keys and values, such as `seed: 1`")
     layer = Layer()
-    sections = {name.split(".")[0] for name in schema() if "." in name}
+    sections = {field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type)}
     for name, value in (tree or {}).items():
         if name in sections and not isinstance(value or {}, dict):
             raise UserError(f"{where}: {name} is a section: give it keys, indented below it or as {name}.KEY")
         layer |= {f"{name}.{k}": v for k, v in (value or {}).items()} if name in sections else {str(name): value}
     if len(layer) > WRITTEN_OUT:  # A stored config has every key of the copy that wrote it.
         layer = known_here(layer)
+        if unknown := layer.keys() - schema().keys():
+            raise UserError(
+                f"{where} has {', '.join(sorted(unknown))}, which config.py lacks. If edited code wrote it, put that "
+                "back: the run's summary.json has its commit, and code.diff the rest. Or else correct the key"
+            )
     try:
         for name, value in layer.items():
             if needs_post_training(name):

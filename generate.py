@@ -104,6 +104,7 @@ def main() -> None:
         slides=not (args.chat or args.data),  # an answer must not outlive its question
         compile=args.compile,
     )
+    sampler.probe()  # Whatever it has to say comes before the text.
     if args.data:
         extensions.load("flatlm.evaluation.answers", "--data").answer_file(sampler, pretrained, args)
         return

@@ -112,8 +112,10 @@ class Objective:
         model = self.config.model
         if not fast.enabled or probe.can_share_prefixes(model):
             return fast.enabled
-        cause = "dropout" if model.dropout or model.attention_dropout else probe.suspects(model)
-        say(f"Prefix sharing is off, because it would change the results of {cause}. DPO and GRPO steps are slower.")
+        cause = f"{probe.suspects(model)} gives other results with it"
+        if model.dropout or model.attention_dropout:
+            cause = "dropout is on"
+        say(f"Prefix sharing is off because {cause}, so DPO and GRPO steps are slower.")
         return False
 
     def validate(self, batches: list[Batch], number: int) -> Metrics:
@@ -214,7 +216,8 @@ def objective_class(config: Config) -> type[Objective]:
 
 
 def make_objective(config: Config, tokenizer: Tokenizer, model: Any, *fields: Any, **more: Any) -> Objective:
-    objective = objective_class(config)(config, tokenizer, model, *fields, **more, **config.loss.args)
+    kind: Any = objective_class(config)
+    objective = kind(config, tokenizer, model, *fields, **more, **config.loss.args)
     for name, value in vars(objective).items():
         tensors = value.parameters() if isinstance(value, nn.Module) else [value]
         if value is not model and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors):

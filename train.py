@@ -76,7 +76,7 @@ def train_in(run: launch.RunFolder) -> dict[str, Any]:
                 metrics = accumulate(objective, engine, batches, count, tokens)
                 grad_norm = engine.clip_grad_norm()  # DeepSpeed also takes its step here, and not below.
                 optimizer.step()  # It does nothing if the gradient norm is not finite.
-                optimizer.zero_grad()
+                model.zero_grad()
                 objective.model.after_step(metrics, grad_norm, engine.reduce)  # Custom layers update their buffers.
                 log.add(*metrics, grad_norm=grad_norm)  # Log any number or tensor in this way. Nothing is read yet.
             log.end_step(step)

@@ -81,10 +81,13 @@ def load(
     """Open a run, a checkpoint, a Transformers folder or a hub id. `weights` chooses "raw" or "average"."""
     with own_modules():
         from flatlm.common.hardware import choose_device
+        from flatlm.models.sampling import Sampler
         from pretrained import open_model
 
         opened = open_model(os.fspath(model), weights, trust_code)
-        return LanguageModel(opened.load(choose_device(device)), opened.tokenizer, opened.config)
+        loaded = opened.load(chosen := choose_device(device))
+        Sampler(loaded, opened.config, opened.tokenizer, chosen).probe()
+        return LanguageModel(loaded, opened.tokenizer, opened.config)
 
 
 @dataclasses.dataclass(repr=False)

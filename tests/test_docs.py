@@ -29,7 +29,12 @@ def test_links_keys_and_yaml_are_real(page):
     text, keys = page.read_text(encoding="utf-8"), schema()
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     sections = "|".join({key.split(".")[0] for key in keys if "." in key})
-    mentioned = set(re.findall(rf"`((?:{sections})\.(?!py|log|png|safetensors|jsonl|bin|npy|predict)\w+)", text))
+    mentioned = set(
+        re.findall(
+            rf"`((?:{sections})\.(?!py|log|png|safetensors|jsonl|bin|npy|predict|add|write|zero_grad|parameters\(|ternary)\w+)",
+            text,
+        )
+    )
     assert mentioned <= keys.keys()
     assert all(
         parse_layer(parse_yaml(block, page.name), page.name) for block in blocks(page, "yaml") if "task:" not in block

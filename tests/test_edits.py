@@ -86,6 +86,10 @@ class Shifted(Block):
     def forward(self, x, where, cache):
         return super().forward(x + F.pad(x, (0, 0, 1, -1)) * (where.positions > 0)[..., None], where, cache)
 
+class Leaky(Block):
+    def forward(self, x, where, cache):
+        return super().forward(x + F.pad(x, (0, 0, 1, -1)), where, cache)
+
 class FarAndFaint(Block):
     def forward(self, x, where, cache):
         earlier = F.pad(x, (0, 0, 64, 0))[:, : x.shape[1]] * (where.positions >= 64)[..., None]
@@ -179,6 +183,13 @@ def test_a_model_gets_the_shortcuts_that_leave_its_results_alone(switches, share
         assert logps == pytest.approx(model(row[:, :-1], row[:, 1:])[0, -6:].tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize("block", ["Shifted", "Leaky"])
+def test_a_layer_that_leaks_between_packed_chats_is_named_at_the_launch(block, capsys):
+    Path("layers.py").write_text(LAYERS)
+    train(small(f"model.block=layers.py:{block}", "objective=sft", "data.path=builtin:arithmetic"), dry_run=True)
+    assert ("layers.py:Leaky or model.py" in capsys.readouterr().err) == (block == "Leaky")
+
+
 def test_a_layer_with_a_plain_tensor_reopens_and_one_that_bends_its_weights_is_refused_for_lora():
     Path("layers.py").write_text(LAYERS)
     train(small("model.mlp=layers.py:Quantised"), "a")
@@ -220,7 +231,7 @@ SAM = {
                 before = [p.detach().clone() for p in params]
                 for p in params:
                     p.data += 0.05 * p.grad / norm
-                optimizer.zero_grad()
+                model.zero_grad()
                 accumulate(objective, engine, batches, count, tokens)
                 for p, weight in zip(params, before):
                     p.data.copy_(weight)
@@ -233,7 +244,7 @@ SECOND_OPTIMIZER = {
     decay = torch.optim.lr_scheduler.ExponentialLR(gains, 0.5)
 """,
     '"progress": log}': '"progress": log, "gains": gains, "decay": decay}',
-    "                optimizer.zero_grad()\n": """\
+    "                model.zero_grad()\n": """\
                 gains.step()
                 decay.step()
                 model.zero_grad()

@@ -55,7 +55,11 @@ def test_the_core_imports_no_extension_and_an_extension_only_those_before_it():
 
 
 def test_every_module_that_the_core_asks_for_by_name_exists():
-    asked = {name for path in FILES.values() for name in re.findall(r'load\(\s*"([\w.]+)", ', path.read_text())}
+    asked = {
+        name
+        for path in FILES.values()
+        for name in re.findall(r'(?:extensions\.| )load\(\s*"([\w.]+)", ', path.read_text())
+    }
     assert "objectives" in asked and all(extension_of(FILES[name].relative_to(ROOT)) for name in asked)
 
 

@@ -21,13 +21,13 @@ CHECKS: dict[str, tuple[str, Callable[[Subject], str], str]] = {
     "leaks": (
         "rows, padding and documents do not leak",
         isolated,
-        "a layer ignores `where`, or mixes across the batch",
+        "a layer that mixes tokens does not start afresh where `where.positions` is 0, or it mixes across the batch",
     ),
     "first-loss": ("the first loss is near ln(vocabulary)", first_loss, "initial weights too large, or no final norm"),
     "gradients": (
-        "every parameter has a gradient and one optimizer",
+        "every parameter has a gradient",
         gradients,
-        "it is unused, detached or ungrouped. If it is unused on purpose, call requires_grad_(False) on it",
+        "it is unused or detached. If it is unused on purpose, call requires_grad_(False) on it",
     ),
     "cache": (
         "generation with the KV cache matches",
@@ -36,7 +36,11 @@ CHECKS: dict[str, tuple[str, Callable[[Subject], str], str]] = {
     ),
     "twins": ("our kernels match torch's operators", twins, "an edit to flatlm/layers/kernels or to head.py"),
     "micro-batch": ("the micro-batch size does not matter", micro_batches, "a mean where the loop expects a sum"),
-    "resume": ("resume is exact", resumes, "state that is no parameter or buffer, or an unseeded random draw"),
+    "resume": (
+        "resume is exact",
+        resumes,
+        "something is missing from `state` in train.py, a layer keeps state outside a buffer, or a draw is unseeded",
+    ),
     "reload": ("a saved model reloads", reloads, "state that is neither a parameter nor a persistent buffer"),
     "export": (
         "export matches Transformers",

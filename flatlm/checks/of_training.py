@@ -19,7 +19,7 @@ from flatlm.checks.subject import NO_NOISE, CheckError, NotApplicableError, Subj
 from flatlm.common.errors import DivergedError, RunError
 from flatlm.monitoring.metrics import read_metrics
 from model import Transformer
-from optim import parameter_groups, rules_of
+from optim import rules_of
 from pretrained import open_model
 
 
@@ -30,10 +30,6 @@ def gradients(subject: Subject) -> str:
     names = [name for name in dict.fromkeys(name for row in rows for name in row) if name.startswith("grad_norm/")]
     if idle := [name for name in names if not any(0 < row.get(name, 0) < math.inf for row in rows)]:
         raise CheckError(f"no usable gradient reaches {', '.join(name.partition('/')[2] for name in idle)}")
-    named = {name: p for name, p in subject.model.named_parameters() if p.requires_grad}
-    owned = [id(p) for group in parameter_groups(named.items(), subject.config.optim) for p in group["params"]]
-    if strays := [name for name, p in named.items() if owned.count(id(p)) != 1]:
-        raise CheckError(f"not exactly one optimizer has {', '.join(strays)}")
     return f"{len(names)} tensors"
 
 

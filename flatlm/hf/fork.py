@@ -14,9 +14,8 @@ from transformers.masking_utils import find_packed_sequence_indices
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from config import ModelConfig
 from flatlm.layers.kv_cache import KVCache
-from flatlm.models.building import new_model, training_only
+from flatlm.models.building import model_config, new_model, training_only
 from flatlm.models.probe_logits import refuse_changed_export
 
 
@@ -68,7 +67,7 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
             for key, value in (config.flatlm or {}).items()
         }
         with torch.device("cpu"):  # not on Transformers' meta device: a layer may compute tensors that are not stored
-            self.model = new_model(ModelConfig(**settings))
+            self.model = new_model(model_config(settings))
         left_out = training_only(self.model)
         tensors = dict(self.model.named_buffers()) | dict(self.model.named_parameters())
         stored = self.model.state_dict().keys() - left_out

@@ -5,12 +5,11 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from config import ModelConfig
 from flatlm.common import hub
 from flatlm.common.errors import UserError
 from flatlm.hf import from_hf, to_hf, wrapper
 from flatlm.hf.hf_folder import Stored, open_stored
-from flatlm.models.building import refuse_untrusted
+from flatlm.models.building import model_config, refuse_untrusted
 from flatlm.models.probe_logits import refuse_changed_export
 from flatlm.tokenizer import load_tokenizer
 from pretrained import Pretrained, Trust
@@ -39,7 +38,7 @@ def open_transformers(stored: Stored, as_theirs: bool = False) -> Pretrained:
 
 def open_fork(stored: Stored, trust_code: Trust) -> Pretrained:
     """Open an export with a modelling file, which holds our own config and weights, and the files of custom layers."""
-    config = ModelConfig(**stored.config_json["flatlm"])
+    config = model_config(stored.config_json["flatlm"])
     for slot, name in config.named_layers.items():
         if name.startswith("."):  # a file in the export
             if not Path(stored.name).is_dir():

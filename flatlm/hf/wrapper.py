@@ -21,7 +21,6 @@ from config import ModelConfig
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import send
 from flatlm.hf.hf_folder import Adapted, Stored, their_config, without_code
-from flatlm.hf.to_hf import class_name
 from flatlm.layers.aux_losses import Extras, sum_by_block
 from flatlm.layers.head import IGNORE, log_probs_of
 from flatlm.layers.kv_cache import KVCache
@@ -301,9 +300,3 @@ class Foreign(Transformer):
             return values if weights is None else (values * weights).sum()
         logp, entropies = log_probs_of(logits, targets, weights, smoothing, entropy)
         return (logp, entropies) if entropy else logp
-
-
-def describe_model(config: ModelConfig) -> str:
-    """Say in the plan what will run."""
-    head = "our chunked head" if has_plain_head(config) else "its own head, so whole logits"
-    return f"Transformers' own {class_name(config)}, with {head}"

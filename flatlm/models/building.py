@@ -23,6 +23,15 @@ STANDARD = {"architecture": Transformer, "block": Block, "attention": Attention,
 FIXED_DRAWS, RANDOM_DRAWS = 20, 500  # forward passes from which an architecture's block calls are counted
 
 
+def model_config(settings: dict[str, Any]) -> ModelConfig:
+    """Read the settings that an export holds."""
+    if unknown := settings.keys() - {field.name for field in dataclasses.fields(ModelConfig)}:
+        raise UserError(
+            f"this model has model.{min(unknown)}, so it was exported from an edited flatlm. Install that one"
+        )
+    return ModelConfig(**settings)
+
+
 def layer_class(config: ModelConfig, slot: str) -> type[Any]:
     """What model.architecture, model.block, model.attention or model.mlp names."""
     return seams.find(config, slot, STANDARD[slot])

@@ -108,6 +108,13 @@ def can_share_prefixes(config: ModelConfig) -> bool:
     return agree([once[:, shared.source], *extras], training_pass(model, row, row, lengths=shared.lengths))
 
 
+@question
+def mixes_packed_sequences(config: ModelConfig) -> bool:
+    """Whether a sequence's results depend on the one that is packed before it."""
+    model, ids, cut = small_model(config).eval(), some_ids(1), 100
+    return not agree([model(ids, lengths=(cut, LENGTH - cut))[:, cut:]], [model(ids[:, cut:])])
+
+
 class Recorder(TorchFunctionMode):
     """Notes each call of torch, with the shapes of its tensors and the values of its plain numbers."""
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from config import ModelConfig
-from flatlm.common.console import say
+from flatlm.common.console import warn
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import send
 from flatlm.layers import fast
@@ -54,20 +54,23 @@ class Sampler:
     compile: bool = False
     forced_way: Way | None = None  # for the probe, which tries each
 
-    @functools.cached_property
-    def way(self) -> Way:
-        """The fastest way to decode that gives this model's own results."""
-        if self.forced_way or self.config.transformers:
-            return self.forced_way or "padded"
+    def probe(self) -> Way:
+        """Find the fastest way to decode that gives this model's own results. Call it before its files can change."""
+        if self.config.transformers:
+            return "padded"
         if self.model not in PROBED:
             PROBED[self.model] = next((way for way in CACHED_WAYS if decodes_exactly(self.config, way)), "alone")
             if PROBED[self.model] == "alone":
-                say(
-                    f"The KV cache is off, because it would change the results of {probe.suspects(self.config)}. "
-                    "Generation reads each sequence again for every token, which is much slower."
+                warn(
+                    f"the KV cache is off, because {probe.suspects(self.config)} gives other results with it, as when "
+                    "a layer mixes tokens outside attention. Generation is much slower"
                 )
-        is_plain = not (self.use_cache and fast.enabled)
-        return "padded" if is_plain and PROBED[self.model] == "slots" else PROBED[self.model]
+        return PROBED[self.model]
+
+    @functools.cached_property
+    def way(self) -> Way:
+        way = self.forced_way or self.probe()
+        return "padded" if way == "slots" and not (self.forced_way or (self.use_cache and fast.enabled)) else way
 
     @property
     def caches(self) -> bool:

@@ -12,6 +12,7 @@ from accelerate import Accelerator
 from config import Config
 from data import Data, Splitter
 from flatlm.common import hardware
+from flatlm.common.console import warn
 from flatlm.common.errors import disk_advice
 from flatlm.distributed import ranks, split_probe
 from flatlm.distributed.engine import DTYPES, Engine
@@ -21,6 +22,7 @@ from flatlm.layers import fast
 from flatlm.layers.aux_losses import AuxLosses
 from flatlm.layers.compiling import compile_model
 from flatlm.layers.kernels.trials import try_gpu_paths
+from flatlm.models import probe
 from flatlm.monitoring.trackers import check_trackers
 from flatlm.setup import init_model, time_budget
 from flatlm.setup.plan import Plan, describe_plan, make_plan, refuse_too_large
@@ -81,6 +83,11 @@ def plan_run(run: RunFolder, engine: Engine) -> tuple[Config, Data, Plan, Pretra
     resume.check_plan(run, config, plan, origin)
     describe_plan(plan, config, data, engine, run.path, origin.config if origin else None, run.is_dry)
     check_settings_are_used(config, plan)
+    if (config.form != "text" or config.data.document_attention) and probe.mixes_packed_sequences(config.model):
+        warn(
+            f"in {probe.suspects(config.model)}, a sequence sees the one that is packed before it, so the results "
+            "depend on the micro-batch. A layer that mixes tokens must start afresh wherever `where.positions` is 0"
+        )
     if config.log.sample_interval != 0:
         validation.sample_prompt(config, data, tokenizer)  # If it cannot be encoded, that is an error now.
     return config, data, plan, origin
@@ -114,7 +121,10 @@ def build_objective(run: RunFolder, plan: Plan, tokenizer: Tokenizer, origin: Pr
     is_needed = kind.needs_reference(config)
     engine.reference, reference = init_model.build_reference(is_needed, model, forward, config, origin, engine)
     splitter = Splitter.for_run(config, tokenizer, plan.memory.micro_batch_size, engine.dp_rank, engine.dp_size)
-    more = kind.more_fields(config, validation.make_sampler(engine, tokenizer), plan)
+    sampler = validation.make_sampler(engine, tokenizer)
+    if kind.samples or config.log.sample_interval != 0:
+        sampler.probe()
+    more = kind.more_fields(config, sampler, plan)
     called = AuxLosses(forward, model.blocks)
     objective = make_objective(
         config, tokenizer, called, reference, engine.device, ranks=engine, splitter=splitter, **more

@@ -241,11 +241,11 @@ def describe_objective(config: Config) -> str:
 
 
 def describe_model(model: ModelConfig) -> str:
-    if not (theirs := extensions.transformers(model)):
+    if not model.transformers:
         return "model.py" + (
             f", {model.experts} experts and {model.experts_per_token} a token" if model.experts else ""
         )
-    return theirs.describe_model(model)
+    return extensions.load("flatlm.hf.exports.planned", "model.transformers").describe_model(model)
 
 
 def describe_plan(

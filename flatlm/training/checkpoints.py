@@ -165,6 +165,8 @@ def check_other_optimizers(run: RunFolder, state: State) -> None:
     others = {*engine.trained.values()} - engine.groups.keys()
     if (saved or others) and (engine.shards_state or engine.shards_weights):
         raise UserError(f"{engine.name} cannot run a second optimizer. Use DDP, or write it as a rule in optim.py")
+    if others:
+        say(f"{sum(p.numel() for p in others):,} of the parameters above are left to an optimizer of your own")
     others -= {p for optimizer in saved for group in optimizer.param_groups for p in group["params"]}
 
     def refuse_if_unsaved(optimizer: torch.optim.Optimizer, *_: Any) -> None:

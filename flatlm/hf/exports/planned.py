@@ -1,12 +1,17 @@
-"""What export.py will make of a run, which its plan says before it trains."""
+"""What a run's plan says about Transformers: the class that is trained, and what export.py will make of it."""
 
 from config import Config, ModelConfig
 from flatlm.common.errors import UserError
-from flatlm.hf import to_hf
+from flatlm.hf import to_hf, wrapper
 from flatlm.hf.exports import gguf_limits
 from flatlm.models import surgery
 from flatlm.models.checkpoint import SCORE_ROW
 from flatlm.tokenizer import Tokenizer
+
+
+def describe_model(model: ModelConfig) -> str:
+    head = "our chunked head" if wrapper.has_plain_head(model) else "its own head, so whole logits"
+    return f"Transformers' own {to_hf.class_name(model)}, with {head}"
 
 
 def fits_gguf(model: ModelConfig, tokenizer: Tokenizer) -> bool:

@@ -19,7 +19,7 @@ from flatlm.shipped import extension_of, package_files, template_files
 COMMANDS = ("train", "generate", "eval", "export", "ablate", "scale", "check", "data")
 
 
-def new(folder: Path, core: bool) -> int:
+def new(folder: Path, core: bool = False) -> int:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         print(f"error: {folder} exists and is not empty. Choose another folder", file=sys.stderr)
         return 2

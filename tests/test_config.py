@@ -184,7 +184,8 @@ def test_keys_that_were_meant_for_another_config_pass_in_silence(capsys):
 
 def stand_in(file, *settings):
     args = argparse.Namespace(
-        **vars(cli.NO_FLAGS) | {"config": file, "set": settings, "demo": False, "trust_code": False}
+        **{"run_name": None, "resume": False, "branch": None}
+        | {"config": file, "set": settings, "demo": False, "trust_code": False}
     )
     args.run_name = "real"
     return cli.demo_instead(args, UnreachableError("Salesforce/wikitext", OSError())), args

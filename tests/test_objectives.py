@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from flatlm.posttrain.rl.data_parallel import OneRank
 from helpers import column, first_step, jsonl, random_model, small
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,6 +19,7 @@ from data import Splitter, pack
 from export import export
 from flatlm.common.running_means import add, means
 from flatlm.dataset.examples import Example, Sequence, flatten
+from flatlm.distributed.ranks import Ranks
 from flatlm.hf import to_hf
 from flatlm.posttrain.rl.mismatched import mismatched
 from flatlm.posttrain.rl.reward_function import RewardFunction
@@ -40,7 +40,7 @@ def row(prompt, *answers, **note):
 
 
 def built(settings, model, reference=None, device=CPU, micro_batch_size=4):
-    ranks = {"ranks": OneRank(), "splitter": Splitter(micro_batch_size)}
+    ranks = {"ranks": Ranks(0, 1), "splitter": Splitter(micro_batch_size)}
     return make_objective(small(*settings.split()), byte_tokenizer(), model, reference, device, **ranks)
 
 

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from config import Config
 from data import Batch, pack, stack
 from flatlm.common.errors import UserError
+from flatlm.common.running_means import add
 from flatlm.dataset.examples import Example
 from flatlm.dataset.packing import Rows
 from flatlm.layers.head import IGNORE
@@ -20,7 +21,7 @@ from flatlm.posttrain.rl.rollouts import Rollouts
 from flatlm.tokenizer import Tokenizer
 from loss import Metrics, NextToken
 from model import Transformer
-from objectives import SFT, RewardModel, add
+from objectives import SFT, RewardModel
 
 BATCH_TOKENS = 4096
 PROMPTS_AT_ONCE = 256  # between two calls of the rewards

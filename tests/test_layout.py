@@ -85,7 +85,7 @@ def test_a_core_copy_trains_resumes_generates_and_says_what_it_lacks():
     assert python(core / "generate.py", *prompt) == python("generate.py", *prompt)
     assert "0 failed" in python(core / "check.py", "--only", "causal", "resume", "export")
     for command, missing in [
-        (["train.py", "--config", "sft"], "posttrain"),
+        (["train.py", "--set", "objective=sft"], "posttrain"),
         (["train.py", "--set", "rollout.top_k=3"], "posttrain"),
         (["train.py", "--set", "model.init_from=runs/a", "lora.rank=2"], "posttrain"),
         (["generate.py", "runs/a", "--chat", "--prompt", "Hi"], "posttrain"),

@@ -151,6 +151,7 @@ class Graphed:
     """
 
     uncapturable: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()  # models that need not be tried again
+    latest: ClassVar[dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]]] = {}  # it keeps its pool alive
 
     def __init__(self, step: Callable[[Tensor, SlotCache], Tensor], model: Any) -> None:
         self.step, self.model = step, model
@@ -170,14 +171,23 @@ class Graphed:
         return logits
 
     def capture(self, ids: Tensor, cache: SlotCache) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        """A step can be repeated: it writes the same keys and values to the same places."""
+        """A step can be repeated: it writes the same keys and values to the same places.
+
+        This avoids `torch.cuda.graph`, which waits for the device and empties torch's memory caches, so that the next
+        training step would allocate everything again. Instead, each graph takes over the memory pool of the last.
+        """
         with torch.cuda.device(ids.device):
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            stream, last = self.latest.pop(ids.device, None) or (torch.cuda.Stream(), None)
+            graph = torch.cuda.CUDAGraph()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 self.step(ids, cache)  # libraries choose their kernels and workspaces outside the capture
                 # The data loader's thread may pin memory meanwhile.
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                graph.capture_begin(last.pool() if last else None, capture_error_mode="thread_local")
+                try:
                     logits = self.step(ids, cache)
+                finally:
+                    graph.capture_end()
             torch.cuda.current_stream().wait_stream(stream)
+        self.latest[ids.device] = stream, graph
         return graph, logits

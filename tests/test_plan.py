@@ -1,15 +1,17 @@
 """What the plan decides before any weight exists: memory, and CUDA graphs."""
 
+import types
+
 import pytest
 import torch
 import transformers
-from helpers import small
+from helpers import random_model, small
 from test_released import unpack
 
 from flatlm.distributed.engine import Engine
 from flatlm.distributed.fsdp2 import FSDP2
 from flatlm.distributed.zero import DeepSpeed
-from flatlm.setup.memory_estimate import frozen_models
+from flatlm.setup.memory_estimate import block_bytes, frozen_models
 from flatlm.setup.plan import choose_cuda_graph
 from pretrained import open_model
 from train import train
@@ -44,6 +46,34 @@ def test_only_fsdp_shards_a_reference_or_a_teacher(kind, reference, teacher):
     engine, size = engine_on_gpus(kind, 4), sum(p.numel() for p in open_model("stream").load().parameters())
     assert frozen_models(small("objective=dpo"), engine, 1000, 1) == reference * 1000
     assert frozen_models(small("objective=distill", "loss.teacher=stream"), engine, 1000, 1) == teacher * size
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "switches",
+    [
+        {"norm": "layernorm", "activation": "gelu", "qk_norm": False},
+        {"activation": "relu2"},
+        {"activation": "swiglu", "n_kv_heads": 1, "qk_norm": False},
+        {"activation": "swiglu", "experts": 4},
+    ],
+)
+def test_the_planned_activations_of_a_block_are_those_that_autograd_saves(switches, precision):
+    def saved_bytes(layers, rows):
+        model, storages = random_model(n_layers=layers, d_model=64, n_heads=2, **switches), {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+        autocast = torch.autocast("cpu", enabled=precision == torch.bfloat16)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None), autocast:
+            model(torch.randint(257, (rows, 32)))
+        return sum(storage.nbytes() for storage in storages.values())
+
+    per_token = (saved_bytes(2, 2) - saved_bytes(2, 1) - saved_bytes(1, 2) + saved_bytes(1, 1)) / 32
+    config = small("model.d_model=64", changes={"model": switches})
+    engine = types.SimpleNamespace(compute_bytes=precision.itemsize, tp_size=1, device=torch.device("cpu"))
+    assert block_bytes(config, engine) == pytest.approx(per_token, rel=0.15)
 
 
 def test_qlora_on_8b_is_planned_in_16_gb_without_reading_a_weight():

@@ -10,13 +10,16 @@ from flatlm.distributed.engine import Engine
 from flatlm.distributed.fsdp2 import FSDP2
 from flatlm.distributed.zero import DeepSpeed
 from flatlm.layers.head import logits_at_once
+from flatlm.models.building import layer_class
 from loss import objective_class
+from model import Attention
 from optim import ROLES, RULES, Group
 
 USABLE = 0.7  # of the device's memory: the rest is for fragmentation, and for what this estimate misses
 ENOUGH = {"cpu": 2048, "gpu": 65536}  # tokens in a micro-batch, beyond which nothing gets faster
-LIBRARIES = {"cpu": 3 * 2**27, "gpu": 2**30}
-LOGIT = {"cpu": 4, "gpu": 12}  # bytes for each one in the head's chunk
+LIBRARIES = {"cpu": 3 * 2**27, "gpu": 2**30}  # bytes that torch's allocator does not see
+SLACK = {"cpu": 1.4, "gpu": 1}  # on activations and logits: malloc holds on to much of what a step frees
+DEEPSPEED_BUCKET = 5e8  # the default of reduce_bucket_size, in elements
 
 
 class Memory(NamedTuple):
@@ -35,57 +38,92 @@ def fit_memory(
     frozen: int,
     quantized: int,
 ) -> Memory:
-    """`frozen` of the parameters are the blocks' frozen matrices. `quantized` weights come on top of the parameters."""
+    """Choose the micro-batch and the number of completions that are generated at once, and estimate the peak."""
     model, length, vocab = config.model, config.data.row_length, config.model.vocab_size or 0
     kind = "cpu" if engine.device.type == "cpu" else "gpu"
-    weights = 4 * (parameters - frozen) + engine.frozen_bytes() * frozen
-    state = sum(4 * count * tensors_kept(group, config) for group, count in groups)
-    matrices = frozen + sum(count for group, count in groups if group["role"] == ROLES["matrix"])
-    elsewhere = (1 - 1 / engine.tp_size) * matrices / (frozen + sum(count for _, count in groups))  # in its group
-    shards = engine.dp_size * engine.cp_size
-    fixed = (1 - elsewhere) * weights / (shards if engine.shards_weights and engine.shards_state else 1)
-    fixed += (1 - elsewhere) * state / (shards if engine.shards_state else 1) + LIBRARIES[kind]
+    row, longest = row_lengths(config, tokens_per_row)
+    share = math.ceil(config.train.batch_size / engine.dp_size)
+    logits = min(logits_at_once(engine.device), share * row * vocab) * (2 if model.logit_softcap else 1)
+    fixed = LIBRARIES[kind] + SLACK[kind] * engine.compute_bytes * logits
+    fixed += weight_bytes(config, engine, parameters, groups, frozen, quantized)
     if kind == "cpu" and (quantized or model.transformers):  # more libraries
         fixed += 2**28
-    if quantized:  # never sharded, and unpacked one matrix at a time
-        fixed += extensions.adapters(config).nf4.BYTES_PER_WEIGHT * quantized + 4 * model.d_hidden * model.d_model
-    fixed += frozen_models(config, engine, parameters, 1 - elsewhere)
-    trains_head = not config.lora.rank or config.lora.tokens
-    fixed += (8 * bool(trains_head) + 4 * (engine.precision != "fp32")) * vocab * model.d_model  # its working copies
-    fixed += LOGIT[kind] * min(logits_at_once(engine.device), config.train.batch_size * length * vocab)
     available = int(2**30 * (config.train.memory_gb or 0)) or hardware.total_memory(engine.device)
     room = max(USABLE * available - fixed, 0)
 
-    size = 4 if engine.precision == "fp32" else 3  # of an activation: norms and the residual stream stay in fp32
-    block = size * (4 * model.d_model + (6 * model.d_model + 3 * model.d_hidden) // engine.tp_size)  # kept of a token
-    if model.experts:  # each of its experts gets a copy of a token, and gives one back
-        block += size * 3 * model.experts_per_token * model.d_model
-    is_plain = model.attention != "standard" or not config.train.fast_paths
-    if is_plain or choices.writes_out_attention(hardware.features(engine.device), model.attention_dropout):
-        block += size * 4 * model.n_heads * length
-    per_token: float = block * (model.n_layers + 1)
+    block = block_bytes(config, engine)
+    per_token = (model.n_layers + 0.5) * block  # the half is for the embedding, the last norm and gradients in flight
     if model.activation_checkpointing:
-        per_token = 2 * block + 4 * model.d_model * model.n_layers
+        per_token = block + 4 * model.d_model * model.n_layers
     if model.transformers:  # its layers keep more than ours, and chats are padded
         per_token *= 1.5 if config.form == "text" else 3
     if not config.train.fast_paths or (model.transformers and not extensions.transformers(model).has_plain_head(model)):
         per_token += 16 * vocab  # whole logits, their softmax, and the gradients of both
+    per_token *= SLACK[kind] / engine.cp_size  # each context-parallel rank holds its part of a row
 
-    per_token /= engine.cp_size  # each of those ranks holds its part of a row
-
-    row, longest = row_lengths(config, tokens_per_row)
-    share = math.ceil(config.train.batch_size / engine.dp_size)
     most = max(1, int(min(ENOUGH[kind] / row, room / per_token / min(longest, 3 * row))))
     micro = math.ceil(share / math.ceil(share / most))  # even micro-batches, not full ones and a remainder
     if config.train.micro_batch_size != "auto":
         micro = min(config.train.micro_batch_size, share)
 
     cached = sum(min(length, window or length) for window in model.windows)  # positions in a completion's KV cache
-    completion = 2 * size * cached * model.kv_heads * model.d_head + length * block + 16 * vocab
+    completion = 2 * engine.compute_bytes * cached * model.kv_heads * model.d_head + length * block + 16 * vocab
     chunk = max(1, min(int(room / 2 / completion), 512))
     if config.rollout.chunk_size != "auto":
         chunk = config.rollout.chunk_size
     return Memory(int(fixed + micro * row * per_token), micro, chunk, available)
+
+
+def weight_bytes(
+    config: Config, engine: Engine, parameters: int, groups: list[tuple[Group, int]], frozen: int, quantized: int
+) -> float:
+    """Count what does not grow with the batch: weights, gradients, optimizer state, and copies of them.
+
+    `frozen` of the parameters are the blocks' frozen matrices. `quantized` weights come on top of the parameters.
+    """
+    model, shards = config.model, engine.dp_size * engine.cp_size
+    trained = sum(count for _, count in groups)
+    matrices = sum(count for group, count in groups if group["role"] == ROLES["matrix"])
+    held = 1 - (1 - 1 / engine.tp_size) * (frozen + matrices) / (frozen + trained)  # under tensor parallelism
+    weights = 4 * (parameters - frozen) + engine.frozen_bytes() * frozen
+    state = sum(4 * count * tensors_kept(group, config) for group, count in groups)
+    total = held * weights / (shards if engine.shards_weights and engine.shards_state else 1)
+    total += held * state / (shards if engine.shards_state else 1)
+    total += frozen_models(config, engine, parameters, held)
+    if engine.precision != "fp32" and not engine.shards_state:  # autocast's copies, which last through a forward pass
+        total += 2 * matrices / engine.tp_size
+    if quantized:  # never sharded, and unpacked one matrix at a time
+        total += extensions.adapters(config).nf4.BYTES_PER_WEIGHT * quantized + 4 * model.d_hidden * model.d_model
+    if isinstance(engine, DeepSpeed):
+        total += deepspeed_bucket_bytes(engine, trained)
+    trains_head = not config.lora.rank or config.lora.tokens
+    head_copies = 4 * bool(trains_head) + 2 * (engine.precision != "fp32")  # its gradient so far, and its rounded copy
+    return total + head_copies * (model.vocab_size or 0) * model.d_model
+
+
+def deepspeed_bucket_bytes(engine: DeepSpeed, trained: int) -> float:
+    """DeepSpeed gathers gradients in a bucket. Only ZeRO-3 in half precision shrinks that to fit a small model."""
+    size = engine.settings["zero_optimization"].get("reduce_bucket_size", DEEPSPEED_BUCKET)
+    size = engine.config.model.d_model**2 if size == "auto" else float(size)
+    return 4 * min(size, trained) if engine.stage == 3 and engine.precision != "fp32" else engine.compute_bytes * size
+
+
+def block_bytes(config: Config, engine: Engine) -> float:
+    """Count the activations that one block keeps of one token for the backward pass. A compiled block keeps fewer."""
+    model, size = config.model, engine.compute_bytes
+    is_gated = model.activation == "swiglu"
+    queries, keys = model.n_heads * model.d_head, model.kv_heads * model.d_head
+    inputs = 4 + is_gated if size < 4 else 2  # autocast rounds a norm's output anew for each matrix that reads it
+    whole = (2 * 4 + size * inputs) * model.d_model  # the norms' inputs stay in fp32
+    if model.experts:  # each of its experts gets a copy of a token, and gives one back
+        whole += 2 * size * model.experts_per_token * model.d_model
+    split = 2 * size * (queries + keys) + 4 * (queries + keys) * model.qk_norm
+    split += size * (4 if is_gated else 2) * model.d_hidden
+    has_own_attention = getattr(layer_class(model, "attention"), "attend", None) is not Attention.attend
+    is_plain = has_own_attention or not config.train.fast_paths
+    if is_plain or choices.writes_out_attention(hardware.features(engine.device), model.attention_dropout):
+        split += 3 * 4 * model.n_heads * config.data.row_length  # scores, their softmax and its dropout
+    return whole + split / engine.tp_size
 
 
 def frozen_models(config: Config, engine: Engine, parameters: int, held: float) -> float:

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -32,11 +33,11 @@ from model import attention
 from train import train
 
 CPU, BF16, FP16, FP32 = torch.device("cpu"), torch.bfloat16, torch.float16, torch.float32
-A100 = Features("cuda", (8, 0), bf16=True, flash=True, memory=2**36, varlen=True, grouped_mm=True)
+A100 = Features("cuda", (8, 0), bf16=True, flash=True, memory=2**36, varlen=True)
 DEVICES = {
     "T4": Features("cuda", (7, 5), memory=2**34),
     "A100": A100,
-    "H100": A100._replace(generation=(9, 0), cudnn=True),
+    "H100": A100._replace(generation=(9, 0), cudnn=True, grouped_mm=True),
     "MPS": Features("mps", memory=2**34),
 }
 
@@ -62,11 +63,31 @@ def test_what_each_device_gets(name, precision, repeats, one_call, cudnn, writte
     assert choices.precision(device) == precision
     assert choices.repeats_keys(device, dtype, 64, masked=False) == repeats
     assert choices.runs_varlen(device, dtype, 64, dropout=0) == one_call
-    assert choices.groups_matmuls(device, dtype, (320, 448)) == one_call
+    assert choices.groups_matmuls(device, dtype, (320, 448)) == (name == "H100")
     assert choices.runs_cudnn(device, dtype, 64, dropout=0) == cudnn
     assert choices.writes_out_attention(device, dropout=0) == written_out
     assert choices.copies_in_background(device.kind) == background
     assert choices.head_rows(device, 50257) == choices.head_rows(device, 50304) == 50304
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="it stands in for Linux's driver")
+def test_a_gpu_that_torch_cannot_use_is_an_error_unless_the_cpu_is_asked_for():
+    Path("driver.c").write_text(
+        '#include <stdlib.h>\nint cuInit(int flags) { return getenv("CUDA_VISIBLE_DEVICES") ? 100 : 0; }'
+    )
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", "libcuda.so.1", "driver.c"], check=True)
+    script = """if True:
+        import os, pytest
+        from flatlm.common.errors import UserError
+        from flatlm.common.hardware import choose_device
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        pytest.raises(UserError, choose_device, "auto").match("(?s)has an NVIDIA GPU.*pip install.*train.device=cpu")
+        assert choose_device("cpu").type == "cpu"
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        assert choose_device("auto").type == "cpu"
+    """
+    python("-c", script, cold=True, cwd=ROOT, env={"LD_LIBRARY_PATH": str(Path.cwd())})
 
 
 def test_what_rules_out_the_best_kernels():

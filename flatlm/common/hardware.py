@@ -24,6 +24,7 @@ from flatlm.common.errors import UserError
 # Dense half-precision TFLOP/s with fp32 sums, from the makers' data sheets. The first name that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "B200": 2250, "A100": 312}
 PEAK_TFLOPS |= {"L40S": 362, "L4": 121, "RTX 4090": 165, "RTX 3090": 71, "V100": 125, "T4": 65}
+CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE = 34, 100  # the latter also if CUDA_VISIBLE_DEVICES hides every GPU
 
 
 def device_name(device: torch.device) -> str:
@@ -37,18 +38,49 @@ def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def has_nvidia_gpu() -> bool:
+    """Ask the driver itself, since torch sees no GPU that its own build cannot use."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return driver.cuInit(0) not in (CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE)
+
+
+def why_gpu_is_unusable(present: torch.device) -> str | None:
+    """Say what keeps this build of torch from using the machine's NVIDIA GPU, if anything does."""
+    if present.type == "cuda" and torch.version.cuda:
+        oldest = min(divmod(int(re.sub(r"\D", "", arch)), 10) for arch in torch.cuda.get_arch_list())
+        if torch.cuda.get_device_capability() < oldest:
+            return f"it has no kernels for the {device_name(present)}"
+    elif present.type == "cpu" and has_nvidia_gpu():
+        try:
+            torch.cuda.init()
+        except (AssertionError, RuntimeError) as error:  # a build without CUDA, or a driver that is too old for it
+            return str(error).partition(". ")[0]
+    return None
+
+
 def choose_device(name: str) -> torch.device:
-    """Every command starts here."""
+    """Return the device that `name` stands for. Every command starts here."""
     # From the H100 on, torch prefers cuDNN's attention, which plans anew for each length: each chat, each new token.
     # kernels/attention.py asks for it where shapes are fixed.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    if name == "cpu" or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        return torch.device("cpu")
     present = default_device()
-    if name not in ("auto", "cpu", present.type):
+    if reason := why_gpu_is_unusable(present):
+        wheel = f"torch=={torch.__version__.partition('+')[0]}+cu126 --index-url https://download.pytorch.org/whl/cu126"
+        raise UserError(
+            f"this machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it: {reason}. For a CUDA 12 "
+            f"driver, or a GPU as old as the V100, install another build (docs/gpus.md lists them):\n"
+            f"  pip install {wheel}\nTo run on the CPU, set train.device=cpu, or --device cpu"
+        )
+    if name not in ("auto", present.type):
         raise UserError(
             f"the device is {name}, but torch finds only {present.type} here. Set train.device or --device to auto"
         )
-    on_cpu = name == "cpu" or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-    return torch.device("cpu") if on_cpu else present
+    return present
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -76,7 +108,7 @@ def features(device: torch.device) -> Features:
             memory=total_memory(device),
             varlen=flash and find_spec("torch.nn.attention.varlen") is not None,
             cudnn=generation >= choices.HOPPER and torch.backends.cudnn.is_available(),
-            grouped_mm=generation >= choices.AMPERE,
+            grouped_mm=generation[0] in (9, 10),  # on any other GPU, torch loops on the host and waits in each call
         )
     return _features[device.type]
 

@@ -30,6 +30,7 @@ def each_expert(
     if fast.enabled and choices.groups_matmuls(hardware.features(x.device), dtype, up.shape[1:]):
         outputs = mlp(lambda a, stack: F.grouped_mm(a, stack.to(dtype).mT, offs=ends), rows, gate, up, down)
     elif torch.compiler.is_compiling():
+        ends = ends.cpu()  # so that the host waits once, and not in each product of the forward and backward passes
         outputs = mlp(lambda a, stack: _grouped_linear(a, stack.to(dtype), ends), rows, gate, up, down)
     else:
         by_expert = zip(rows.split(_sizes(ends)), [None] * len(up) if gate is None else gate, up, down, strict=True)
@@ -43,14 +44,15 @@ def _sizes(ends: Tensor) -> list[int]:
 
 
 # To torch.compile the loop over the experts is one operator, since its shapes are known only as it runs.
+# A CUDA graph would repeat the shapes of the step that it captured, so the tag keeps these operators out of it.
 
 
-@torch.library.custom_op("flatlm::grouped_linear", mutates_args=())
+@torch.library.custom_op("flatlm::grouped_linear", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _grouped_linear(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
     return torch.cat([part @ weight.T for part, weight in zip(rows.split(_sizes(ends)), stack, strict=True)])
 
 
-@torch.library.custom_op("flatlm::grouped_weight_gradient", mutates_args=())
+@torch.library.custom_op("flatlm::grouped_weight_gradient", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _weight_gradient(grad: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
     sizes = _sizes(ends)
     return torch.stack([d_y.T @ part for d_y, part in zip(grad.split(sizes), rows.split(sizes), strict=True)])

@@ -291,7 +291,7 @@ def test_an_edit_to_what_a_run_imports_retrains_it_and_says_so_and_another_scrip
     Path("ideas/my_base.py").write_text("from objectives import NextToken as Base  # edited")
     output = run(capsys, monkeypatch, *vary)[0]
     assert output.count("(reused)") == output.count("because ideas/my_base.py changed") == 1
-    assert {"flatlm/layers/head.py", "train.py"} <= provenance.code_files([]).keys()
+    assert {"flatlm/layers/head.py", "train.py", "objectives.py", "rewards.py"} <= provenance.code_files([]).keys()
     assert "ablate.py" not in provenance.code_files([])
 
 

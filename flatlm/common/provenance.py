@@ -1,60 +1,55 @@
-"""Which code and which libraries made a run."""
+"""Record which code and which libraries made a run."""
 
 import contextlib
 import hashlib
 import platform
 import re
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from importlib import metadata
 from pathlib import Path
 
 from flatlm.common import named
 from flatlm.common.files import PACKAGE, ROOT
 
-IMPORT = re.compile(rb"^ *(?:from +\.*([\w.]*) +)?import +(\([^)]*|.*)", re.MULTILINE)  # parsing would slow each start
+IMPORT = re.compile(rb"^ *(?:from +\.*([\w.]*) +)?import +(\([^)]*|.*)", re.MULTILINE)  # Parsing would slow each start.
 
 
-def imported_files(source: bytes, folders: Iterable[Path]) -> list[Path]:
-    modules = set()
-    for package, names in IMPORT.findall(source):
-        modules.add(package)
-        modules.update(package + b"." + name for name in re.findall(rb"[\w.]+", names))
-    files = [module.decode().strip(".").replace(".", "/") + ".py" for module in modules]
-    return [folder / file for folder in folders for file in files if (folder / file).is_file()]
-
-
-def hashes(start: Iterable[Path], known: Iterable[Path] = ()) -> dict[Path, str]:
-    """Of these files, and of those that they import from this checkout or from beside them, unless already known."""
-    found, waiting, seen = {}, list(start), set(known)
+def hashes(start: Iterable[Path], known: Container[Path] = ()) -> dict[Path, str]:
+    """Hash these files, and those that they import from this checkout or from beside them, except the known ones."""
+    found: dict[Path, str] = {}
+    waiting = set(start)
     while waiting:
-        if (path := waiting.pop()) not in seen:
-            seen.add(path)
-            source = path.read_bytes()
-            found[path] = hashlib.sha256(source).hexdigest()[:16]
-            waiting += imported_files(source, {ROOT, PACKAGE.parent, path.parent})
+        if (path := waiting.pop()) in known or path in found or not path.is_file():
+            continue
+        source = path.read_bytes()
+        found[path] = hashlib.sha256(source).hexdigest()[:16]
+        for package, names in IMPORT.findall(source):
+            modules = [package, *(package + b"." + name for name in re.findall(rb"[\w.]+", names))]
+            files = [module.decode().strip(".").replace(".", "/") + ".py" for module in modules]
+            waiting |= {folder / file for folder in {ROOT, PACKAGE.parent, path.parent} for file in files}
     return found
 
 
 def by_name(files: dict[Path, str]) -> dict[str, str]:
-    """Without the folders that differ from one machine to the next."""
+    """Name the files without the folders that differ from one machine to the next."""
     folders = (ROOT, PACKAGE.parent, Path.cwd())
     names = {path: next((path.relative_to(f) for f in folders if path.is_relative_to(f)), path) for path in files}
     return dict(sorted((names[path].as_posix(), value) for path, value in files.items()))
 
 
-# What a run can execute, as it was when imported. A script that train.py does not import is no part of it.
-SOURCES = hashes([ROOT / "train.py"])
+# What a run can execute, as it was when imported. No import statement leads to an extension, so they are listed.
+SOURCES = hashes([ROOT / "train.py", ROOT / "objectives.py", *PACKAGE.glob("posttrain/*.py"), *PACKAGE.glob("hf/*.py")])
 CODE = hashlib.sha256(str(by_name(SOURCES)).encode()).hexdigest()[:16]
 
 
 def named_files(names: Iterable[str]) -> dict[str, str]:
-    """The hash of each file that only this named code brings in."""
+    """Return the hash of each file that only this custom code brings in."""
     return by_name(hashes([path for name in names if (path := named.file_of(name))], known=SOURCES))
 
 
 def code_files(names: Iterable[str]) -> dict[str, str]:
-    """The hash of each file of a run whose config names this code."""
+    """Return the hash of each file of a run whose config names this custom code."""
     return by_name(SOURCES) | named_files(names)
 
 
@@ -63,26 +58,19 @@ def changed_files(before: dict[str, str], now: dict[str, str]) -> list[str]:
 
 
 def git(*arguments: str) -> str:
+    """Return git's output, or nothing outside a checkout: an installed copy may lie in someone else's repository."""
     with contextlib.suppress(OSError):
-        return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True).stdout.decode(errors="replace")
+        if (ROOT / ".git").exists():
+            return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True).stdout.decode(errors="replace")
     return ""
 
 
-def is_checkout() -> bool:
-    """An installed copy may lie inside someone else's repository."""
-    return (ROOT / ".git").exists()
-
-
 def commit() -> str | None:
-    return (git("rev-parse", "--verify", "--quiet", "HEAD").strip() or None) if is_checkout() else None
-
-
-def uncommitted_diff() -> str:
-    return diff_from("HEAD") if is_checkout() else ""
+    return git("rev-parse", "--verify", "--quiet", "HEAD").strip() or None
 
 
 def diff_from(base: str) -> str:
-    """Edits to tracked files, and new source files and configs in full."""
+    """Return the edits to tracked files, and new source files and configs in full."""
     places = (":(glob)*.py", "flatlm/*.py", "experiments/*.py", "configs")
     new = git("ls-files", "-z", "--others", "--exclude-standard", "--", *places)
     return git("diff", base) + "".join(git("diff", "--no-index", "/dev/null", name) for name in new.split("\0")[:-1])

@@ -186,7 +186,7 @@ class RunFolder:
             write_text(self.path / "config.yaml", to_yaml(config))
             self.write_record(config)
             self.commit = provenance.commit()
-            if diff := provenance.uncommitted_diff():
+            if diff := provenance.diff_from("HEAD"):
                 write_text(self.path / (f"code-{step}.diff" if self.reopens else "code.diff"), diff)
             for line in self.unlogged:
                 self.log(line)

@@ -3,7 +3,7 @@
 python eval.py runs/sft                              the rows that the run held out
 python eval.py runs/tiny --data held_out.txt         loss, perplexity and bits per byte
 python eval.py runs/sft runs/dpo --data pairs.jsonl  chats or preference pairs; several models in one table
-python eval.py runs/sft --rewards numeric_answer     sampled answers, scored by reward functions
+python eval.py runs/rl --rewards numeric_answer      sampled answers, scored by reward functions
 python eval.py runs/tiny --tasks piqa,my_task.yaml   lm-evaluation-harness
 """
 
@@ -20,13 +20,14 @@ from flatlm.common.console import command, say, table, warn
 from flatlm.common.errors import UserError, redact
 from flatlm.common.files import write_text
 from flatlm.common.hardware import choose_device, keep_freed_memory
-from flatlm.dataset.packing import Rows
-from flatlm.evaluation import by_position, rows, scores
+from flatlm.dataset.corpora import load_corpus
+from flatlm.evaluation import rows, scores
 from flatlm.evaluation.scores import Scores
 from flatlm.hf.exports.averaging import open_average
 from flatlm.lab.verdicts import ledger
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import loss_mask
+from flatlm.sources.sources import training_sources
 from flatlm.training.validation import load_tasks
 from model import Transformer
 from pretrained import Pretrained
@@ -34,126 +35,102 @@ from pretrained import Pretrained
 UNITS = {"ranked": "pairs", "labelled": "answers"}  # where a row is not called as its form is
 
 
-def choose_config(pretrained: Pretrained, name: str, args: argparse.Namespace) -> Config:
-    """How the rows are read: as the run read its own, unless a flag says otherwise."""
-    settings = [f"data.text_field={args.text_field}"] if args.text_field else []
-    settings += [f"rollout.rewards={args.rewards}"] if args.rewards else []
-    settings += [f"rollout.max_tokens={args.max_tokens}"] if args.max_tokens else []
-    settings += args.set
+def choose_config(pretrained: Pretrained, args: argparse.Namespace) -> Config:
+    """Return the config that reads the rows: as the run read its own, unless a flag says otherwise."""
     run, context = pretrained.saved and pretrained.saved.config, pretrained.config.context
     if args.data:
-        config = rows.config_for_file(pretrained, args.data, settings)
+        config = rows.config_for_file(pretrained, args.data, args.settings)
         form = "prompts" if args.rewards is not None else args.form or rows.find_form(config.data)
-        if form == "pairs" and pretrained.is_reward_model:
-            form = "ranked"
-        config = rows.reading(config, form)
-        if form == "text" and "data.seq_len" not in config.asked:
+        config = rows.reading(config, "ranked" if form == "pairs" and pretrained.is_reward_model else form)
+        if form == "text" and "data.seq_len" not in args.keys:
             config.data.seq_len = run.data.row_length if run else min(context, 1024)
     elif run:
-        config = rows.with_settings(rows.config_of_run(pretrained, args.trust_code), settings)
+        config = rows.with_settings(rows.config_of_run(pretrained, args.trust_code), args.settings)
     else:
-        raise UserError(f"{name} is not a run, so it has no held-out rows. Give --data or --tasks")
-
+        raise UserError(f"{pretrained.name} is not a run, so it has no held-out rows. Give --data or --tasks")
     if args.by_position:
         config.data.document_attention = False
-        config.data.seq_len = config.data.seq_len if "data.seq_len" in config.asked else context
-    if args.seq_len is not None:
-        config.data.seq_len = args.seq_len
-    length = config.data.seq_len or 0
+        config.data.seq_len = config.data.seq_len if "data.seq_len" in args.keys else context
+
     may_exceed = args.by_position and pretrained.config.positions != "learned"  # to see how it fails out there
-    if length < 1 or (length > context and not may_exceed):
+    if config.data.row_length > context and not may_exceed:
         raise UserError(f"--seq-len must be between 1 and the model's window ({context})")
-    if args.stride is not None and not 0 < args.stride <= length:
-        raise UserError(f"--stride must be between 1 and --seq-len ({length})")
-    if (args.stride or args.by_position) and (config.form != "text" or args.rewards is not None):
-        flag = "--stride" if args.stride else "--by-position"
-        raise UserError(f"{flag} applies to text, and these are {config.form}")
+    if (args.stride or 0) > config.data.row_length:
+        raise UserError(f"--stride must be between 1 and --seq-len ({config.data.row_length})")
+    if (args.stride or args.by_position) and config.form != "text":
+        raise UserError(f"--stride and --by-position apply to text, and these are {config.form}")
+    if config.form == "prompts":
+        settle_sampling(config, run or None, args)
+    elif args.rewards is not None:
+        raise UserError(f"--rewards needs prompts, and this run held out {config.form}. Give --data")
     return config
 
 
-def settle_sampling(config: Config, pretrained: Pretrained, args: argparse.Namespace) -> None:
-    rollout, run = config.rollout, pretrained.saved and pretrained.saved.config
-    if config.form == "text":
-        raise UserError("--rewards needs questions, and this run held out text. Give --data")
+def settle_sampling(config: Config, run: Config | None, args: argparse.Namespace) -> None:
+    rollout = config.rollout
     has_rewards = run and run.form in ("prompts", None) and run.objective != "online_distill"
-    if not (has_rewards or "rollout.rewards" in config.asked):
+    if not (has_rewards or "rollout.rewards" in args.keys):
         raise UserError("this model was not trained on rewards. Name some, as in --rewards numeric_answer")
-    stored = {"rewards": [r.function for r in rollout.rewards], "tools": rollout.tools}
-    stored["environment"] = [rollout.environment] if rollout.environment else []
-    for key, names in stored.items():
-        for name in names:
-            if not (f"rollout.{key}" in config.asked or args.trust_code or named.is_trusted(name)):
+    code = {"rewards": [r.function for r in rollout.rewards], "tools": rollout.tools}
+    for key, names in (code | {"environment": [rollout.environment]}).items():
+        for name in filter(None, names):
+            if not (f"rollout.{key}" in args.keys or args.trust_code or named.is_trusted(name)):
                 raise UserError(f"the run's rollout.{key} names {name}. If you trust that code, add --trust-code")
-    if "rollout.max_tokens" not in config.asked and not (run and run.form == "prompts"):
+    if "rollout.max_tokens" not in args.keys and not (run and run.form == "prompts"):
         rollout.max_tokens = min(256, config.data.row_length // 2)
     if rollout.max_tokens >= config.data.row_length:
         raise UserError(f"--max-tokens must leave room for a prompt in {config.data.row_length} tokens")
     rollout.temperature = args.temperature
 
 
-def find_rows(config: Config, pretrained: Pretrained, args: argparse.Namespace) -> dict[str, Rows]:
-    tokenizer = pretrained.tokenizer
-    if config.form != "text":  # a run's own template is stored with its tokenizer
-        keys = [key for key in ("chat_template", "template_args") if f"data.{key}" in config.asked]
-        loss_mask.set_template(tokenizer, DataConfig(**{key: getattr(config.data, key) for key in keys}))
-    if not args.data:
-        corpora = rows.held_out_corpora(pretrained, config, args.test)
-    else:
-        corpora = rows.corpora_of_file(config, tokenizer, args.limit)
-        for note in (note for corpus in corpora.values() for note in corpus.facts["notes"]):
-            warn(note)
-    return {name: rows.first_rows(corpus, config, args.stride, args.limit) for name, corpus in corpora.items()}
-
-
 def score_rows(model: Transformer, pretrained: Pretrained, config: Config, args: argparse.Namespace) -> Scores:
     tokenizer, form = pretrained.tokenizer, str(config.form)
-    found = find_rows(config, pretrained, args)
-    origin = redact(args.data) if args.data else f"{', '.join(found)} ({'test' if args.test else 'validation'})"
-    if form == "prompts" or args.rewards is not None:
-        if form == "prompts":
-            prompts = [part[row] for part in found.values() for row in range(len(part))]
-        else:
-            prompts = rows.questions_of(found, config, tokenizer, args.test)
-        sampler = Sampler(model, pretrained.config, tokenizer, scores.device_of(model), slides=False)
-        results: Scores = {"scored": f"{len(prompts):,} prompts of {origin}", "temperature": args.temperature}
-        return results | scores.score_rewards(sampler, config, prompts, args.samples, args.seed)
+    if form != "text":  # A run's own template is stored with its tokenizer.
+        keys = [key for key in ("chat_template", "template_args") if f"data.{key}" in args.keys]
+        loss_mask.set_template(tokenizer, DataConfig(**{key: getattr(config.data, key) for key in keys}))
+    if args.data:
+        limit = None if form == "text" else args.limit  # Text is limited in windows, not in records.
+        corpora = {str(s.name): load_corpus(s, config, tokenizer, False, limit) for s in training_sources(config.data)}
+        for note in (note for corpus in corpora.values() for note in corpus.facts["notes"]):
+            warn(note)
+    else:
+        corpora = rows.held_out_corpora(pretrained, config, args.test)
+    found = {name: rows.first_rows(corpus, config, args.stride, args.limit) for name, corpus in corpora.items()}
 
+    origin = redact(args.data) if args.data else f"{', '.join(found)} ({'test' if args.test else 'validation'})"
     unit = f"windows of {config.data.row_length:,} tokens from" if form == "text" else f"{UNITS.get(form, form)} of"
-    results = {"scored": f"{sum(map(len, found.values())):,} {unit} {origin}"}
+    results: Scores = {"scored": f"{sum(map(len, found.values())):,} {unit} {origin}"}
+    if form == "prompts":
+        sampler = Sampler(model, pretrained.config, tokenizer, model.embedding.weight.device, slides=False)
+        results["temperature"] = args.temperature
+        return results | scores.score_rewards(sampler, config, found, args.samples, args.seed)
     score = scores.score_as_in_training if form in ("text", "chats", "ranked") else scores.score_preferences
     results |= score(model, tokenizer, config, found)
     if args.by_position:
-        results["by_position"] = by_position.loss_by_position(model, tokenizer, config, found)
+        results["by_position"] = scores.loss_by_position(model, tokenizer, config, found)
     return results
 
 
-def warn_of_unused_flags(args: argparse.Namespace, scores_rows: bool, samples: bool) -> None:
-    needs = {
-        "--data": [] if args.data else ["form"],
-        "--data, or a run's own rows": [] if scores_rows else ["set", "text_field", "stride"],
-        "--rewards": [] if samples else ["max_tokens", "temperature", "seed"],
-        "--tasks": [] if args.tasks else ["shots", "chat_template"],
-    }
-    for need, names in needs.items():
-        for name in (name for name in names if getattr(args, name)):
-            warn(f"--{name.replace('_', '-')} has no effect here. It applies to {need}")
-
-
 def score_model(names: list[str], args: argparse.Namespace, tasks: Any) -> Scores:
-    """Several names are their average."""
+    """Score a model, or the average of several."""
     pretrained = open_average(names, args.weights, args.trust_code)
     tokenizer, context = pretrained.tokenizer, pretrained.config.context
-    config, samples = None, False
-    if args.data or args.test or args.by_position or args.rewards is not None or not tasks:
-        config = choose_config(pretrained, names[-1], args)
-        if samples := config.form == "prompts" or args.rewards is not None:
-            settle_sampling(config, pretrained, args)
+    has_rows = args.data or args.test or args.by_position or args.rewards is not None or not tasks
+    config = choose_config(pretrained, args) if has_rows else None
     if tasks and args.seq_len is not None and not 1 < args.seq_len <= context:
         raise UserError(f"for --tasks, --seq-len must be between 2 and the model's window ({context})")
     if tasks or (config and config.form != "ranked"):
         pretrained.require_language_model()
-    warn_of_unused_flags(args, bool(config), samples)
-    model = pretrained.load_for_inference(choose_device(args.device), args.precision)
+    unused = [] if config and config.form == "prompts" else ["max_tokens", "temperature", "seed"]
+    unused += (
+        ["form"] * (not args.data)
+        + ["text_field", "stride", "set"] * (not config)
+        + ["shots", "chat_template"] * (not tasks)
+    )
+    for flag in (flag for flag in unused if getattr(args, flag)):
+        warn(f"--{flag.replace('_', '-')} has no effect here. `--help` shows what it applies to")
+
+    model = pretrained.load_for_inference(device := choose_device(args.device), args.precision)
     results = score_rows(model, pretrained, config, args) if config else {}
     if args.test:
         ledger.record_test(names[-1], results)
@@ -162,13 +139,13 @@ def score_model(names: list[str], args: argparse.Namespace, tasks: Any) -> Score
         if chat:
             loss_mask.set_template(tokenizer, DataConfig())
         windowed = dataclasses.replace(pretrained.config, max_positions=args.seq_len or context)
-        sampler = Sampler(model, windowed, tokenizer, scores.device_of(model))
+        sampler = Sampler(model, windowed, tokenizer, device)
         results |= {"chat_template": chat, "tasks": tasks.score(sampler, chat, args.limit)}
     return results
 
 
 def cells(results: Scores) -> dict[str, str]:
-    """One model's column of the table."""
+    """Return one model's column of the table."""
     column: dict[str, str] = {}
     for name, value in results.items():
         if name == "tasks":
@@ -177,12 +154,10 @@ def cells(results: Scores) -> dict[str, str]:
             column |= {f"loss at {b['first']:,} to {b['last']:,}": f"{b['loss']:.4f}" for b in value}
         elif name.endswith("_interval"):
             column[name.removesuffix("_interval")] += " (95%: {:.4f} to {:.4f})".format(*value) if value else ""
-        elif isinstance(value, bool):
-            column[name] = "yes" if value else "no"
+        elif isinstance(value, float):
+            column[name] = f"{value:.4f}"
         else:
-            column[name] = (
-                value if isinstance(value, str) else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
-            )
+            column[name] = f"{value:,}" if type(value) is int else str(value)
     return column
 
 
@@ -221,10 +196,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--chat-template", action=argparse.BooleanOptionalAction, help="default: if the model was trained on chats")
     args = parser.parse_args()
 
-    if min(args.temperature, args.seed, args.shots or 0) < 0 or any(
-        n is not None and n < 1 for n in (args.samples, args.limit, args.max_tokens)
-    ):
-        raise UserError("--temperature, --seed and --shots must be at least 0; --samples, --limit and --max-tokens, 1")
+    lowest = {"temperature": 0, "seed": 0, "shots": 0, "samples": 1, "limit": 1, "stride": 1}
+    for flag, least in lowest.items():
+        if (value := getattr(args, flag)) is not None and value < least:
+            raise UserError(f"--{flag} must be at least {least}")
     if args.samples > 1 and not args.temperature:
         raise UserError("greedy answers are all the same: give --samples a --temperature")
     if args.data and args.test:
@@ -234,6 +209,10 @@ def parse_arguments() -> argparse.Namespace:
     for flag, path in {"--json": args.json, "--plot": args.plot}.items():
         if path and path.is_dir():
             raise UserError(f"{flag} {path} is a folder. Name a file")
+    short = {"data.text_field": args.text_field, "rollout.rewards": args.rewards, "rollout.max_tokens": args.max_tokens}
+    short["data.seq_len"] = args.seq_len
+    args.settings = args.set + [f"{key}={value}" for key, value in short.items() if value not in (None, "")]
+    args.keys = {setting.partition("=")[0].strip() for setting in args.settings}
     return args
 
 
@@ -250,7 +229,7 @@ def main() -> None:
     say(table([["", *results], *lines] if len(results) > 1 else lines))
     if args.by_position:
         args.plot.parent.mkdir(parents=True, exist_ok=True)
-        by_position.plot({name: its["by_position"] for name, its in results.items()}, args.plot)
+        scores.plot_by_position(results, args.plot)
         say(f"wrote {args.plot}")
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # torch is imported after the flags are read, so that --help 
 
 
 def show(text: str, end: str = "\n") -> None:
-    """A model repeats what its data held, and that may be a terminal's escape codes."""
+    """Print text with control characters spelled out, since a model may repeat escape codes from its data."""
     print(printable(text.replace("\r", "")), end=end, flush=True)
 
 
@@ -69,7 +69,7 @@ def parse_arguments() -> argparse.Namespace:
     if not (args.temperature >= 0 and min(args.top_k, args.max_tokens, args.seed) >= 0 and 0 < args.top_p <= 1):
         raise UserError("--temperature, --top-k, --max-tokens and --seed must be at least 0, and --top-p in (0, 1]")
     if (args.system or args.tools) and not args.chat:
-        raise UserError(f"{'--system' if args.system else '--tools'} needs --chat")
+        raise UserError("--system and --tools need --chat")
     if args.batch_size is not None and args.batch_size < 1:
         raise UserError("--batch-size must be at least 1")
     if (args.out or args.set or args.skip_unusable) and not args.data:
@@ -115,12 +115,9 @@ def main() -> None:
     prompts = [sampler.tokenizer.as_prompt(sampler.tokenizer.encode(text)) for text in texts]
     for prompt in prompts:
         sampler.refuse_long(prompt)
-    if len(texts) == 1:
-        show(texts[0], end="")
-        write_out(sampler, prompts[0], args.max_tokens, (args.seed, 0))
-        return
-    completions = sampler.complete(prompts, args.max_tokens, [(args.seed, row) for row in range(len(prompts))])
-    show("\n---\n".join(sampler.text(prompt + ids) for prompt, (ids, _) in zip(prompts, completions, strict=True)))
+    for row, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
+        show(f"---\n{text}" if row else text, end="")
+        write_out(sampler, prompt, args.max_tokens, (args.seed, row))
 
 
 if __name__ == "__main__":

@@ -85,6 +85,7 @@ def load(
         from pretrained import open_model
 
         opened = open_model(os.fspath(model), weights, trust_code)
+        opened.require_language_model()
         loaded = opened.load(chosen := choose_device(device))
         Sampler(loaded, opened.config, opened.tokenizer, chosen).probe()
         return LanguageModel(loaded, opened.tokenizer, opened.config)

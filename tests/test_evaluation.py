@@ -223,11 +223,10 @@ def test_a_file_is_read_with_the_runs_columns_and_scored_by_a_reward(classifier)
     assert scores(classifier["folder"], "--data", path)["exact_match"] == 0.8
     found = scores(classifier["folder"], "--data", path, "--rewards", "mine.py:right", "--max-tokens", 8)
     assert (found["reward"], found["scored"], found["cut_off"]) == (0.8, "10 prompts of new.csv", 0)
-    held_out = scores(classifier["folder"], "--rewards", "mine.py:right", "--max-tokens", 8)
-    assert held_out["reward"] == 1
-    assert held_out["scored"] == scores(classifier["folder"])["scored"].replace("chats", "prompts")
+    with pytest.raises(UserError, match="held out chats. Give --data"):
+        scores(classifier["folder"], "--rewards", "mine.py:right")
     with pytest.raises(UserError, match="not trained on rewards"):
-        scores(classifier["folder"], "--rewards")
+        scores(classifier["folder"], "--data", path, "--rewards")
 
 
 def test_an_online_run_is_scored_by_its_rewards_only_if_they_are_trusted(classifier, home):

@@ -1,7 +1,9 @@
 """A model's scores on text, on answers that are given, and on answers that it samples."""
 
+import itertools
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,6 @@ from config import Config
 from data import Batch, pack, stack
 from flatlm.common.errors import UserError
 from flatlm.common.running_means import add
-from flatlm.dataset.examples import Example
 from flatlm.dataset.packing import Rows
 from flatlm.layers.head import IGNORE
 from flatlm.models.sampling import Sampler
@@ -28,24 +29,24 @@ PROMPTS_AT_ONCE = 256  # between two calls of the rewards
 Scores = dict[str, Any]
 
 
-def batches(rows: Rows, config: Config, tokenizer: Tokenizer) -> Iterator[Batch]:
-    size = max(1, int(BATCH_TOKENS / rows.mean_tokens))
+def batches(sources: dict[str, Rows], config: Config, tokenizer: Tokenizer) -> Iterator[tuple[str, Batch]]:
+    """Yield every row in batches, each with the name of its source."""
     eos = tokenizer.eos if config.data.document_attention else None
-    for start in tqdm(range(0, len(rows), size), "scoring", disable=None, leave=False):
-        examples = [rows[i] for i in range(start, min(start + size, len(rows)))]
-        yield stack(examples, max(len(e.ids) for e in examples) - 1, eos) if config.form == "text" else pack(examples)
+    for name, rows in sources.items():
+        size = max(1, int(BATCH_TOKENS / rows.mean_tokens))
+        for start in tqdm(range(0, len(rows), size), "scoring", disable=None, leave=False):
+            examples = [rows[i] for i in range(start, min(start + size, len(rows)))]
+            longest = max(len(example.ids) for example in examples)
+            yield name, stack(examples, longest - 1, eos) if config.form == "text" else pack(examples)
 
 
-def device_of(model: Transformer) -> torch.device:
-    return model.embedding.weight.device
-
-
-def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))
+def token_log_probs(model: Transformer, batch: Batch) -> torch.Tensor:
+    moved = batch.to(model.embedding.weight.device)
+    return model(moved.ids, moved.targets, lengths=batch.lengths).cpu()
 
 
 def interval(values: np.ndarray) -> list[float] | None:
-    """95%, for their mean. Wilson's if they are all 0 or 1, which holds even when all are right; or else Student's."""
+    """Return a 95% interval for the mean: Wilson's if all values are 0 or 1, and otherwise Student's."""
     if np.isin(values, (0, 1)).all():
         return list(map(float, scipy.stats.binomtest(int(values.sum()), len(values)).proportion_ci(method="wilson")))
     if len(values) < 2:
@@ -60,14 +61,13 @@ def with_interval(name: str, values: np.ndarray) -> Scores:
 
 @torch.no_grad()
 def score_as_in_training(model: Transformer, tokenizer: Tokenizer, config: Config, sources: dict[str, Rows]) -> Scores:
-    """Text, chats, or a reward model's pairs: by the objective's own validation, which needs no reference model."""
+    """Score text, chats or a reward model's pairs with the objective's own validation."""
     kind = {"text": NextToken, "chats": SFT, "ranked": RewardModel}[str(config.form)]
-    objective = kind(config, tokenizer, model, model, device_of(model))
+    objective = kind(config, tokenizer, model, model, model.embedding.weight.device)
     totals: Metrics = {}
-    for name, rows in sources.items():
-        for batch in batches(rows, config, tokenizer):
-            metrics = objective.validate([batch], 0)
-            totals = add(totals, metrics | ({f"loss/{name}": metrics["loss"]} if len(sources) > 1 else {}))
+    for name, batch in batches(sources, config, tokenizer):
+        metrics = objective.validate([batch], 0)
+        totals = add(totals, metrics | ({f"loss/{name}": metrics["loss"]} if len(sources) > 1 else {}))
     scores: Scores = {}
     for name, (total, count) in totals.items():
         if name in ("exact_match", "accuracy"):
@@ -75,27 +75,20 @@ def score_as_in_training(model: Transformer, tokenizer: Tokenizer, config: Confi
         else:
             scores[name] = float(total) / max(float(count), 1)
     if config.form != "ranked":
-        scores |= {"perplexity": perplexity(scores["loss"]), "tokens": int(totals["loss"][1])}
+        scores |= {"perplexity": math.exp(min(scores["loss"], 700)), "tokens": int(totals["loss"][1])}
     return scores
-
-
-def rewards_of(example: Example) -> list[float]:
-    """One for each answer of a pair, a group or a labelled row."""
-    if not example.note:
-        return [1, 0]  # chosen, rejected
-    return example.note.get("rewards") or [example.note["label"]]
 
 
 @torch.no_grad()
 def score_preferences(model: Transformer, tokenizer: Tokenizer, config: Config, sources: dict[str, Rows]) -> Scores:
-    """The loss on each row's best answer, and how often that is likelier than its worst, with no reference model."""
+    """Return the loss on each example's best completion, and how often that is likelier than its worst."""
     parts, ranks = [], []
-    for batch in (batch for rows in sources.values() for batch in batches(rows, config, tokenizer)):
-        moved = batch.to(device_of(model))
-        logp = model(moved.ids, moved.targets, lengths=batch.lengths).cpu()
-        by_token = logp, batch.targets != IGNORE, tokenizer.byte_counts(batch.ids.numpy(), batch.targets.numpy())
+    for _, batch in batches(sources, config, tokenizer):
+        sizes = tokenizer.byte_counts(batch.ids.numpy(), batch.targets.numpy())
+        by_token = token_log_probs(model, batch), batch.targets != IGNORE, sizes
         parts.append([np.bincount(batch.answer.flatten(), np.asarray(values).flatten()) for values in by_token])
-        ranks += [rewards_of(example) for example in batch.examples]
+        for note in (example.note for example in batch.examples):  # A pair has none: chosen comes before rejected.
+            ranks.append(note.get("rewards") or [note["label"]] if note else [1, 0])
     logps, tokens, sizes = np.concatenate(parts, axis=1)  # each with a value for every answer
     firsts = np.cumsum([0, *map(len, ranks[:-1])])
     best, worst = (firsts + [pick(rewards) for rewards in ranks] for pick in (np.argmax, np.argmin))
@@ -104,7 +97,7 @@ def score_preferences(model: Transformer, tokenizer: Tokenizer, config: Config, 
     nats = -logps[good].sum()
     scores: Scores = {"loss": nats / max(tokens[good].sum(), 1)}
     scores["bits_per_byte"] = nats / math.log(2) / max(sizes[good].sum(), 1)
-    scores |= {"perplexity": perplexity(scores["loss"]), "tokens": int(tokens[good].sum())}
+    scores |= {"perplexity": math.exp(min(scores["loss"], 700)), "tokens": int(tokens[good].sum())}
     if len(bad := np.setdiff1d(best, good)):
         scores["loss_on_bad"] = -logps[bad].sum() / tokens[bad].sum()
     if (differ := best != worst).any():
@@ -115,8 +108,9 @@ def score_preferences(model: Transformer, tokenizer: Tokenizer, config: Config, 
     return scores
 
 
-def score_rewards(sampler: Sampler, config: Config, prompts: list[Example], samples: int, seed: int) -> Scores:
-    """Means over prompts, each of which counts once, with the mean of those of its answers that were scored."""
+def score_rewards(sampler: Sampler, config: Config, sources: dict[str, Rows], samples: int, seed: int) -> Scores:
+    """Average the rewards over each prompt's scored completions, and then over the prompts."""
+    prompts = [rows[row] for rows in sources.values() for row in range(len(rows))]
     rollouts = Rollouts(config, sampler, 32)
     means: dict[str, list[float]] = {}
     cut_off = []
@@ -134,3 +128,30 @@ def score_rewards(sampler: Sampler, config: Config, prompts: list[Example], samp
     for name, values in means.items():
         scores |= with_interval(name, np.array(values))
     return scores | {"unscored": len(prompts) - len(means["reward"]), "cut_off": float(np.mean(cut_off))}
+
+
+@torch.no_grad()
+def loss_by_position(model: Transformer, tokenizer: Tokenizer, config: Config, sources: dict[str, Rows]) -> Any:
+    """Bin the loss by how many tokens precede it: at powers of two at first, and then at eighths of the window."""
+    length = config.data.row_length
+    nats, counts = torch.zeros(2, length, dtype=torch.float64)
+    for _, batch in batches(sources, config, tokenizer):
+        nats[: batch.ids.shape[1]] -= token_log_probs(model, batch).sum(0)
+        counts[: batch.ids.shape[1]] += (batch.targets != IGNORE).sum(0)
+    doubling = (2**power for power in range(length.bit_length()) if 2**power < length / 8)
+    return [
+        {"first": start + 1, "last": stop, "loss": float(nats[start:stop].sum()) / tokens, "tokens": tokens}
+        for start, stop in itertools.pairwise(sorted({*doubling, *(length * part // 8 for part in range(9))}))
+        if (tokens := int(counts[start:stop].sum()))
+    ]
+
+
+def plot_by_position(models: dict[str, Scores], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.5, 4), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "position in the window", "ylabel": "loss"})
+    for bins in (scores["by_position"] for scores in models.values()):
+        axes.plot([(b["first"] + b["last"]) / 2 for b in bins], [b["loss"] for b in bins], marker="o")
+    axes.legend([name.replace("$", r"\$") for name in models])
+    figure.savefig(path, dpi=100)

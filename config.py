@@ -62,19 +62,19 @@ NEXT_TOKEN = one_of("objective", "pretrain", "sft")
 @dataclass
 class ModelConfig:
     init_from: str | None = key(None, "A run, checkpoint, Transformers folder or hub id: weights, shape and tokenizer")
-    n_layers: int = key(3, "Transformer blocks", least=1, most=1024)
-    d_model: int = key(128, "Width of the residual stream", least=1, most=2**18)
-    n_heads: int = key(4, "Query heads", least=1, most=2**12)
-    n_kv_heads: int | None = key(None, "Key and value heads, for grouped-query attention; null is n_heads", least=1)
-    head_dim: int | None = key(None, "Width of a head; null is d_model / n_heads", least=1, most=2**16)
-    d_mlp: int | None = key(None, "Hidden width of the MLP; null is 4 x d_model", least=1, most=2**22)
-    vocab_size: int | None = key(None, "Rows of the embedding; null is the tokenizer's size", least=1, most=2**24)
-    max_positions: int | None = key(None, "The context window; null is data.seq_len", least=1, most=2**30)
+    n_layers: int = key(3, "Transformer blocks", ge=1, le=1024)
+    d_model: int = key(128, "Width of the residual stream", ge=1, le=2**18)
+    n_heads: int = key(4, "Query heads", ge=1, le=2**12)
+    n_kv_heads: int | None = key(None, "Key and value heads, for grouped-query attention; null is n_heads", ge=1)
+    head_dim: int | None = key(None, "Width of a head; null is d_model / n_heads", ge=1, le=2**16)
+    d_mlp: int | None = key(None, "Hidden width of the MLP; null is 4 x d_model", ge=1, le=2**22)
+    vocab_size: int | None = key(None, "Rows of the embedding; null is the tokenizer's size", ge=1, le=2**24)
+    max_positions: int | None = key(None, "The context window; null is data.seq_len", ge=1, le=2**30)
     positions: Literal["learned", "sinusoidal", "rotary"] = key("rotary", "Position encoding; rotary is RoPE")
-    rope_theta: float = key(10000.0, "Base of RoPE's frequencies", ROTARY, above=0)
+    rope_theta: float = key(10000.0, "Base of RoPE's frequencies", ROTARY, gt=0)
     rope_scaling: dict[str, Any] | None = key(None, "RoPE scaling, as in Transformers: linear, llama3 or yarn", ROTARY)
     norm: Literal["layernorm", "rmsnorm"] = key("rmsnorm", "The norm before each sublayer and the head")
-    norm_eps: float = key(1e-5, "Added to the variance in every norm", above=0)
+    norm_eps: float = key(1e-5, "Added to the variance in every norm", gt=0)
     activation: Literal["gelu", "gelu_tanh", "swiglu", "relu2"] = key("relu2", "The MLP's activation")
     attention: Literal["standard", "scored"] | Code = key("standard", "A subclass of Attention; scored is an example")
     qk_norm: bool = key(True, "RMSNorm on each head's queries and keys, before the rotation")
@@ -82,37 +82,33 @@ class ModelConfig:
     qkv_bias: bool = key(False, "Biases on queries, keys and values even without `bias`, as in Qwen2")
     tie_embeddings: bool = key(False, "The head is the embedding matrix")
     scale_embeddings: bool = key(False, "Multiply embeddings by the square root of d_model")
-    init_std: float = key(0.02, "Standard deviation of the initial weights", FRESH, above=0)
+    init_std: float = key(0.02, "Standard deviation of the initial weights", FRESH, gt=0)
     zero_init: bool = key(False, "Residual projections and an untied head start at zero, not as in GPT-2", FRESH)
-    dropout: float = key(0.0, "On embeddings and residual branches; always off in DPO and GRPO", least=0, below=1)
-    attention_dropout: float = key(0.0, "On attention weights; rules out a CPU's fused kernel", least=0, below=1)
+    dropout: float = key(0.0, "On embeddings and residual branches; always off in DPO and GRPO", ge=0, lt=1)
+    attention_dropout: float = key(0.0, "On attention weights; rules out a CPU's fused kernel", ge=0, lt=1)
     activation_checkpointing: bool = key(False, "Recompute each block in backward: less memory, more time")
-    parameters: int | None = key(None, "The parameter count you expect; any other is an error", least=1)
+    parameters: int | None = key(None, "The parameter count you expect; any other is an error", ge=1)
     mlp: Literal["standard"] | Code = key("standard", "A module that takes the place of each block's MLP")
     block: Literal["standard"] | Code = key("standard", "A subclass of Block")
     architecture: Literal["standard"] | Code = key("standard", "A subclass of Transformer")
     args: dict[str, Any] = key({}, "Keyword arguments for the classes that `attention`, `mlp` and so on name")
-    window: int | None = key(None, "Sliding window: the tokens that a query sees, itself included", least=1)
+    window: int | None = key(None, "Sliding window: the tokens that a query sees, itself included", ge=1)
     window_pattern: str | None = key(
         None, "Short (windowed) and long layers, repeated, such as SSSL; null is all short", is_set("model.window")
     )
-    logit_softcap: float | None = key(None, "Logits become cap * tanh(logits / cap), as in Gemma 2", above=0)
-    experts: int | None = key(None, "A mixture of so many experts takes the place of each MLP", least=2, most=2**12)
-    experts_per_token: int = key(
-        2, "Each is d_mlp / this wide, which keeps the FLOPs", is_set("model.experts"), least=1
-    )
+    logit_softcap: float | None = key(None, "Logits become cap * tanh(logits / cap), as in Gemma 2", gt=0)
+    experts: int | None = key(None, "A mixture of so many experts takes the place of each MLP", ge=2, le=2**12)
+    experts_per_token: int = key(2, "Each is d_mlp / this wide, which keeps the FLOPs", is_set("model.experts"), ge=1)
     strict: bool = key(True, "false lets the model differ from init_from, and keeps what fits", FROM_TRAINED)
     freeze: list[str] = key([], "Patterns of parameters that are not trained, such as [embedding, blocks.0, '*.mlp']")
     transformers: dict[str, Any] | None = key(None, "Set by init_from: the config.json of a model that model.py lacks")
     new_rows: list[int] | None = key(
-        None, "Set when tokens are added to init_from: the first new id, and the one after the last", least=0
+        None, "Set when tokens are added to init_from: the first new id, and the one after the last", ge=0
     )
-    depth: int | None = key(
-        None, "Scales the model with one number: sets n_layers, d_model and n_heads", least=1, most=1024
-    )
-    width_per_layer: int = key(64, "d_model is depth times this", is_set("model.depth"), least=2, most=2**12)
-    base_width: int | None = key(None, "muP: the d_model at which the learning rates were tuned", least=1)
-    base_layers: int | None = key(None, "Depth muP: the n_layers at which they were tuned", least=1)
+    depth: int | None = key(None, "Scales the model with one number: sets n_layers, d_model and n_heads", ge=1, le=1024)
+    width_per_layer: int = key(64, "d_model is depth times this", is_set("model.depth"), ge=2, le=2**12)
+    base_width: int | None = key(None, "muP: the d_model at which the learning rates were tuned", ge=1)
+    base_layers: int | None = key(None, "Depth muP: the n_layers at which they were tuned", ge=1)
 
     @property
     def layer_names(self) -> list[str]:
@@ -186,12 +182,12 @@ class Source:
     join: str | None = key(None, "Rows are lines of one document, joined by this text")
     dtype: Literal["uint16", "uint32"] | None = key(None, "Ids in a .bin file; null is the smaller that fits")
     weight: float | list[list[float]] = key(
-        1.0, "Its relative share of the training tokens; or stages, [[0, 3], [0.8, 1]], by share of the run", least=0
+        1.0, "Its relative share of the training tokens; or stages, [[0, 3], [0.8, 1]], by share of the run", ge=0
     )
     streaming: bool = key(False, "Read it while training instead of downloading and tokenizing it first")
     encoding: str | None = key(None, "Its files' encoding; null is data.encoding")
     too_long: Literal["refuse", "drop", "cut"] | None = key(None, "For this source; null is data.too_long")
-    max_dropped: float | None = key(None, "For this source; null is data.max_dropped", least=0, most=1)
+    max_dropped: float | None = key(None, "For this source; null is data.max_dropped", ge=0, le=1)
     odd_files: Literal["refuse", "allow"] | None = key(None, "For this source; null is data.odd_files")
 
 
@@ -212,30 +208,28 @@ def source_names(sources: list[Source]) -> list[str]:
 class DataConfig:
     path: str | None = key("builtin:python", "One source; replaces `sources`")
     sources: list[Source] | None = key(None, "A weighted mixture, inline or the path of a YAML file")
-    val_fraction: float | None = key(0.05, "Share of each source held out; 0 is no validation", least=0, below=1)
+    val_fraction: float | None = key(0.05, "Share of each source held out; 0 is no validation", ge=0, lt=1)
     val_path: str | None = key(None, "One validation source; replaces `val_fraction` and `val_sources`")
     val_sources: list[Source] | None = key(None, "Validation sources, each scored on its own and all together")
-    test_fraction: float | None = key(None, "Share of each source sealed for `eval.py --test`", least=0, below=1)
+    test_fraction: float | None = key(None, "Share of each source sealed for `eval.py --test`", ge=0, lt=1)
     test_path: str | None = key(None, "A sealed test source, which only `eval.py --test` scores")
     text_field: str = key("text", "The column that holds the text", TEXT)
     columns: dict[str, str | None] = key(
         {}, "Our column names mapped to yours, to a format string such as 'Classify: {ticket}', or to null", CHATS
     )
     tokenizer: str | None = key(None, "char, byte, bpe, a hub id or a folder; null is init_from's, or else byte")
-    bpe_vocab_size: int = key(
-        4096, "Size of the vocabulary that `bpe` learns", one_of("data.tokenizer", "bpe"), least=257
-    )
+    bpe_vocab_size: int = key(4096, "Size of the vocabulary that `bpe` learns", one_of("data.tokenizer", "bpe"), ge=257)
     chat_template: str | None = key(None, "A Jinja file, or `default`, to replace the tokenizer's template", CHATS)
     template_args: dict[str, Any] = key({}, "Variables for the chat template, such as {enable_thinking: false}", CHATS)
     seq_len: int | None = key(
-        None, "Tokens in a row; null is the model's window up to 1024, or else 128", least=1, most=2**26
+        None, "Tokens in a row; null is the model's window up to 1024, or else 128", ge=1, le=2**26
     )
     layout: Literal["packed", "documents", "windows"] = key("packed", "How pretraining text becomes rows")
-    stride: int | None = key(None, "Tokens between the starts of `windows`; null is half of seq_len", least=1)
+    stride: int | None = key(None, "Tokens between the starts of `windows`; null is half of seq_len", ge=1)
     document_attention: bool = key(False, "Keep attention inside each packed document")
     too_long: Literal["refuse", "drop", "cut"] = key("refuse", "What becomes of a chat or document longer than seq_len")
     max_dropped: float | None = key(
-        None, "Share of a source's rows that may be unusable; null is none, or 0.01 of a stream", least=0, most=1
+        None, "Share of a source's rows that may be unusable; null is none, or 0.01 of a stream", ge=0, le=1
     )
     decontaminate: bool = key(True, "Take copies of validation and test text out of every training source")
     allow_omissions: bool = key(False, "Train a chat even if the chat template leaves out a part of it", CHATS)
@@ -248,11 +242,11 @@ class DataConfig:
     odd_files: Literal["refuse", "allow"] = key(
         "refuse", "allow passes over a folder's PDFs and archives, and reads as prose a text that starts like a table"
     )
-    skip_steps: list[int] = key([], "Steps whose batches are left out; no other batch moves", least=1)
-    start_epoch: int = key(0, "Begin this many epochs into the data", least=0)
-    start_sample: int = key(0, "Begin this many rows further into the data", least=0)
-    block_rows: int = key(2048, "Rows of a stream that are tokenized and shuffled together", STREAMS, least=1)
-    retry_minutes: float = key(30.0, "How long a stream that breaks in mid-run is retried", STREAMS, least=0)
+    skip_steps: list[int] = key([], "Steps whose batches are left out; no other batch moves", ge=1)
+    start_epoch: int = key(0, "Begin this many epochs into the data", ge=0)
+    start_sample: int = key(0, "Begin this many rows further into the data", ge=0)
+    block_rows: int = key(2048, "Rows of a stream that are tokenized and shuffled together", STREAMS, ge=1)
+    retry_minutes: float = key(30.0, "How long a stream that breaks in mid-run is retried", STREAMS, ge=0)
     cache_dir: str | None = key(None, "Where tokens are cached; null is $FLATLM_CACHE, or else ~/.cache/flatlm")
     encoding: str | None = key(None, "Of text files without a byte-order mark, such as cp1252; null is UTF-8")
     control_tokens: Literal["tokens", "text"] = key("tokens", "What a marker such as <|endoftext|> in plain text is")
@@ -269,14 +263,14 @@ class DataConfig:
 
 @dataclass
 class TrainConfig:
-    max_steps: int | None = key(1000, "The budget in optimizer steps; replaces the other budgets", least=1)
-    max_tokens: int | None = key(None, "The budget in tokens; the step that reaches it is the last", least=1)
-    epochs: float | None = key(None, "The budget in passes over the data, rounded up to whole steps", above=0)
-    minutes: float | None = key(None, "The budget in minutes of training, turned into steps by a short trial", above=0)
-    max_minutes: float | None = key(None, "End this launch after so long; the schedule does not move", above=0)
-    stop_after_step: int | None = key(None, "Save and exit here, as an interruption would", least=1)
-    batch_size: int = key(16, "Rows (pairs, groups, prompts) in a step, over all processes", least=1, most=2**24)
-    micro_batch_size: int | Literal["auto"] = key("auto", "Rows in one forward pass of one process", least=1)
+    max_steps: int | None = key(1000, "The budget in optimizer steps; replaces the other budgets", ge=1)
+    max_tokens: int | None = key(None, "The budget in tokens; the step that reaches it is the last", ge=1)
+    epochs: float | None = key(None, "The budget in passes over the data, rounded up to whole steps", gt=0)
+    minutes: float | None = key(None, "The budget in minutes of training, turned into steps by a short trial", gt=0)
+    max_minutes: float | None = key(None, "End this launch after so long; the schedule does not move", gt=0)
+    stop_after_step: int | None = key(None, "Save and exit here, as an interruption would", ge=1)
+    batch_size: int = key(16, "Rows (pairs, groups, prompts) in a step, over all processes", ge=1, le=2**24)
+    micro_batch_size: int | Literal["auto"] = key("auto", "Rows in one forward pass of one process", ge=1)
     device: Literal["auto", "cpu", "cuda", "mps", "xpu"] = key("auto", "AMD GPUs are `cuda` too")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "auto is bf16 if it can; fp16 on a T4 or V100")
     compile: bool | Literal["auto"] = key("auto", "torch.compile; auto is on for a GPU run long enough to repay it")
@@ -285,19 +279,17 @@ class TrainConfig:
     )
     fast_paths: bool = key(True, "false runs torch's plainest operators in place of our kernels")
     deterministic: bool = key(False, "Slower GPU kernels that repeat bit for bit, as a CPU's always do")
-    memory_gb: float | None = key(
-        None, "Memory that the plan counts on, for each process; null is the device's", above=0
-    )
-    threads: int | None = key(None, "CPU threads for each process; null shares out all cores", least=1, most=2**12)
-    timeout_minutes: float = key(120.0, "How long a process waits for the others", above=0)
-    max_skipped_steps: int = key(5, "Stop after this many non-finite steps in a row", least=1)
+    memory_gb: float | None = key(None, "Memory that the plan counts on, for each process; null is the device's", gt=0)
+    threads: int | None = key(None, "CPU threads for each process; null shares out all cores", ge=1, le=2**12)
+    timeout_minutes: float = key(120.0, "How long a process waits for the others", gt=0)
+    max_skipped_steps: int = key(5, "Stop after this many non-finite steps in a row", ge=1)
     overfit: bool = key(False, "Repeat the first batch until it is learned, as --overfit_tiny does")
     profile: bool = key(False, "Write a torch.profiler trace and table of steps 3 to 5 into the run folder")
     tokens_per_parameter: float | None = key(
-        None, "The budget in tokens for each weight of the blocks' matrices and the head", above=0
+        None, "The budget in tokens for each weight of the blocks' matrices and the head", gt=0
     )
-    tensor_parallel: int = key(1, "Processes that split each block's matrices among them", least=1)
-    context_parallel: int = key(1, "Processes that split each row's positions among them", least=1)
+    tensor_parallel: int = key(1, "Processes that split each block's matrices among them", ge=1)
+    context_parallel: int = key(1, "Processes that split each row's positions among them", ge=1)
 
 
 @dataclass
@@ -305,29 +297,27 @@ class OptimConfig:
     name: Literal["adamw", "nadamw", "muon", "nora_nadamw"] | Code = key(
         "adamw", "Muon pairs with AdamW, Nora with NAdamW; or any torch.optim.Optimizer"
     )
-    lr: float = key(1e-3, "Peak rate of AdamW or NAdamW", least=0)
-    betas: list[float] | None = key(None, "null is (0.9, 0.95), or (0.9, 0.999) for NAdamW", least=0, below=1)
-    eps: float = key(1e-8, "Added to the denominator of AdamW and NAdamW", above=0)
-    weight_decay: float = key(0.1, "Decoupled decay, on matrices only", least=0)
-    grad_clip: float = key(1.0, "Largest gradient norm; 0 does not clip", least=0)
-    matrix_lr: float | None = key(None, "Peak rate of Muon or Nora; null is `lr` for Muon, 5e-3 for Nora", least=0)
-    matrix_weight_decay: float | None = key(None, "null is `weight_decay` for Muon, 0 for Nora", least=0)
-    momentum: float = key(0.95, "Momentum of Muon and Nora", BY_MATRIX, least=0, below=1)
+    lr: float = key(1e-3, "Peak rate of AdamW or NAdamW", ge=0)
+    betas: list[float] | None = key(None, "null is (0.9, 0.95), or (0.9, 0.999) for NAdamW", ge=0, lt=1)
+    eps: float = key(1e-8, "Added to the denominator of AdamW and NAdamW", gt=0)
+    weight_decay: float = key(0.1, "Decoupled decay, on matrices only", ge=0)
+    grad_clip: float = key(1.0, "Largest gradient norm; 0 does not clip", ge=0)
+    matrix_lr: float | None = key(None, "Peak rate of Muon or Nora; null is `lr` for Muon, 5e-3 for Nora", ge=0)
+    matrix_weight_decay: float | None = key(None, "null is `weight_decay` for Muon, 0 for Nora", ge=0)
+    momentum: float = key(0.95, "Momentum of Muon and Nora", BY_MATRIX, ge=0, lt=1)
     nesterov: bool = key(True, "Muon and Nora step along the gradient mixed with the momentum", BY_MATRIX)
-    lookahead: float | None = key(
-        None, "The momentum's share of that mix; null is `momentum`", NESTEROV, least=0, most=1
-    )
-    ns_steps: int = key(5, "Muon's Newton-Schulz iterations", MUON, least=1, most=100)
+    lookahead: float | None = key(None, "The momentum's share of that mix; null is `momentum`", NESTEROV, ge=0, le=1)
+    ns_steps: int = key(5, "Muon's Newton-Schulz iterations", MUON, ge=1, le=100)
     muon_scale: Literal["match_rms_adamw", "original"] = key(
         "match_rms_adamw", "How Muon's rate follows the shape", MUON
     )
-    nora_eps: float = key(1e-10, "Smallest row norm that Nora divides by", NORA, above=0)
-    ema_decay: float = key(0.0, "Decay of an EMA of the weights, which is then validated; 0 is none", least=0, below=1)
+    nora_eps: float = key(1e-10, "Smallest row norm that Nora divides by", NORA, gt=0)
+    ema_decay: float = key(0.0, "Decay of an EMA of the weights, which is then validated; 0 is none", ge=0, lt=1)
     args: dict[str, Any] = key({}, "Keyword arguments for the class that `name` names", NAMED_OPTIMIZER)
     matrices_only: bool = key(False, "That class gets only the blocks' matrices, and AdamW the rest", NAMED_OPTIMIZER)
-    embedding_lr: float | None = key(None, "Peak rate of the embeddings, and so of a tied head; null is `lr`", least=0)
-    head_lr: float | None = key(None, "Peak rate of the head; null is `lr`", UNTIED, least=0)
-    vector_lr: float | None = key(None, "Peak rate of norms, biases and scalars; null is `lr`", least=0)
+    embedding_lr: float | None = key(None, "Peak rate of the embeddings, and so of a tied head; null is `lr`", ge=0)
+    head_lr: float | None = key(None, "Peak rate of the head; null is `lr`", UNTIED, ge=0)
+    vector_lr: float | None = key(None, "Peak rate of norms, biases and scalars; null is `lr`", ge=0)
 
 
 OWN_RATES = ["matrix_lr", "embedding_lr", "head_lr", "vector_lr"]  # which take the place of optim.lr
@@ -336,67 +326,67 @@ OWN_RATES = ["matrix_lr", "embedding_lr", "head_lr", "vector_lr"]  # which take 
 @dataclass
 class ScheduleConfig:
     name: Literal["constant", "cosine", "wsd", "sgdr"] = key("cosine", "The multiplier on every rate after warm-up")
-    warmup_ratio: float | None = key(0.05, "Warm-up as a share of the run", least=0, most=1)
-    warmup_steps: int | None = key(None, "Warm-up in steps; replaces `warmup_ratio`", least=0)
-    floor: float = key(0.0, "The final rate as a share of the peak", DECAYS, least=0, most=1)
-    cycle_length: int = key(1000, "Steps in the first cycle", SGDR, least=1)
-    t_mult: float = key(2.0, "Each cycle is this many times the last", SGDR, least=1)
-    stable_ratio: float = key(0.8, "Share of the steps after warm-up spent at the peak", BY_RATIO, least=0, most=1)
-    stable_steps: int | None = key(None, "Steps at the peak; null follows from the other two", WSD, least=0)
-    decay_steps: int | None = key(None, "Steps of decay; null is the rest of the run", WSD, least=1)
+    warmup_ratio: float | None = key(0.05, "Warm-up as a share of the run", ge=0, le=1)
+    warmup_steps: int | None = key(None, "Warm-up in steps; replaces `warmup_ratio`", ge=0)
+    floor: float = key(0.0, "The final rate as a share of the peak", DECAYS, ge=0, le=1)
+    cycle_length: int = key(1000, "Steps in the first cycle", SGDR, ge=1)
+    t_mult: float = key(2.0, "Each cycle is this many times the last", SGDR, ge=1)
+    stable_ratio: float = key(0.8, "Share of the steps after warm-up spent at the peak", BY_RATIO, ge=0, le=1)
+    stable_steps: int | None = key(None, "Steps at the peak; null follows from the other two", WSD, ge=0)
+    decay_steps: int | None = key(None, "Steps of decay; null is the rest of the run", WSD, ge=1)
     decay_shape: Literal["linear", "square"] = key("linear", "1 - p, or its square", WSD)
-    cooldown: int | None = key(None, "With --from: decay from the checkpoint's rate in so many steps, and end", least=1)
+    cooldown: int | None = key(None, "With --from: decay from the checkpoint's rate in so many steps, and end", ge=1)
     short_steps: int = key(
-        0, "Sequence-length warm-up: for so many first steps, rows are cut into shorter ones", TEXT, least=0
+        0, "Sequence-length warm-up: for so many first steps, rows are cut into shorter ones", TEXT, ge=0
     )
-    short_len: int = key(64, "Tokens in those; it must divide data.seq_len", is_set("schedule.short_steps"), least=1)
+    short_len: int = key(64, "Tokens in those; it must divide data.seq_len", is_set("schedule.short_steps"), ge=1)
 
 
 @dataclass
 class LossConfig(PostTrainingLoss):
-    label_smoothing: float = key(0.0, "Smooths the targets, in training only", NEXT_TOKEN, least=0, below=1)
-    neftune_alpha: float = key(0.0, "Scale of the noise added to embeddings in training", NEXT_TOKEN, least=0)
+    label_smoothing: float = key(0.0, "Smooths the targets, in training only", NEXT_TOKEN, ge=0, lt=1)
+    neftune_alpha: float = key(0.0, "Scale of the noise added to embeddings in training", NEXT_TOKEN, ge=0)
     args: dict[str, Any] = key({}, "Keyword arguments for the class that `objective` names")
 
 
 @dataclass
 class LogConfig:
     out_dir: str = key("runs", "The folder that holds run folders")
-    interval: int = key(10, "Steps between rows of metrics.csv; if not set, 1 in a run under 100 steps", least=1)
+    interval: int = key(10, "Steps between rows of metrics.csv; if not set, 1 in a run under 100 steps", ge=1)
     metrics: list[str] | None = key(None, "Patterns, such as val_*, for the columns beyond the basic ones; null is all")
     trackers: list[Literal["wandb", "tensorboard"]] = key([], "Where else metrics go")
     project: str = key("flatlm", "The wandb project, or team/project", WANDB)
     grad_norms: bool = key(False, "Log each parameter's gradient norm, and name those that have none")
-    spike_factor: float = key(10.0, "Warn of a gradient norm this many times its running mean", above=1)
-    sample_interval: int | None = key(None, "Steps between samples; null is at each validation, 0 never", least=0)
+    spike_factor: float = key(10.0, "Warn of a gradient norm this many times its running mean", gt=1)
+    sample_interval: int | None = key(None, "Steps between samples; null is at each validation, 0 never", ge=0)
     sample_prompt: str | None = key(None, "What samples continue; null is taken from the data", SAMPLES)
-    sample_tokens: int = key(100, "Length of a sample", SAMPLES, least=1)
+    sample_tokens: int = key(100, "Length of a sample", SAMPLES, ge=1)
     plot: bool = key(True, "Draw loss.png when the run ends")
     layers: bool = key(False, "Log and plot the size of each layer's activations, gradient and update")
-    peak_tflops: float | None = key(None, "One device's peak, for MFU (`utilisation`); null looks the GPU up", above=0)
+    peak_tflops: float | None = key(None, "One device's peak, for MFU (`utilisation`); null looks the GPU up", gt=0)
 
 
 @dataclass
 class EvalConfig:
-    interval: int = key(250, "Steps between validations; 0 is only at the end", least=0)
-    interval_epochs: float | None = key(None, "Epochs between validations; replaces `interval`", above=0)
+    interval: int = key(250, "Steps between validations; 0 is only at the end", ge=0)
+    interval_epochs: float | None = key(None, "Epochs between validations; replaces `interval`", gt=0)
     max_batches: int | None = key(
-        None, "Most batches of train.batch_size from each source; null is all", HELD_OUT, least=1
+        None, "Most batches of train.batch_size from each source; null is all", HELD_OUT, ge=1
     )
-    patience: int | None = key(None, "Stop after this many validations without improvement", least=1)
-    min_delta: float = key(0.0, "The least improvement that resets the patience", is_set("eval.patience"), least=0)
+    patience: int | None = key(None, "Stop after this many validations without improvement", ge=1)
+    min_delta: float = key(0.0, "The least improvement that resets the patience", is_set("eval.patience"), ge=0)
 
     tasks: list[str] = key([], "lm-evaluation-harness tasks or task files, scored at each validation")
-    task_limit: int | None = key(None, "Questions from each task; null is all", is_set("eval.tasks"), least=1)
+    task_limit: int | None = key(None, "Questions from each task; null is all", is_set("eval.tasks"), ge=1)
     task_template: bool = key(True, "A chat model is asked the questions through its template", is_set("eval.tasks"))
 
 
 @dataclass
 class CheckpointConfig:
-    interval: int = key(1000, "Steps between checkpoints; 0 is only at the end", least=0)
-    interval_epochs: float | None = key(None, "Epochs between checkpoints; replaces `interval`", above=0)
-    keep: int = key(5, "How many of the newest to keep, besides the best and the milestones", least=1)
-    milestones: list[int] = key([], "Steps that are saved and never deleted", least=1)
+    interval: int = key(1000, "Steps between checkpoints; 0 is only at the end", ge=0)
+    interval_epochs: float | None = key(None, "Epochs between checkpoints; replaces `interval`", gt=0)
+    keep: int = key(5, "How many of the newest to keep, besides the best and the milestones", ge=1)
+    milestones: list[int] = key([], "Steps that are saved and never deleted", ge=1)
 
 
 @dataclass
@@ -406,7 +396,7 @@ class Config:
         | Literal["distill", "online_distill"]
         | Code
     ) = key("pretrain", "The loss; or a subclass of one in objectives.py")
-    seed: int = key(0, "Decides initial weights, data order, dropout and sampling", least=0, below=2**63)
+    seed: int = key(0, "Decides initial weights, data order, dropout and sampling", ge=0, lt=2**63)
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -422,17 +412,13 @@ class Config:
     def __post_init__(self) -> None:
         """What follows is not settings, and is not stored. config_io.py fills in where the settings came from."""
         self.name = "run"  # the default run name: the file that this came from
-        self.file: Path | None = None  # that file, if the user named one
-        self.is_borrowed = False  # nobody named it: it is that of the checkpoint that a branch starts from
-        self.recipe: dict[str, Any] = {}  # what it says, with the files that it extends
-        self.asked: set[str] = set()  # keys set on top of it, by --set or from Python
-        self.given: set[str] = set()  # keys set anywhere, which may therefore conflict with model.init_from
-        self.inherited: set[str] = set()  # those of them that were meant for another config, and may have no effect
-        self.as_built: dict[str, Any] = {}  # every value, to tell what Python code has assigned since
+        self.file: Path | None = None  # that file, unless it is the default
+        self.given: dict[str, Any] = {}  # the settings that were not left to their defaults
+        self.asked: set[str] = set()  # the keys of those that come from --set or Python, which a resume applies
+        self.inherited: set[str] = set()  # the keys of those that were meant for another config, and may be unused
         self.is_demo = False
         self.is_trial = False  # True in the run that only times the steps for train.minutes
         self.minutes: float | None = None  # the train.minutes that train.max_steps was made from
-        self.notice = ""  # said at the start of the run and at its end
         self.kept: dict[str, Path] = {}  # the run's own copy of each of `frozen_models`, by that model's name
         self.trust_code = False  # whether a checkpoint may name layers outside experiments/
         self.declared_form: str | None = None  # by a named objective, once its class has been found

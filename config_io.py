@@ -36,10 +36,10 @@ CONFIGS = Path(__file__).parent / "configs"
 MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH = 1_000_000, 100_000, 32  # values and depth count with aliases expanded
 MAX_FILES = 100  # that one config may extend, directly or not
 WRITTEN_OUT = 100  # a file with more keys than this is some run's config.yaml, which lists all, chosen or not
-BOUNDS = {"least": "ge", "above": "gt", "most": "le", "below": "lt"}  # config.py's words, and pydantic's
 BOUND_NAMES = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 ONE_SOURCE = re.compile(r"(data\.(?:val_)?sources)\.([^.]+)\.(\w+)")  # such as data.sources.web.weight
 UNIONS = (Union, types.UnionType)
+SECTIONS = {field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type)}
 Layer = dict[str, Any]
 
 
@@ -128,19 +128,14 @@ def describe(kind: Any) -> str:
     return "file.py:Name or module:Name" if kind is Code else names.get(kind, "a mapping")
 
 
-def bounds_of(field: dataclasses.Field[Any]) -> dict[str, Any]:
-    return {BOUNDS[word]: bound for word, bound in field.metadata.items() if word in BOUNDS}
-
-
 def constrained(kind: Any, name: str, bounds: dict[str, Any]) -> Any:
     """The annotation for pydantic: every number in it has the key's bounds, and 1e6 counts as a whole number."""
     origin, args = get_origin(kind), get_args(kind)
     if origin in (*UNIONS, list):
         return (list if origin is list else Union)[tuple(constrained(arg, name, bounds) for arg in args)]  # type: ignore[index]
     if kind is int:
-        return Annotated[
-            int, Field(**bounds), BeforeValidator(lambda x: int(x) if type(x) is float and x % 1 == 0 else x)
-        ]
+        whole = BeforeValidator(lambda x: int(x) if type(x) is float and x % 1 == 0 else x)
+        return Annotated[int, Field(**bounds), whole]
     if kind is float:
         return Annotated[float, Field(allow_inf_nan=False, **bounds)]
     if kind is str or kind is Code:
@@ -153,7 +148,7 @@ def constrained(kind: Any, name: str, bounds: dict[str, Any]) -> Any:
 
 @functools.cache
 def validator(name: str, field: dataclasses.Field[Any]) -> TypeAdapter[Any]:
-    return TypeAdapter(constrained(field.type, name, bounds_of(field)), config=ConfigDict(strict=True))
+    return TypeAdapter(constrained(field.type, name, field.metadata.get("limits", {})), config=ConfigDict(strict=True))
 
 
 def checked_entry(entry: Any, kind: Any, name: str) -> Any:
@@ -161,9 +156,8 @@ def checked_entry(entry: Any, kind: Any, name: str) -> Any:
     entry = {dataclasses.fields(kind)[0].name: entry} if isinstance(entry, str) else entry
     if not isinstance(entry, dict):
         return entry
-    return dataclasses.asdict(
-        kind(**{k: checked(f"{name}.{k}", v, schema(kind, f"{name}.")) for k, v in entry.items()})
-    )
+    values = {key: checked(f"{name}.{key}", value, schema(kind, f"{name}.")) for key, value in entry.items()}
+    return dataclasses.asdict(kind(**values))
 
 
 def takes_only_lists(kind: Any) -> bool:
@@ -174,11 +168,10 @@ def takes_only_lists(kind: Any) -> bool:
 def checked(name: str, value: Any, fields: Mapping[str, dataclasses.Field[Any]]) -> Any:
     if name not in fields:
         elsewhere = [known for known in fields if known.split(".")[-1] == name.split(".")[-1]]
-        longer = [known for known in fields if known.endswith(f"_{name.split('.')[-1]}")]
-        advice = f"Did you mean {' or '.join(longer)}?" if len(longer) == 2 else suggest(name, fields)
-        if name.startswith("data.") and (own := name.removeprefix("data.")) in Source.__dataclass_fields__:
+        advice = suggest(name, elsewhere or fields)
+        if not elsewhere and (own := name.removeprefix("data.")) in Source.__dataclass_fields__:
             advice = f"It belongs to a source: --set 'data.sources=[{{path: FILE, {own}: ...}}]'"
-        raise UserError(f"unknown key {name}. {suggest(name, elsewhere) or advice}")
+        raise UserError(f"unknown key {name}. {advice}")
     field = fields[name]
     if isinstance(value, tuple):
         value = list(value)
@@ -188,7 +181,7 @@ def checked(name: str, value: Any, fields: Mapping[str, dataclasses.Field[Any]])
         return validator(name, field).validate_python(value)
     except ValidationError as error:
         for problem in error.errors():
-            for word, bound in bounds_of(field).items():
+            for word, bound in field.metadata.get("limits", {}).items():
                 if word in problem.get("ctx", {}):
                     raise UserError(f"{name} is {problem['input']}, but must be {BOUND_NAMES[word]} {bound}") from None
             if isinstance(value, dict) and problem["loc"] and problem["loc"][0] in value:
@@ -202,28 +195,30 @@ def fields_for(name: str) -> Mapping[str, dataclasses.Field[Any]]:
     return schema(Source, f"{found[1]}.{found[2]}.") if found else schema()
 
 
-def with_alternatives(keys: set[str]) -> set[str]:
-    return keys.union(*(group for group in ALTERNATIVES if keys.intersection(group)))
-
-
 def needs_post_training(name: str) -> bool:
     """Whether this may be a key of flatlm/posttrain, in a copy that lacks it."""
     return name.startswith(("loss.", "rollout.", "lora.")) and name not in schema() and not extensions.has("posttrain")
 
 
-def known_here(layer: Layer) -> Layer:
-    return {name: value for name, value in layer.items() if not needs_post_training(name)}
+def known_here(tree: dict[str, Any]) -> Layer:
+    return {name: value for name, value in dotted(tree).items() if not needs_post_training(name)}
+
+
+def dotted(tree: dict[str, Any]) -> Layer:
+    """Replace each section by its keys, as SECTION.KEY."""
+    layer = Layer()
+    for name, value in tree.items():
+        is_section = name in SECTIONS and isinstance(value or {}, dict)
+        layer |= {f"{name}.{key}": item for key, item in (value or {}).items()} if is_section else {str(name): value}
+    return layer
 
 
 def parse_layer(tree: Any, where: str, beside: Path = Path()) -> Layer:
     if not isinstance(tree or {}, dict):
         raise UserError(f"{where}: expected keys and values, such as `seed: 1`")
-    layer = Layer()
-    sections = {field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type)}
-    for name, value in (tree or {}).items():
-        if name in sections and not isinstance(value or {}, dict):
-            raise UserError(f"{where}: {name} is a section: give it keys, indented below it or as {name}.KEY")
-        layer |= {f"{name}.{k}": v for k, v in (value or {}).items()} if name in sections else {str(name): value}
+    layer = dotted(tree or {})
+    for name in SECTIONS & layer.keys():
+        raise UserError(f"{where}: {name} is a section: give it keys, indented below it or as {name}.KEY")
     if len(layer) > WRITTEN_OUT:  # A stored config has every key of the copy that wrote it.
         layer = known_here(layer)
         if unknown := layer.keys() - schema().keys():
@@ -234,9 +229,7 @@ def parse_layer(tree: Any, where: str, beside: Path = Path()) -> Layer:
     try:
         for name, value in layer.items():
             if needs_post_training(name):
-                extensions.load(
-                    "flatlm.posttrain.settings", f"{name} is no setting of pretraining. If it is spelled right, it"
-                )
+                extensions.load("flatlm.posttrain.settings", f"{name}, if it is spelled right,")
             if name.endswith("sources") and isinstance(value, str) and value.lower().endswith((".yaml", ".yml")):
                 mixture = read_yaml(find_config(value, beside))
                 value = mixture.get("sources", mixture) if isinstance(mixture, dict) else mixture
@@ -302,75 +295,65 @@ def layers_of(tree: Any, where: str, beside: Path, seen: dict[Path, Layer | None
 
 def flatten(config: Config) -> Layer:
     tree = dataclasses.asdict(config)
-    return {
-        name: tree[name.split(".")[0]][field.name] if "." in name else tree[name] for name, field in schema().items()
-    }
+    return {name: functools.reduce(dict.__getitem__, name.split("."), tree) for name in schema()}
 
 
-@functools.cache
-def builder() -> TypeAdapter[Config]:
-    return TypeAdapter(Config)
+DEFAULTS = flatten(Config())
+BUILDER = TypeAdapter(Config)
 
 
 def applied(config: Config, *layers: Layer) -> Config:
-    """A copy of `config` with `layers` on top. A key that was in effect until now may lose it without complaint."""
+    """Return a copy of `config` with `layers` on top. A key whose feature they turn off is no longer reported."""
     values = functools.reduce(merged, layers, flatten(config))
     tree: dict[str, Any] = {}
     for name, value in values.items():
         section, _, leaf = name.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[leaf] = value
-    new = builder().validate_python(tree)
+    new = BUILDER.validate_python(tree)
     vars(new).update({name: copy.copy(value) for name, value in vars(config).items() if name not in tree})
 
     keys = {found[1] if (found := ONE_SOURCE.fullmatch(name)) else name for layer in layers for name in layer}
     conditions = {name: schema()[name].metadata.get("when") for name in config.given}
     new.inherited |= {name for name, when in conditions.items() if when and when.holds(config) and not when.holds(new)}
     new.inherited -= keys
-    new.given |= keys
     new.asked |= keys
-    new.as_built = copy.deepcopy(values)
+    new.given = copy.deepcopy({k: v for k, v in values.items() if k in keys or k in config.given or v != DEFAULTS[k]})
     if new.objective != config.objective:
         new.declared_form = None
     return new
 
 
-def from_recipe(inherited: Layer, *layers: Layer) -> Config:
+def from_files(inherited: Layer, *layers: Layer) -> Config:
     config = applied(Config(), inherited)
     config.inherited = set(inherited)
-    for layer in layers:
-        config = applied(config, layer)
-    config.recipe = functools.reduce(merged, layers, inherited)
+    config = functools.reduce(applied, layers, config)
     config.asked = set()
     return config
 
 
 def load_config(
-    path: str | Path | None = None,
-    overrides: Sequence[str] = (),
-    demo: bool = False,
-    branch: str | Path | None = None,
+    path: str | Path | None = None, overrides: Sequence[str] = (), demo: bool = False, branch: str | Path | None = None
 ) -> Config:
-    """Defaults < `extends` < the file < its demo block, if asked for < overrides.
+    """Apply to the defaults, in order: `extends`, the file, its demo block if asked for, and the overrides.
 
     Without a `path`, the file is the config of the checkpoint `branch`, or else configs/tiny.yaml.
     """
     stored = Path(branch or "", "config.yaml").expanduser()
-    is_borrowed = bool(branch and not path and stored.is_file())
-    path = stored if is_borrowed else path
+    is_parents = bool(branch and not path and stored.is_file())
+    path = stored if is_parents else path
     file = find_config(path or "configs/tiny.yaml")
     if (tree := read_yaml(file)) is None:
         raise UserError(f"{file} is empty. Give it keys, such as `seed: 1`, or leave out --config")
     layers = layers_of(tree, str(file), file.parent, {file.resolve(): None})
-    if not path or len(layers[1]) > WRITTEN_OUT:  # nobody chose these keys for this run
-        layers = [{key: value for key, value in merged(*layers).items() if not (is_borrowed and key in OF_ONE_LAUNCH)}]
+    if not path or len(layers[1]) > WRITTEN_OUT:  # Nobody chose these keys for this run.
+        layers = [{key: value for key, value in merged(*layers).items() if not (is_parents and key in OF_ONE_LAUNCH)}]
     if demo and tree.get("demo") is None:
         raise UserError(f"{file} has no `demo:` block: leave out --demo")
     if demo:
         layers.append(parse_layer(tree["demo"], f"{file}, demo block", file.parent))
-    config = from_recipe(*layers)
-    config.file = file.resolve() if path else None
+    config = from_files(*layers)
+    config.file, config.is_demo = file.resolve() if path else None, demo
     config.name = (run_of(file).name if file.stem == "config" else file.stem) + ("-demo" if demo else "")
-    config.is_demo, config.is_borrowed = demo, is_borrowed
     return updated(config, {}, overrides)
 
 
@@ -380,25 +363,22 @@ def run_of(file: Path) -> Path:
     return folder.parent if (folder / "state.json").exists() else folder
 
 
-def as_config(
-    config: dict[str, Any] | str | os.PathLike[str] | Config | None, branch: str | os.PathLike[str] | None = None
-) -> Config:
-    """From a YAML file, a dict in the form of one, or a Config. A dict's own keys count as `--set` does."""
+def as_config(config: dict[str, Any] | str | os.PathLike[str] | Config | None, branch: str | None = None) -> Config:
+    """Read a YAML file, a dict in the form of one, or a Config. A dict's own keys count as `--set` does."""
     if isinstance(config, Config):
         return updated(config)
     if not isinstance(config, dict):
-        return load_config(os.fspath(config or ""), branch=os.fspath(branch or ""))
+        return load_config(os.fspath(config or ""), branch=branch)
     inherited, own = layers_of(config, "config", Path(), {})
-    start = load_config(branch=Path(branch)) if branch and not inherited else from_recipe(inherited)
+    start = load_config(branch=branch) if branch and not inherited else from_files(inherited)
     return updated(start, own)
 
 
 def updated(config: Config, changes: Layer | None = None, overrides: Sequence[str] = ()) -> Config:
-    """A checked copy of `config`, with `changes` (as in a YAML file) and then `overrides` (as after --set)."""
-    values, before = flatten(config), config.as_built or flatten(Config())
-    assigned = {name for name in values if values[name] != before[name]}  # from Python, since it was built
-    new = applied(config, parse_layer({name: values[name] for name in assigned}, "config"))
-    new.given = set(config.given)
+    """Return a checked copy of `config`, with `changes` (as in a YAML file) and then `overrides` (as after --set)."""
+    as_built = DEFAULTS | config.given
+    assigned = {name: value for name, value in flatten(config).items() if value != as_built[name]}  # from Python
+    new = applied(config, parse_layer(assigned, "config"))
     if changes or overrides:
         new = applied(new, parse_layer(changes, "config"), *map(override_layer, overrides))
     check_combinations(new)

@@ -70,9 +70,10 @@ def train(
         import config_io
         import train as training
 
+        branch = os.fspath(branch) if branch else None
         config = config_io.as_config(config, branch)
         config.trust_code |= trust_code
-        return training.train(config, run_name, resume, os.fspath(branch) if branch else None, dry_run)
+        return training.train(config, run_name, resume, branch, dry_run)
 
 
 def load(

@@ -167,7 +167,7 @@ def test_an_idle_setting_that_leaves_the_run_right_is_said(capsys):
 def test_a_files_warm_up_shrinks_with_a_budget_that_is_set(capsys):
     recipe = write("recipe.yaml", "train: {max_steps: 1000}\nschedule: {warmup_steps: 100}")
     train(load_config(recipe, ["train.max_steps=20"]), dry_run=True)
-    assert "warm-up in steps 1-2, decay in steps 3-20" in capsys.readouterr().out
+    assert "warm-up in steps 1-1, decay in steps 2-20" in capsys.readouterr().out
 
 
 def test_keys_that_were_meant_for_another_config_pass_in_silence(capsys):

@@ -26,7 +26,7 @@ from flatlm.layers import compiling, fast, masks, shared_prefix
 from flatlm.layers.head import Scoring, log_probs
 from flatlm.layers.kernels import trials
 from flatlm.layers.kv_cache import KVCache
-from flatlm.setup.init_model import build_model
+from flatlm.models.building import make_model
 from flatlm.setup.plan import choose_compile
 from flatlm.setup.resolve_config import resolve
 from model import attention
@@ -251,7 +251,7 @@ def test_lora_keeps_frozen_matrices_in_the_compute_type_and_the_plan_knows(monke
     train(small(), "base")
     settings = ["model.init_from=runs/base", "lora.rank=2"]
     config = resolve(small(*settings, "train.precision=bf16"))[0]
-    blocks = build_model(config, Engine(config, Accelerator(**Engine.accelerator_options(config)))).blocks
+    blocks = make_model(config, Engine(config, Accelerator(**Engine.accelerator_options(config))).place).blocks
     assert {(p.requires_grad, p.dtype) for p in blocks.parameters() if p.ndim == 2} == {(False, BF16), (True, FP32)}
     half = train(small(*settings, "train.precision=bf16"))
     monkeypatch.setattr(Engine, "place", lambda self, block: block)

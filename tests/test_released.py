@@ -52,7 +52,7 @@ def test_a_stored_run_keeps_its_settings_over_several_launches_and_a_recipe(caps
     for stop in (7, 99):
         config = load_config("tiny.yaml", ["log.out_dir=.", f"train.stop_after_step={stop}"])
         train(config, "transformers-lora", resume=True)
-    assert "keeps its own" in capsys.readouterr().out
+    assert "keeps its own" in capsys.readouterr().err
     expected = FOLLOWED["format-2/transformers-lora"]["loss"]
     assert column("transformers-lora", "loss")[STOP:] == pytest.approx(expected, rel=1e-3)
 

@@ -189,7 +189,7 @@ def test_a_checkpoints_config_resumes_its_own_run_with_a_moving_bar():
     assert b"6/6" in os.read(ours, 10_000) and column("elsewhere", "step") == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_run_resumes_from_its_own_config_after_its_recipe_is_retuned():
+def test_a_run_resumes_from_its_own_config_after_its_recipe_is_retuned(capsys):
     recipe = Path("recipe.yaml")
     recipe.write_text("optim: {name: muon, lr: 0.01}")
     settings = [*SMALL, *SHORT, f"data.path={jsonl('rows.jsonl', sentences(300))}"]
@@ -197,9 +197,12 @@ def test_a_run_resumes_from_its_own_config_after_its_recipe_is_retuned():
     train(load_config(recipe, [*settings, "train.stop_after_step=3"]), "begun")
     recipe.write_text("optim: {name: muon, lr: 0.02, momentum: 0.8}")
     with pytest.raises(UserError, match="(?s)optim.lr: was 0.01, now 0.02.*unchanged, use --config") as refusal:
-        train(load_config(recipe, settings), "begun", resume=True)
+        train(load_config(recipe, [*settings, "optim.lr=0.02"]), "begun", resume=True)
     advised = str(refusal.value).partition("use --config ")[2].partition(". ")[0]
-    assert train(load_config(advised), "begun", resume=True)["status"] == "finished"
+    assert train(load_config(advised, ["train.stop_after_step=4"]), "begun", resume=True)["steps"] == 4
+    capsys.readouterr()
+    assert train(load_config(recipe, settings), "begun", resume=True)["status"] == "finished"
+    assert "keeps its own optim.lr, optim.momentum," in capsys.readouterr().err
     assert column("runs/begun", "loss") == column("runs/straight", "loss")
 
 

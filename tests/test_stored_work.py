@@ -26,7 +26,7 @@ from flatlm.models import checkpoint
 from flatlm.models.probe_logits import probe_logits
 from flatlm.setup import time_budget
 from flatlm.training import log
-from flatlm.training.stored_settings import with_stored_settings
+from flatlm.training.resume import with_stored_settings
 from loss import NextToken
 from pretrained import open_model
 from train import train
@@ -90,12 +90,16 @@ def test_only_what_is_asked_now_is_applied_and_it_lasts(run):
     assert resume(file="runs/a/checkpoint-0000002/config.yaml")["steps"] == 10
 
 
-def test_an_edit_to_the_config_file_is_asked_for_and_the_rest_of_it_is_not():
-    recipe = Path("recipe.yaml")
+@pytest.mark.parametrize("is_default", [False, True])
+def test_an_edit_to_the_config_file_is_reported_and_set_applies_it(is_default, capsys):
+    (recipe := Path("configs/tiny.yaml")).parent.mkdir()
+    file = None if is_default else recipe
     recipe.write_text("train: {max_steps: 2}\ncheckpoint: {keep: 1, interval: 1}")
-    train(load_config(recipe, [*SMALL, *SHORT[1:], "checkpoint.keep=9"]), "a")
+    train(load_config(file, [*SMALL, *SHORT[1:], "checkpoint.keep=9"]), "a")
     recipe.write_text("train: {max_steps: 4}\ncheckpoint: {keep: 1, interval: 1}")
-    resume(file=recipe)
+    assert resume(file=file)["steps"] == 2
+    assert "keeps its own checkpoint.keep, train.max_steps," in capsys.readouterr().err
+    resume("train.max_steps=4", file=file)
     assert list(checkpoint.numbered(Path("runs/a"))) == [1, 2, 3, 4]
 
 
@@ -278,7 +282,9 @@ def test_minutes_become_steps_that_are_stored_so_that_the_run_resumes_and_repeat
     assert train(small("train.minutes=0.2"), "a", resume=True)["steps"] == 8
     train(load_config("runs/a/config.yaml"), "again")
     assert_same_run("runs/a", "runs/again")
-    assert resume("train.minutes=0.25")["steps"] == 10 and sorted(os.listdir("runs")) == ["a", "again"]
+    with pytest.raises(UserError, match="Set train.max_steps"):
+        resume("train.minutes=0.25")
+    assert sorted(os.listdir("runs")) == ["a", "again"]
 
 
 def test_a_stored_config_runs_its_own_code_only_when_trusted():

@@ -342,9 +342,9 @@ def test_a_stream_that_met_long_rows_resumes_without_them():
     assert len(set(map(tuple, rows_of(second, 20)))) == 20
 
     saved = SimpleNamespace(config=small("data.too_long=refuse"), step=1, folder="run")
-    refuse_changes(saved, small("data.too_long=drop", "data.max_dropped=0.5"), is_branch=False, resolved=True)
+    refuse_changes(saved, small("data.too_long=drop", "data.max_dropped=0.5"), is_branch=False)
     with pytest.raises(UserError, match="data.too_long: was refuse, now cut"):
-        refuse_changes(saved, small("data.too_long=cut"), is_branch=False, resolved=True)
+        refuse_changes(saved, small("data.too_long=cut"), is_branch=False)
 
 
 def test_a_stream_that_has_gained_a_shard_is_not_resumed():

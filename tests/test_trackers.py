@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from flatlm.common import console
 from flatlm.common.errors import UserError
-from flatlm.monitoring import rollout_log, trackers
+from flatlm.monitoring import metrics, trackers
 from flatlm.monitoring.metrics import Tracker, read_metrics
 from train import train
 
@@ -99,7 +99,7 @@ def test_rollouts_keep_to_their_size_in_whole_groups_and_survive_a_kill(monkeypa
                 tracker.log_rollouts(step, [{"group": n // 2, "completion": f"é\n{n}"} for n in range(8)])
         return Path("rollouts.jsonl").read_bytes()
 
-    monkeypatch.setattr(rollout_log, "MAX_BYTES", 2500)
+    monkeypatch.setattr(metrics, "MAX_ROLLOUT_BYTES", 2500)
     whole = launch(1, 10)
     rows = [json.loads(line) for line in whole.splitlines()]
     assert 2400 < len(whole) <= 2500 and {row["step"] for row in rows} == set(range(1, 11))

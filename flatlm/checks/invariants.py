@@ -1,77 +1,269 @@
-"""Does the model still do what a language model must? The checks of check.py, `--overfit_tiny` and ablate.py."""
+"""Does the model still do what a language model must? These are the checks of check.py, --overfit_tiny and ablate.py.
 
-import dataclasses
+Each returns what it measured, or raises CheckError with what it saw. Those that train run the real loop.
+"""
+
+import contextlib
+import json
+import math
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
-from config import Config
-from flatlm.checks.of_model import cached, causal, first_loss, isolated, repeatable, shifts, transfers, twins
-from flatlm.checks.of_training import exports, gradients, micro_batches, overfits, reloads, resumes
-from flatlm.checks.subject import UNTAUGHT, CheckError, NotApplicableError, Subject, Train, changed, shrink
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor
+
+from config import OWN_RATES, Config
+from data import Data, Splitter
+from flatlm import extensions
+from flatlm.checks import coordinate_check
+from flatlm.checks.subject import LENGTH, NO_NOISE, UNTAUGHT, Subject, Train, changed, shrink
 from flatlm.common.console import say, silence
-from flatlm.common.errors import UserError
+from flatlm.common.errors import DivergedError, RunError, UserError
+from flatlm.dataset.examples import NEW_SEQUENCE, TRAINED
+from flatlm.layers import fast, masks
+from flatlm.layers.head import IGNORE
+from flatlm.layers.kernels.attention import attention
+from flatlm.layers.kv_cache import KVCache
+from flatlm.monitoring.metrics import read_metrics
+from flatlm.setup.resolve_config import resolve
+from model import Transformer
+from optim import rules_of
+from pretrained import open_model
 
-# name: (what must hold, the check, the likely cause if it does not)
-CHECKS: dict[str, tuple[str, Callable[[Subject], str], str]] = {
-    "shift": ("targets are the next tokens", shifts, "the shift in data.py is missing, or is repeated in the loss"),
-    "repeat": ("evaluation repeats", repeatable, "dropout or noise that ignores self.training, or state that moves"),
-    "causal": ("no position sees the future", causal, "attention lost its causal mask, or a layer mixes across time"),
-    "leaks": (
-        "rows, padding and documents do not leak",
-        isolated,
-        "a layer that mixes tokens does not start afresh where `where.positions` is 0, or it mixes across the batch",
-    ),
-    "first-loss": ("the first loss is near ln(vocabulary)", first_loss, "initial weights too large, or no final norm"),
-    "gradients": (
-        "every parameter has a gradient",
-        gradients,
-        "it is unused or detached. If it is unused on purpose, call requires_grad_(False) on it",
-    ),
-    "cache": (
-        "generation with the KV cache matches",
-        cached,
-        "positions restart, or a layer needs earlier tokens that it lacks",
-    ),
-    "twins": ("our kernels match torch's operators", twins, "an edit to flatlm/layers/kernels or to head.py"),
-    "micro-batch": ("the micro-batch size does not matter", micro_batches, "a mean where the loop expects a sum"),
-    "resume": (
-        "resume is exact",
-        resumes,
-        "something is missing from `state` in train.py, a layer keeps state outside a buffer, or a draw is unseeded",
-    ),
-    "reload": ("a saved model reloads", reloads, "state that is neither a parameter nor a persistent buffer"),
-    "export": (
-        "export matches Transformers",
-        exports,
-        "a fault in flatlm/hf, or state that the export does not hold",
-    ),
-    "overfit": (
-        "one batch overfits",
-        overfits,
-        "the optimizer does not move the weights, or the loss has the wrong sign or the wrong targets",
-    ),
-    "coordinates": (
-        "learning rates transfer (muP's coordinate check)",
-        transfers,
-        "a multiplier, rate or initial scale that depends on the size. docs/scaling.md has the rules",
-    ),
-}
+CHECKS: dict[str, tuple[str, Callable[[Subject], str], str]] = {}
+COMPARE_CALLS = {"shift", "causal", "leaks", "cache", "twins", "reload", "export"}  # So they fail if "repeat" does.
+FAR = {"optim.lr": 0.03, "optim.ema_decay": 0}  # The weights move far enough for every layer to count.
 
 
-COMPARE_CALLS = {"shift", "causal", "leaks", "cache", "twins", "reload", "export"}  # so they fail if "repeat" does
+class CheckError(Exception):
+    """A check has failed. The message is what it saw."""
 
 
-def repeats(subject: Subject) -> bool:
+class NotApplicableError(Exception):
+    """A check has nothing to look at in this config."""
+
+
+def check(name: str, claim: str, cause: str) -> Callable[[Any], Any]:
+    """Register a check under its name for --only, with what must hold and the likely cause if it does not."""
+    return lambda function: CHECKS.setdefault(name, (claim, function, cause))[1]
+
+
+def same(found: Tensor, expected: Tensor, what: str, tolerance: float = 1e-4) -> str:
+    difference = float((found - expected).detach().abs().max() / expected.detach().abs().max().clamp(min=1e-9))
+    if not difference <= tolerance:
+        raise CheckError(f"{what} by {difference:.1e} of their scale")
+    return f"within {difference:.0e}"
+
+
+@check("shift", "targets are the next tokens", "the shift in data.py is missing, or is repeated in the loss")
+def shifts(subject: Subject) -> str:
+    """A batch's targets are the tokens that follow, and the loss scores each position against its own target."""
+    config, tokenizer, _ = resolve(subject.config)
+    [(rows, index)] = Data(config, tokenizer).take(1)
+    example = rows[index]
+    [batch] = Splitter.for_run(config, tokenizer, 1).split([example], 1)
+    flags = [TRAINED] * len(example.ids) if example.flags is None else example.flags.tolist()
+    trained = [i for i in range(1, len(flags)) if flags[i] & (TRAINED | NEW_SEQUENCE) == TRAINED]
+    pairs = [(example.ids[i - 1], example.ids[i]) for i in trained]
+    scored = batch.targets != IGNORE
+    if list(zip(batch.ids[scored].tolist(), batch.targets[scored].tolist(), strict=True)) != pairs:
+        raise CheckError("a batch's targets are not the tokens that follow its inputs")
+    small = subject.small
+    ids, targets = small.ids[:, :-1], small.ids[:, 1:]
+    expected = -F.cross_entropy(small.model(ids).transpose(1, 2), targets, reduction="none")
+    return same(small.model(ids, targets), expected, "log-probs differ from those of the logits")
+
+
+@check("repeat", "evaluation repeats", "dropout or noise that ignores self.training, or state that moves")
+@torch.no_grad()
+def repeatable(subject: Subject) -> str:
+    model = subject.shaken_model({"model.dropout": 0.1, "model.attention_dropout": 0.1})
+    same(model(subject.ids), model(subject.ids), "two calls differ", 0)
+    return "bit for bit"
+
+
+@check("causal", "no position sees the future", "attention lost its causal mask, or a layer mixes across time")
+def causal(subject: Subject) -> str:
+    logits = subject.model(subject.ids)
+    for cut in (1, LENGTH // 2, LENGTH - 1):
+        other = torch.cat([subject.ids[:, :cut], 255 - subject.ids[:, cut:]], dim=1)
+        result = same(subject.model(other)[:, :cut], logits[:, :cut], "later tokens moved earlier logits")
+    return result
+
+
+@check("leaks", "rows, padding and documents do not leak", "a layer does not restart where `where.positions` is 0")
+@torch.no_grad()
+def isolated(subject: Subject) -> str:
+    model, ids, cut = subject.model, subject.ids, LENGTH // 3
+    same(model(ids)[1:2], model(ids[1:2]), "other rows moved a row's logits")
+    alone, mask = model(ids[:, cut:]), (torch.arange(LENGTH) >= cut).expand_as(ids)
+    same(model(ids, cache=KVCache(LENGTH, mask))[:, cut:], alone, "padding moved logits")
+    return same(model(ids, lengths=(cut, LENGTH - cut) * 3)[:, cut:], alone, "an earlier document moved logits")
+
+
+@check("first-loss", "the first loss is near ln(vocabulary)", "initial weights too large, or no final norm")
+def first_loss(subject: Subject) -> str:
+    model, ids = subject.fresh_model(), subject.ids
+    with torch.no_grad():
+        loss, uniform = -float(model(ids[:, :-1], ids[:, 1:]).mean()), math.log(model.config.vocab_size or 0)
+    result = f"{loss:.2f}, and ln(vocabulary) is {uniform:.2f}"
+    if not abs(loss - uniform) < 0.5:
+        raise CheckError(f"it is {result}")
+    return result
+
+
+@check("gradients", "every parameter has a gradient", "it is unused or detached. If on purpose, freeze it")
+def gradients(subject: Subject) -> str:
+    """In any of several steps, since a weight that starts at zero hides the layers behind it until it has moved."""
+    run = subject.run("gradients", {"log.grad_norms": True, "train.max_steps": 6, "schedule.name": "constant"})
+    rows = read_metrics(run)
+    names = [name for name in dict.fromkeys(name for row in rows for name in row) if name.startswith("grad_norm/")]
+    if idle := [name for name in names if not any(0 < row.get(name, 0) < math.inf for row in rows)]:
+        raise CheckError(f"no usable gradient reaches {', '.join(name.partition('/')[2] for name in idle)}")
+    return f"{len(names)} tensors"
+
+
+@check("cache", "generation with the KV cache matches", "positions restart, or a layer lacks earlier tokens")
+@torch.no_grad()
+def cached(subject: Subject) -> str:
+    model, ids, cache = subject.model, subject.ids, KVCache(LENGTH)
+    steps = [model(part, cache=cache) for part in ids.split([LENGTH - 8] + [1] * 8, dim=1)]
+    return same(torch.cat(steps, dim=1), model(ids), "cached logits differ")
+
+
+def written_out_attention(q: Tensor, k: Tensor, v: Tensor, visible: masks.Mask) -> Tensor:
+    """The plain reference for our attention kernels. q, k and v are (batch, heads, time, width)."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = q @ k.mT / math.sqrt(q.shape[-1]) + masks.as_bias(visible, q, k)
+    return scores.softmax(-1).type_as(v) @ v
+
+
+@check("twins", "our kernels match torch's operators", "an edit to flatlm/layers/kernels or to head.py")
+def twins(subject: Subject) -> str:
+    """Compare our kernels with the plain references. The model is wide enough for every matmul's fast path."""
+    q, k, v = torch.randn(3, 2, 2, 100, 8, requires_grad=True)
+    for visible in (masks.Visible(), masks.Visible(9, masks.pack((30, 70, 100), 2, q.device))):
+        same(attention(q, k, v, visible), written_out_attention(q, k, v, visible), "attention differs")
+    wide = {"model.d_model": 256, "model.d_mlp": 2 * subject.config.model.d_hidden, "model.head_dim": None}
+    model = subject.shaken_model(NO_NOISE | ({} if subject.config.model.transformers else wide))
+    ids = subject.ids
+    targets = ids.roll(-1, dims=1).masked_fill(ids < 50, IGNORE)
+    weights, results = torch.linspace(-1, 2, ids.numel()).view_as(ids), []
+    for is_plain in (False, True):
+        with fast.plain(is_plain):
+            model.zero_grad()
+            total = model(ids, targets, weights, smoothing=0.1)
+            logp = model(ids, targets, lengths=(5, LENGTH - 5) * 3)
+            (total + logp.sin().sum()).backward()
+            gradient = torch.cat([(0 * p if p.grad is None else p.grad).flatten() for p in model.parameters()])
+            with torch.no_grad():  # as in generation
+                results.append([model(ids[:1]), total, logp, gradient])
+    names = ("logits differ", "losses differ", "log-probs differ", "gradients differ")
+    return [same(quick, plain, what) for quick, plain, what in zip(*results, names, strict=True)][-1]
+
+
+def logged(folder: Path) -> Tensor:
+    rows = read_metrics(folder)
+    return torch.tensor([[row.get("loss", 0), row.get("grad_norm", 0)] for row in rows], dtype=torch.float64)
+
+
+@check("micro-batch", "the micro-batch size does not matter", "a mean where the loop expects a sum")
+def micro_batches(subject: Subject) -> str:
+    model, before = subject.fresh_model().train(), torch.get_rng_state()
+    model(subject.ids)
+    if not torch.equal(before, torch.get_rng_state()):
+        raise NotApplicableError("the model makes random draws of its own, which differ with the split of a batch")
+    runs = [subject.run(f"micro-{n}", NO_NOISE | {"train.micro_batch_size": n, "train.max_steps": 2}) for n in (1, 4)]
+    return same(logged(runs[0]), logged(runs[1]), "losses and gradient norms differ", 1e-3)
+
+
+@check("resume", "resume is exact", "state that is neither in a buffer nor in train.py's `state`, or an unseeded draw")
+def resumes(subject: Subject) -> str:
+    noisy = {"model.dropout": 0.1}
+    subject.run("resumed", noisy | {"train.stop_after_step": 2})
+    runs = [subject.run(name, noisy) for name in ("resumed", "straight")]
+    same(logged(runs[0]), logged(runs[1]), "losses differ", 0)
+    resumed, straight = (load_file(run / "checkpoint-0000004" / "model.safetensors") for run in runs)
+    for name in straight:
+        same(resumed[name], straight[name], f"the values of {name} differ", 0)
+    return "bit for bit"
+
+
+@check("reload", "a saved model reloads", "state that is neither a parameter nor a persistent buffer")
+@torch.no_grad()
+def reloads(subject: Subject) -> str:
+    """The trained model is caught as it runs, and compared with the one that its run folder gives."""
+    trained = []
+
+    def catch(module: torch.nn.Module, inputs: Any) -> None:
+        if isinstance(module, Transformer) and any(p.requires_grad for p in module.parameters()):
+            trained.append(module)
+
+    with torch.enable_grad(), torch.nn.modules.module.register_module_forward_pre_hook(catch):
+        run = subject.run("to-reload", FAR)
+    reloaded = open_model(str(run), trust_code=True).load()
+    return same(reloaded(subject.ids), trained[-1].eval()(subject.ids), "the reloaded logits differ", 1e-5)
+
+
+@check("export", "export matches Transformers", "a fault in flatlm/hf, or state that the export does not hold")
+def exports(subject: Subject) -> str:
+    if not extensions.has("hf"):
+        raise NotApplicableError("this copy leaves out flatlm/hf")
+    out, export = subject.folder / "exported", extensions.load("export", "this check").export
     try:
-        return bool(repeatable(subject))
-    except CheckError:
-        return False
+        difference = export(str(subject.run("to-export", FAR)), out, trust_code=True)
+    except RunError as error:
+        raise CheckError(error) from None
+    return f"within {difference:.0e}, as {json.loads((out / 'config.json').read_bytes())['architectures'][0]}"
+
+
+@check("overfit", "one batch overfits", "the weights do not move, or the loss has the wrong sign or targets")
+def overfits(subject: Subject) -> str:
+    """One batch of 4 through the real loop, for up to 300 steps at 3e-3."""
+    if "named" in rules_of(subject.config.optim):  # its rates may be on another scale, as Adafactor's and SGD's are
+        for rate in (3e-2, 3e-1):
+            with contextlib.suppress(CheckError, DivergedError):
+                return overfits_at(rate, subject)
+    return overfits_at(3e-3, subject)
+
+
+def overfits_at(rate: float, subject: Subject) -> str:
+    changes = {
+        "train": {"overfit": True, "batch_size": 4, "max_steps": 300, "compile": False},
+        "optim": {"lr": rate, "ema_decay": 0} | dict.fromkeys(OWN_RATES),
+        "schedule": {"name": "constant", "warmup_steps": 0},
+        "loss.label_smoothing": 0,
+        "rollout": {"temperature": 2, "top_k": 0, "top_p": 1, "skip_cut_off": False},  # so that completions differ
+    }
+    summary = json.loads((subject.run(f"overfit-{rate}", NO_NOISE | changes) / "summary.json").read_bytes())
+    first, last = (summary[name] if summary[name] is not None else math.nan for name in ("first_loss", "final_loss"))
+    result = f"first loss {first:.4f}, last loss {last:.4f}, after {summary['steps']} steps"
+    if summary["status"] != "overfitted":
+        raise CheckError(result)
+    return result
+
+
+@check("coordinates", "muP's learning rates transfer", "a scale or rate that breaks the rules of docs/scaling.md")
+def transfers(subject: Subject) -> str:
+    model = resolve(subject.config)[0].model
+    if not (model.base_width or model.base_layers):
+        raise NotApplicableError("it needs model.base_width or model.base_layers")
+    found: dict[str, float] = {}
+    for by in ["width"] * bool(model.base_width) + ["depth"] * bool(model.base_layers):
+        slopes = coordinate_check.slopes(model, subject.config.optim, by)
+        found |= {f"{name} with {by}": slope for name, slope in slopes.items()}
+    if steep := [f"{name} {x:+.2f}" for name, x in found.items() if not abs(x) <= coordinate_check.TOLERANCE]:
+        raise CheckError(f"how far training moves a layer should have a slope near 0 on log axes: {', '.join(steep)}")
+    return f"slopes within {max(map(abs, found.values())):.2f}"
 
 
 def outcome(name: str, subject: Subject) -> tuple[str, str]:
-    """`ok`, `skip` or `FAIL`, and the rest of the check's line."""
+    """Return `ok`, `skip` or `FAIL`, and the rest of the check's line."""
     claim, check, cause = CHECKS[name]
     claim = f"{claim} [{name}]"
     with silence():
@@ -80,7 +272,7 @@ def outcome(name: str, subject: Subject) -> tuple[str, str]:
         except NotApplicableError as reason:
             return "skip", f"{claim}: {reason}"
         except CheckError as error:
-            if name in COMPARE_CALLS and not repeats(dataclasses.replace(subject, config=shrink(subject.config))):
+            if name in COMPARE_CALLS and outcome("repeat", subject.small)[0] == "FAIL":
                 cause = f"the model does not repeat itself, because of {CHECKS['repeat'][2]}"
             return "FAIL", f"{claim}: {error}. Likely cause: {cause}"
 
@@ -103,7 +295,7 @@ def run_check(name: str, subject: Subject) -> bool:
 
 
 def first_cheat(config: Config, train: Train, names: Iterable[str] = ("causal", "leaks", "shift")) -> str | None:
-    """The line of the first check to fail, of those whose failure would lower the loss. Nothing is trained."""
+    """Return the line of the first check to fail, of those whose failure would lower the loss. Nothing is trained."""
     small = shrink(config)
     with tempfile.TemporaryDirectory(prefix="flatlm-") as folder:
         subject = Subject(changed(small, UNTAUGHT) if small.loss.teacher else small, train, Path(folder))
@@ -112,8 +304,8 @@ def first_cheat(config: Config, train: Train, names: Iterable[str] = ("causal", 
 
 
 def overfit_gate(config: Config, train: Train) -> bool:
-    """On the config's own model and data, but for the checks that do not depend on size."""
+    """Run --overfit_tiny: on the config's own model and data, except for the checks that do not depend on size."""
     with tempfile.TemporaryDirectory(prefix="flatlm-") as folder:
-        whole, small = (Subject(c, train, Path(folder)) for c in (config, shrink(config)))
-        subjects = {"shift": whole, "causal": small, "micro-batch": small, "overfit": whole}
+        whole = Subject(config, train, Path(folder))
+        subjects = {"shift": whole, "causal": whole.small, "micro-batch": whole.small, "overfit": whole}
         return all([run_check(name, subject) for name, subject in subjects.items()])

@@ -23,51 +23,33 @@ Train = Callable[..., dict[str, Any]]
 LENGTH = 24
 STAND_IN = "a stand-in"  # for a teacher, which a Subject trains when it has a folder
 UNTAUGHT = {"objective": "pretrain", "loss.teacher": None, "data.path": "builtin:python", "data.form": None}
-
-
-class CheckError(Exception):
-    """A check has failed. The message is what it saw."""
-
-
-class NotApplicableError(Exception):
-    """A check has nothing to look at in this config."""
+NO_NOISE = {"model.dropout": 0, "model.attention_dropout": 0, "loss.neftune_alpha": 0}
+QUIET = {  # for a run that nobody will look at
+    "log": {"interval": 1, "metrics": None, "trackers": [], "sample_interval": 0, "plot": False},
+    "eval": {"interval": 0, "interval_epochs": None, "max_batches": 1, "patience": None, "tasks": []},
+    "checkpoint": {"interval": 0, "interval_epochs": None, "milestones": []},
+    "train": {"max_minutes": None, "stop_after_step": None, "profile": False},
+}
 
 
 def changed(config: Config, *layers: dict[str, Any]) -> Config:
-    """`updated`, for settings that are made for every config and so may have no effect on this one."""
+    """Apply settings that are made for every config, and so may have no effect on this one."""
     config = functools.reduce(updated, map(known_here, layers), config)
-    config.inherited |= config.given
+    config.inherited |= config.given.keys()
     return config
 
 
-def quiet(folder: str | Path) -> dict[str, Any]:
-    """Settings for a run that nobody will look at."""
-    return {
-        "log": {"out_dir": str(folder), "interval": 1, "trackers": [], "sample_interval": 0, "plot": False},
-        "log.metrics": None,
-        "eval": {"interval": 0, "interval_epochs": None, "max_batches": 1, "patience": None, "tasks": []},
-        "checkpoint": {"interval": 0, "interval_epochs": None, "milestones": []},
-        "train.max_minutes": None,
-        "train.stop_after_step": None,
-        "train.profile": False,
-    }
-
-
-NO_NOISE = {"model.dropout": 0, "model.attention_dropout": 0, "loss.neftune_alpha": 0}
-
-
 def shrink_foreign(settings: dict[str, Any]) -> dict[str, Any]:
-    """Two blocks. The widths stay, because each class ties them together in its own way."""
+    """Cut a config.json of Transformers to two blocks. The widths stay, since each class relates them differently."""
     layers = next((key for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers") if key in settings), "")
-    by_layer = {
-        k: v[:2] for k, v in settings.items() if isinstance(v, list) and len(v) == settings.get(layers) and "layer" in k
-    }
+    lists = {key: value for key, value in settings.items() if isinstance(value, list) and "layer" in key}
+    by_layer = {key: value[:2] for key, value in lists.items() if len(value) == settings.get(layers)}
     tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
     return settings | by_layer | tokens | ({layers: min(2, settings[layers])} if layers else {})
 
 
 def shrink(config: Config) -> Config:
-    """Every switch as it is, and every size small. Built-in data and bytes stand in, so that nothing is fetched."""
+    """Keep every switch, and make every size small. Built-in data and bytes stand in, so that nothing is fetched."""
     config = updated(config)
     if config.model.init_from:
         adopt_shape(config, open_model(config.model.init_from, trust_code=trusted(config)).config)
@@ -88,35 +70,18 @@ def shrink(config: Config) -> Config:
     small |= dict.fromkeys(["vocab_size", "max_positions", "parameters"])
     small |= {"depth": None, "base_width": model.base_width and 32, "base_layers": model.base_layers and 1}
     if model.transformers:
-        config.model, config.given = ModelConfig(), set()
+        config.model, config.given = ModelConfig(), {}
         small = {"transformers": shrink_foreign(model.transformers)}
-    data: dict[str, Any] = {
-        "path": "builtin:python" if is_text else "builtin:arithmetic",
-        "val_fraction": 0.05,
-        "tokenizer": "byte",
-    }
-    data |= {"seq_len": 48, "stride": None, "text_field": "text", "columns": {}, "chat_template": None}
-    data |= {"test_fraction": None, "test_path": None, "skip_steps": []}
-    train = {
-        "max_steps": 4,
-        "batch_size": 4,
-        "device": "cpu",
-        "precision": "fp32",
-        "compile": False,
-        "fast_paths": True,
-        "tensor_parallel": 1,
-        "context_parallel": 1,
-    }
     changes: dict[str, Any] = {
         "model": small,
-        "data": data,
-        "train": train,
-        "rollout.max_tokens": 6,
+        "data": {"path": "builtin:python" if is_text else "builtin:arithmetic", "tokenizer": "byte", "seq_len": 48}
+        | {"val_fraction": 0.05, "text_field": "text", "columns": {}, "skip_steps": []}
+        | dict.fromkeys(["stride", "chat_template", "test_fraction", "test_path"]),
+        "train": {"max_steps": 4, "batch_size": 4, "device": "cpu", "precision": "fp32", "compile": False}
+        | {"fast_paths": True, "tensor_parallel": 1, "context_parallel": 1},
+        "rollout": {"max_tokens": 6, "tools": [], "environment": None},
         "rollout.rewards": [{"function": "regex", "args": {"pattern": "[a-z]"}}],
-        "rollout.tools": [],
-        "rollout.environment": None,
-        "lora.rank": 0,
-        "lora.quantize": None,
+        "lora": {"rank": 0, "quantize": None},
         "loss.teacher": config.loss.teacher and STAND_IN,
         "schedule": {"warmup_steps": 0, "stable_steps": None, "decay_steps": None, "cooldown": None},
     }
@@ -127,7 +92,7 @@ def shrink(config: Config) -> Config:
 
 @dataclasses.dataclass
 class Subject:
-    config: Config  # shrunken
+    config: Config  # It is shrunken, except under --overfit_tiny.
     train: Train
     folder: Path
     tracebacks: set[str] = dataclasses.field(default_factory=set)  # that have been shown
@@ -138,13 +103,17 @@ class Subject:
                 teacher = self.run("teacher", UNTAUGHT | {"train.max_steps": 20, "optim.lr": 3e-3})
             self.config = changed(self.config, {"loss.teacher": str(teacher)})
 
+    @functools.cached_property
+    def small(self) -> "Subject":
+        return dataclasses.replace(self, config=shrink(self.config))
+
     def fresh_model(self, changes: dict[str, Any] = NO_NOISE) -> Transformer:
         torch.manual_seed(0)
         config = resolve(changed(self.config, changes))[0].model
         return new_model(config).eval()
 
     def shaken_model(self, changes: dict[str, Any]) -> Transformer:
-        """With noise on every weight: one that starts at zero would hide the layers behind it."""
+        """Add noise to every weight, since one that starts at zero would hide the layers behind it."""
         model = self.fresh_model(changes)
         for p in model.parameters():
             p.data += 0.8 / math.sqrt(model.config.d_model) * torch.randn_like(p)
@@ -159,12 +128,5 @@ class Subject:
         return torch.randint(256, (3, LENGTH), generator=torch.Generator().manual_seed(0))
 
     def run(self, name: str, changes: dict[str, Any]) -> Path:
-        self.train(changed(self.config, quiet(self.folder), changes), name, resume=True)
+        self.train(changed(self.config, QUIET, {"log.out_dir": self.folder}, changes), name, resume=True)
         return self.folder / name
-
-
-def same(found: Tensor, expected: Tensor, what: str, tolerance: float = 1e-4) -> str:
-    difference = float((found - expected).detach().abs().max() / expected.detach().abs().max().clamp(min=1e-9))
-    if not difference <= tolerance:
-        raise CheckError(f"{what} by {difference:.1e} of their scale")
-    return f"within {difference:.0e}"

@@ -27,6 +27,6 @@ def is_set(name: str) -> When:
 
 
 def key(default: Any, meaning: str, when: When | None = None, **limits: float) -> Any:
-    """Declare a setting. Its limits are any of `least`, `above`, `most` and `below`."""
-    metadata = {"meaning": meaning, "when": when, **limits}
+    """Declare a setting. Its limits are any of `ge`, `gt`, `le` and `lt`, as in pydantic."""
+    metadata = {"meaning": meaning, "when": when, "limits": limits}
     return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)

@@ -73,20 +73,16 @@ def find(name: str, key: str, shipped: Mapping[str, Any] = {}, base: type | None
     elif where.endswith(".py"):
         raise UserError(f"{key} is {name}, but there is no file {where}, here or in {ROOT}")
     else:
-        module = import_module(where, name, key)
+        try:
+            module = importlib.import_module(where)
+        except ModuleNotFoundError as error:
+            raise UserError(f"{key} is {name}, but there is no module {error.name}. Install it") from None
         found = {attribute: getattr(module, attribute)} if hasattr(module, attribute) else vars(module)
     if attribute not in found:
         raise UserError(f"{key} is {name}, but there is no such name. {suggest(attribute, found)}")
     if base and not (inspect.isclass(found[attribute]) and issubclass(found[attribute], base)):
         raise UserError(f"{key} is {name}, which must be a subclass of {base.__name__}")
     return found[attribute]
-
-
-def import_module(module: str, name: str, key: str) -> types.ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise UserError(f"{key} is {name}, but there is no module {error.name}. Install it, or name a file") from None
 
 
 def takes(function: Callable[..., Any], argument: str) -> bool:

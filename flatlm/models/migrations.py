@@ -33,7 +33,7 @@ BEFORE_FORMAT_3 = {
 
 def migrated_config(config: Config, version: int) -> Config:
     """`config` was read from a run of that format. What the user has set on top of it stays."""
-    if version >= 3 or "data.row_rules" in config.recipe:  # or else it was migrated, and stored again
+    if version >= 3 or "data.row_rules" in config.given.keys() - config.asked:  # It has been migrated already.
         return config
     config = updated(config)
     model = config.model

@@ -1,8 +1,11 @@
-"""The run folder's records: metrics.csv, samples.txt and the progress bar."""
+"""The run folder's records: metrics.csv, samples.txt, rollouts.jsonl and the progress bar."""
 
+import contextlib
 import csv
 import fnmatch
 import io
+import itertools
+import json
 import math
 import re
 import time
@@ -17,9 +20,9 @@ from flatlm.common.console import one_line, say
 from flatlm.common.errors import UserError
 from flatlm.common.files import append_text, write_text
 from flatlm.common.textfiles import open_text
-from flatlm.monitoring.rollout_log import RolloutLog
 from flatlm.monitoring.trackers import Trackers
 
+MAX_ROLLOUT_BYTES = 100_000_000  # They are spread evenly over the run's steps.
 COLUMNS = ["step", "loss", "val_loss", "lr", "grad_norm", "epoch", "tokens", "tokens_per_sec", "train_sec"]
 SHOWN = ("loss", "reward", "accuracy", "lr", "grad_norm", "tokens_per_sec", "utilisation")  # first
 # These columns are kept off the progress line and loss.png. Every other is on both, whoever logs it.
@@ -30,7 +33,7 @@ DETAILS = re.compile(
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
-    """The rows of metrics.csv, also as a spreadsheet saves it, without empty cells or a line that a kill cut short."""
+    """Read metrics.csv, also as a spreadsheet saves it, without empty cells or a line that a kill cut short."""
     path = folder / "metrics.csv"
     if not path.exists():
         return []
@@ -55,16 +58,25 @@ def as_number(cell: str) -> float:
     return int(cell) if cell.isdigit() else float(cell.replace(",", "."))  # a decimal comma, between semicolons
 
 
+def truncate_rollouts(path: Path, step: int) -> int:
+    """Drop the lines after `step`, and one that a kill cut short. Return the size that is left."""
+    size = 0
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # A line that someone edited stays.
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+            size += len(line)
+        file.truncate(size)
+    return size
+
+
 class Tracker:
     """Only the main rank's `writes`. Leaving its `with` block by an exception marks the wandb run as failed."""
 
     def __init__(self, folder: Path, config: Config, step: int, steps: int, writes: bool) -> None:
-        self.folder = folder
-        self.config = config
-        self.steps = steps
-        self.writes = writes
+        self.folder, self.config, self.first_step, self.steps = folder, config, step, steps
         self.bar = tqdm(total=steps, initial=step, unit="step", disable=None if writes and console.is_heard() else True)
-        self.first_step = step
         self.started = time.monotonic()
         self.last_line = -math.inf  # when progress was last printed
         self.last_sample = ""
@@ -75,14 +87,13 @@ class Tracker:
             written = samples.read_text(encoding="utf-8", errors="replace") if samples.exists() else ""
             entries = re.split(r"(?m)^(?==== step \d+ ===$)", written)
             write_text(samples, "".join(entry for entry in entries[1:] if int(entry.split()[2]) <= step))
-            self.rollouts = RolloutLog(folder, step, steps)
+            self.rollout_bytes = truncate_rollouts(folder / "rollouts.jsonl", step)
             self.trackers = Trackers(folder, config, step)
 
     def rewrite(self, rows: list[dict[str, float]]) -> None:
         self.columns = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))
-        write_text(
-            self.folder / "metrics.csv", self.as_csv([dict(zip(self.columns, self.columns, strict=True)), *rows])
-        )
+        header = {name: name for name in self.columns}
+        write_text(self.folder / "metrics.csv", self.as_csv([header, *rows]))
 
     def as_csv(self, rows: list[dict[str, Any]]) -> str:
         text = io.StringIO()
@@ -103,11 +114,21 @@ class Tracker:
         self.show(metrics)
 
     def log_rollouts(self, step: int, rows: list[dict[str, Any]]) -> None:
-        if self.trackers and (kept := self.rollouts.write(step, rows)):
+        """Append as many whole groups as this step's share of the size allows, a completion a line."""
+        kept: list[dict[str, Any]] = []
+        for _, members in itertools.groupby(rows if self.trackers else [], key=lambda row: row.get("group")):
+            group = [{"step": step} | row for row in members]
+            text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in group)
+            size = self.rollout_bytes + len(text.encode(errors="backslashreplace"))
+            if size > MAX_ROLLOUT_BYTES * step / self.steps:
+                break
+            append_text(self.folder / "rollouts.jsonl", text)
+            self.rollout_bytes, kept = size, kept + group
+        if self.trackers and kept:
             self.trackers.log_rollouts(step, kept)
 
     def show(self, metrics: dict[str, float]) -> None:
-        """On a terminal, beside the bar. In a log file, a plain line every ten seconds."""
+        """Show the metrics beside the bar on a terminal, or else as a plain line every ten seconds."""
         step, now = int(metrics["step"]), time.monotonic()
         scores = [name for name in metrics if re.fullmatch("val_[^/]+|task/.+", name)]
         text = "  ".join(
@@ -125,7 +146,7 @@ class Tracker:
 
     def sample(self, step: int, text: str) -> None:
         self.last_sample = text
-        if self.writes:
+        if self.trackers:
             append_text(self.folder / "samples.txt", f"=== step {step} ===\n{text}\n\n")
 
     def __enter__(self) -> "Tracker":

@@ -9,6 +9,7 @@ from typing import Any
 from flatlm.common.console import warn
 from flatlm.common.errors import first_line
 from flatlm.monitoring.metrics import DETAILS, read_metrics
+from flatlm.training.run_folder import read_record
 
 Panels = dict[str, dict[str, str]]  # for each panel's title, each line's column and label
 UNDRAWN = ("tokens_per_sec", "utilisation", "val_perplexity", "val_bits_per_byte")
@@ -36,26 +37,6 @@ def choose_panels(columns: list[str]) -> dict[str, Panels]:
     return {"loss.png": {title: {name: name for name in names} for title, names in curves.items()}, **files}
 
 
-def title_of(folder: Path, summary: dict[str, Any]) -> str:
-    facts = [f"{summary[key]:,} {key}" for key in ("parameters", "tokens") if key in summary]
-    if summary.get("best_val_loss") is not None:
-        facts.append(f"best val_loss {summary['best_val_loss']:.4f}")
-    return f"{folder.resolve().name}: {', '.join(facts)}".removesuffix(": ")
-
-
-def parents_rows(folder: Path) -> list[dict[str, float]]:
-    """The rows of the run that this one branched from, and of its ancestors up to their forks, if they still exist."""
-    rows: list[dict[str, float]] = []
-    fork, seen = math.inf, {folder.resolve()}
-    while (record := folder / "run.json").exists() and (parent := json.loads(record.read_bytes()).get("parent")):
-        if (folder := Path(parent["run"]).resolve()) in seen:
-            break
-        fork = min(fork, parent["step"])
-        rows = [row for row in read_metrics(folder) if len(seen) == 1 or row["step"] <= fork] + rows
-        seen.add(folder)
-    return rows
-
-
 def draw(axes: Any, title: str, lines: dict[str, str], rows: list[dict[str, float]], parent: list[Any]) -> None:
     from matplotlib import colormaps
 
@@ -80,13 +61,15 @@ def draw(axes: Any, title: str, lines: dict[str, str], rows: list[dict[str, floa
 
 
 def plot(folder: Path) -> None:
-    """loss.png; and if there is something to draw in them, scalars.png, layers.png and sizes.png."""
+    """Draw loss.png and, if there is something to show in them, scalars.png, layers.png and sizes.png."""
     from matplotlib.figure import Figure
 
     path = folder / "summary.json"
     summary = json.loads(path.read_bytes()) if path.exists() else {}
+    facts = [f"{summary[key]:,} {key}" for key in ("parameters", "tokens") if key in summary]
+    facts += [f"best val_loss {summary['best_val_loss']:.4f}"] if summary.get("best_val_loss") else []
     start = {k.removeprefix("initial_"): v for k, v in summary.items() if k.startswith("initial_")}
-    parent = parents_rows(folder)
+    parent = read_metrics(Path(fork["run"])) if (fork := read_record(folder).get("parent")) else []
     rows = [{"step": 0} | start, *read_metrics(folder)]  # a run from trained weights validated them
     for file, panels in choose_panels(list(dict.fromkeys(name for row in rows for name in row))).items():
         if not panels:
@@ -95,10 +78,9 @@ def plot(folder: Path) -> None:
         figure = Figure(figsize=(2 + 3.5 * across, 3.8 * down))
         margins = {"left": 0.07 + 0.06 / across, "right": 0.98, "bottom": 0.13 / down, "top": 1 - 0.12 / down}
         figure.subplots_adjust(**margins, wspace=0.38)
-        figure.suptitle(title_of(folder, summary), parse_math=False)
+        figure.suptitle(", ".join([folder.resolve().name, *facts]), parse_math=False)
         for number, (title, lines) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(down, across, number)
-            draw(axes, title, lines, rows, parent)
+            draw(figure.add_subplot(down, across, number), title, lines, rows, parent)
         figure.savefig(folder / file, dpi=100)
 
 

@@ -9,6 +9,7 @@ import re
 import threading
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Future
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -35,14 +36,6 @@ def check_trackers(config: Config) -> None:
         )
 
 
-def wandb_mode() -> Any:
-    """What the user chose, by `wandb offline` or otherwise. Without a login it is offline: a job cannot be asked."""
-    import wandb
-
-    mode = wandb.setup().settings.mode
-    return "offline" if mode == "online" and not wandb.login(prompt=False, verify=False) else mode
-
-
 class Wandb:
     """One wandb run for all launches of a run."""
 
@@ -65,7 +58,9 @@ class Wandb:
             finish_timeout=WAIT,
         )
         try:
-            self.run = wandb.init(mode=wandb_mode(), **options)
+            mode = wandb.setup().settings.mode  # Without a login it is offline, since a job cannot be asked for one.
+            has_no_login = mode == "online" and not wandb.login(prompt=False, verify=False)
+            self.run = wandb.init(mode="offline" if has_no_login else mode, **options)
         except Exception as error:
             warn(f"wandb could not start online ({first_line(error)})")
             wandb.teardown()  # its service still holds the id of the attempt that failed
@@ -106,26 +101,8 @@ class TensorBoard:
         self.writer.close()
 
 
-def within(seconds: float, call: Callable[[], Any]) -> Any:
-    """The call's result, or TimeoutError. A call that is stuck stays behind on a daemon thread."""
-    results, errors = [], []
-
-    def attempt() -> None:
-        try:
-            results.append(call())
-        except BaseException as error:
-            errors.append(error if isinstance(error, Exception) else RuntimeError(repr(error)))
-
-    thread = threading.Thread(target=attempt, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if not results:
-        raise errors[0] if errors else TimeoutError(f"no answer in {seconds:.0f} s")
-    return results[0]
-
-
 class Trackers:
-    """Those that log.trackers names. One that raises or hangs gets no more rows."""
+    """The trackers that log.trackers names. One that raises or hangs gets no more rows."""
 
     def __init__(self, folder: Path, config: Config, step: int) -> None:
         self.started: dict[str, Any] = {}
@@ -135,13 +112,22 @@ class Trackers:
                 self.started[name] = tracker
 
     def attempt(self, name: str, call: Callable[..., Any], *args: Any) -> Any:
+        """Return the call's result, or None if it fails. A call that is stuck stays behind on a daemon thread."""
+        outcome: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(call(*args))
+            except BaseException as error:
+                outcome.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+        threading.Thread(target=run, daemon=True).start()
         try:
-            return within(4 * WAIT, lambda: call(*args))  # wandb's start may wait online, tear down and start again
+            return outcome.result(4 * WAIT)  # wandb's start may wait online, tear down and start again.
         except Exception as error:
             if name not in self.failed:
                 warn(f"{name} failed ({first_line(error)}), and gets no more. metrics.csv has everything")
             self.failed.add(name)
-            return None
 
     def log(self, row: dict[str, float]) -> None:
         for name in self.started.keys() - self.failed:

@@ -20,19 +20,19 @@ OFFLINE_TAUGHT = one_of("objective", "distill")
 
 @dataclass
 class PostTrainingLoss:
-    dpo_beta: float = key(0.1, "How sharply the margin over the reference counts", DPO_OR_KTO, above=0)
-    kl_weight: float = key(0.01, "Weight of the KL to the reference", GROUPS, least=0)
-    clip: float = key(0.2, "How far the probability ratio may move from 1", GROUPS, above=0)
+    dpo_beta: float = key(0.1, "How sharply the margin over the reference counts", DPO_OR_KTO, gt=0)
+    kl_weight: float = key(0.01, "Weight of the KL to the reference", GROUPS, ge=0)
+    clip: float = key(0.2, "How far the probability ratio may move from 1", GROUPS, gt=0)
     pairs: Literal["dpo", "normalized", "ipo", "simpo"] = key(
         "dpo", "The loss of a pair. All but dpo divide by each answer's length, and simpo has no reference", PAIRS
     )
-    simpo_gamma: float = key(0.5, "The margin that SimPO asks for", one_of("loss.pairs", "simpo"), least=0)
-    sft_weight: float = key(0.0, "Weight of an added cross-entropy on the chosen answers", PAIRS, least=0)
-    kto_weights: list[float] = key([1.0, 1.0], "Of a good row's loss, and of a bad one's", KTO, least=0)
+    simpo_gamma: float = key(0.5, "The margin that SimPO asks for", one_of("loss.pairs", "simpo"), ge=0)
+    sft_weight: float = key(0.0, "Weight of an added cross-entropy on the chosen answers", PAIRS, ge=0)
+    kto_weights: list[float] = key([1.0, 1.0], "Of a good row's loss, and of a bad one's", KTO, ge=0)
     center_rewards: float = key(
-        0.0, "Weight of (chosen + rejected score) squared, which keeps scores near 0", REWARD_MODEL, least=0
+        0.0, "Weight of (chosen + rejected score) squared, which keeps scores near 0", REWARD_MODEL, ge=0
     )
-    clip_high: float | None = key(None, "How far the ratio may rise; null is `clip`. DAPO has 0.28", GROUPS, above=0)
+    clip_high: float | None = key(None, "How far the ratio may rise; null is `clip`. DAPO has 0.28", GROUPS, gt=0)
     ratio: Literal["token", "answer"] = key("token", "One ratio a token, or one an answer as in GSPO", GROUPS)
     scale_advantages: bool = key(True, "Divide them by their group's deviation; Dr. GRPO does not", GROUPS)
     average: Literal["tokens", "answers", "max_tokens"] = key(
@@ -41,12 +41,10 @@ class PostTrainingLoss:
     teacher: str | None = key(None, "A run, checkpoint, Transformers folder or hub id with the same vocabulary", TAUGHT)
     teacher_quantize: Literal["nf4"] | None = key(None, "Keep the teacher's blocks in four bits", TAUGHT)
     jsd_beta: float | None = key(
-        None, "From KL(teacher, student) at 0 to its reverse at 1; null is 0, or online 1", TAUGHT, least=0, most=1
+        None, "From KL(teacher, student) at 0 to its reverse at 1; null is 0, or online 1", TAUGHT, ge=0, le=1
     )
-    temperature: float = key(1.0, "Of both distributions in the divergence", TAUGHT, above=0)
-    cross_entropy: float = key(
-        0.0, "Share of the loss that is cross-entropy on the data", OFFLINE_TAUGHT, least=0, most=1
-    )
+    temperature: float = key(1.0, "Of both distributions in the divergence", TAUGHT, gt=0)
+    cross_entropy: float = key(0.0, "Share of the loss that is cross-entropy on the data", OFFLINE_TAUGHT, ge=0, le=1)
 
 
 @dataclass
@@ -60,31 +58,31 @@ class Reward:
 @dataclass
 class RolloutConfig:
     rewards: list[Reward] = key([Reward()], "What scores a completion", REWARDED)
-    max_tokens: int = key(64, "Longest completion; with tools, all turns and results together", ONLINE, least=1)
-    group_size: int = key(4, "Completions sampled for each prompt", REWARDED, least=2, most=2**16)
-    temperature: float = key(0.7, "Of sampling, and of the log-probs in GRPO's ratio", ONLINE, above=0)
-    top_k: int = key(0, "Sample among the k likeliest tokens; 0 is off", ONLINE, least=0)
+    max_tokens: int = key(64, "Longest completion; with tools, all turns and results together", ONLINE, ge=1)
+    group_size: int = key(4, "Completions sampled for each prompt", REWARDED, ge=2, le=2**16)
+    temperature: float = key(0.7, "Of sampling, and of the log-probs in GRPO's ratio", ONLINE, gt=0)
+    top_k: int = key(0, "Sample among the k likeliest tokens; 0 is off", ONLINE, ge=0)
     top_p: float = key(
-        1.0, "Nucleus sampling's share of the probability. Below 1, GRPO is off-policy", ONLINE, above=0, most=1
+        1.0, "Nucleus sampling's share of the probability. Below 1, GRPO is off-policy", ONLINE, gt=0, le=1
     )
-    interval: int = key(1, "Optimizer steps between fresh rollouts", ONLINE, least=1)
-    chunk_size: int | Literal["auto"] = key("auto", "Completions that one process generates at once", ONLINE, least=1)
+    interval: int = key(1, "Optimizer steps between fresh rollouts", ONLINE, ge=1)
+    chunk_size: int | Literal["auto"] = key("auto", "Completions that one process generates at once", ONLINE, ge=1)
     skip_cut_off: bool = key(False, "Leave completions that reached max_tokens out of the loss", ONLINE)
-    retries: int = key(0, "How often a reward that raises is called again, after a growing wait", REWARDED, least=0)
+    retries: int = key(0, "How often a reward that raises is called again, after a growing wait", REWARDED, ge=0)
     unscored: float | None = key(None, "Reward of a completion that no function scored; null leaves it out", REWARDED)
     show_tags: bool = key(True, "Rewards see data.new_tokens, and a <think> that the chat template opened", REWARDED)
     tools: list[str] = key([], "Functions that the model may call, as file.py:function or module:function", ONLINE)
     environment: Code | None = key(None, "A class with `reset`, whose public methods are tools", ONLINE)
-    max_turns: int = key(8, "Most turns that the model takes in one episode", EPISODES, least=1)
+    max_turns: int = key(8, "Most turns that the model takes in one episode", EPISODES, ge=1)
     tool_timeout: float | None = key(
-        30.0, "Seconds for a tool call, reset or get_reward; null runs them in the trainer itself", EPISODES, above=0
+        30.0, "Seconds for a tool call, reset or get_reward; null runs them in the trainer itself", EPISODES, gt=0
     )
 
 
 @dataclass
 class LoraConfig:
-    rank: int = key(0, "Rank of the adapters; 0 trains every weight", least=0)
-    alpha: float = key(16.0, "The adapters' output is scaled by alpha / rank", LORA, above=0)
+    rank: int = key(0, "Rank of the adapters; 0 trains every weight", ge=0)
+    alpha: float = key(16.0, "The adapters' output is scaled by alpha / rank", LORA, gt=0)
     targets: list[str] | None = key(
         None, "Linear layers to adapt, such as [query, value]; null is all in the blocks", LORA
     )

@@ -15,7 +15,7 @@ from typing import Any
 
 from config import Config
 from config_io import CONFIGS, config_parser, load_config, read_yaml, run_of
-from flatlm.common.console import command
+from flatlm.common.console import command, say
 from flatlm.common.errors import UnreachableError, UserError
 from flatlm.sources import sources
 
@@ -39,9 +39,7 @@ def parse() -> tuple[argparse.Namespace, Config]:
     parser.add_argument("--from", dest="branch", metavar="CHECKPOINT", help="branch a new run from this full state")
     parser.add_argument("--cooldown", type=int, metavar="N", help="with --from: decay the rate in N steps, and end")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and stop")
-    parser.add_argument(
-        "--demo", action="store_true", help="apply the config's demo block: a short run on built-in data"
-    )
+    parser.add_argument("--demo", action="store_true", help="apply the config's demo block, for a short run")
     parser.add_argument("--overfit_tiny", "--overfit-tiny", action="store_true", help="check that one batch is learned")
     args, strays = parser.parse_known_args()
     with command():
@@ -52,8 +50,9 @@ def parse() -> tuple[argparse.Namespace, Config]:
         config.trust_code = args.trust_code
         if args.overfit_tiny and (args.resume or args.branch or args.dry_run):
             raise UserError("--overfit_tiny leaves no run behind: use it without --resume, --from and --dry-run")
-        if args.resume and not (args.run_name or args.branch) and config.file:
-            args.run_name = own_run(config.file, config)
+        if args.resume and config.file and not (args.run_name or args.branch):
+            if ((run := run_of(config.file)) / "metrics.csv").exists():  # A run's own config.yaml means that run.
+                args.run_name, config.log.out_dir = run.name, os.path.relpath(run.parent)
         for path in [] if args.resume else data_paths(config):  # a run that resumes may have other data
             sources.kind_of(path)
     return args, config
@@ -86,15 +85,6 @@ def main(train: Callable[..., Any], config: Config, args: argparse.Namespace) ->
             run(demo_instead(args, error))
 
 
-def own_run(file: Path, config: Config) -> str | None:
-    """Resuming with the config.yaml of a run, or of one of its checkpoints, means that run, wherever it now is."""
-    folder = run_of(file)
-    if not (folder / "metrics.csv").exists():
-        return None
-    config.log.out_dir = os.path.relpath(folder.parent)
-    return folder.name
-
-
 def data_paths(config: Config) -> list[str]:
     every = sources.training_sources(config.data) + sources.validation_sources(config.data)
     return [path for source in every for path in sources.paths(source)]
@@ -113,9 +103,7 @@ def demo_instead(args: argparse.Namespace, error: UnreachableError) -> Config:
     if is_job or not is_shipped or config.asked & {"data.path", "data.sources", "data.val_path", "data.val_sources"}:
         raise UserError(f"{error}. For a short run on built-in data, add --demo") from None
     demo = load_config(args.config, args.set, demo=True)
-    rule = "=" * 100
-    demo.notice = f"{rule}\nTHIS IS A SHORT DEMO, NOT THE REAL RUN: {error}\n{rule}"
-    demo.trust_code = args.trust_code
-    demo.name = f"{Path(args.run_name or config.name).name}-demo"
+    say(f"{'=' * 100}\nTHIS IS A SHORT DEMO, NOT THE REAL RUN: {error}\n{'=' * 100}", error=True)
+    demo.name, demo.trust_code = f"{Path(args.run_name or config.name).name}-demo", args.trust_code
     args.run_name = None
     return demo

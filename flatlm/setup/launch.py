@@ -11,6 +11,7 @@ from accelerate import Accelerator
 
 from config import Config
 from data import Data, Splitter
+from flatlm import extensions
 from flatlm.common import hardware
 from flatlm.common.console import warn
 from flatlm.common.errors import disk_advice
@@ -22,9 +23,10 @@ from flatlm.layers import fast
 from flatlm.layers.aux_losses import AuxLosses
 from flatlm.layers.compiling import compile_model
 from flatlm.layers.kernels.trials import try_gpu_paths
-from flatlm.models import probe
+from flatlm.models import probe, surgery
+from flatlm.models.building import make_model, stored_tensors
 from flatlm.monitoring.trackers import check_trackers
-from flatlm.setup import init_model, time_budget
+from flatlm.setup import time_budget
 from flatlm.setup.plan import Plan, describe_plan, make_plan, refuse_too_large
 from flatlm.setup.resolve_config import resolve
 from flatlm.setup.unused_settings import check_settings_are_used
@@ -32,8 +34,7 @@ from flatlm.tokenizer import Tokenizer
 from flatlm.training import resume, validation
 from flatlm.training.fault_tolerance import out_of_memory_advice
 from flatlm.training.run_folder import RunFolder as RunFolder
-from flatlm.training.stored_settings import with_stored_settings
-from loss import Objective, make_objective, objective_class
+from loss import Objective, make_objective, no_reference, objective_class
 from model import Transformer
 from pretrained import Pretrained
 
@@ -45,7 +46,7 @@ def run_folder(
     """Open a run, with the settings that it has stored. Leaving undoes all that the run changed in the process."""
     with out_of_memory_advice(), disk_advice(), contextlib.ExitStack() as cleanup:
         if not config.is_trial:
-            config = with_stored_settings(config, name, resuming, branch)
+            config = resume.with_stored_settings(config, name, resuming, branch)
             config = config if is_dry else time_budget.in_steps(config, functools.partial(train, branch=branch))
         run = RunFolder(config, name, resuming, branch, is_dry, cleanup)
         check_trackers(config)
@@ -72,15 +73,17 @@ def make_engine(config: Config, accelerator: Accelerator) -> Engine:
 def plan_run(run: RunFolder, engine: Engine) -> tuple[Config, Data, Plan, Pretrained | None]:
     """Return the resolved config, the data, the plan and model.init_from. This allocates no weights."""
     run.find(engine)
-    resume.check_config(run, run.config)
     with engine.main_first():  # which downloads, and builds the token cache
         config, tokenizer, origin = resolve(run.config, run.saved)
+        if run.saved:
+            resume.refuse_changes(run.saved, config, run.is_branch)
         split_probe.check_sizes(config)
         data = Data(config, tokenizer)
     run.config = engine.config = config
     split_probe.refuse_other_results(config.model, engine.mesh, engine.device)
     plan = make_plan(config, data, engine)
-    resume.check_plan(run, config, plan, origin)
+    resume.check_plan(run, config, plan)
+    run.note_inputs(plan, origin)
     describe_plan(plan, config, data, engine, run.path, origin.config if origin else None, run.is_dry)
     check_settings_are_used(config, plan)
     if (config.form != "text" or config.data.document_attention) and probe.mixes_packed_sequences(config.model):
@@ -102,7 +105,8 @@ def build_model(run: RunFolder, plan: Plan) -> Transformer:
     run.cleanup.enter_context(fast.plain(not config.train.fast_paths))
     if config.train.fast_paths:
         try_gpu_paths(config.model, engine.device, DTYPES[engine.precision])
-    model = init_model.build_model(config, engine)
+    model = make_model(config, engine.place)
+    engine.place_whole(model)
     if plan.compile:
         run.cleanup.callback(torch.compiler.reset)
         compile_model(model, plan.compile_mode, fixed_shapes=config.form == "text")
@@ -111,15 +115,36 @@ def build_model(run: RunFolder, plan: Plan) -> Transformer:
 
 def load_initial_weights(engine: Engine, origin: Pretrained | None) -> None:
     """Load those of model.init_from, if it is set, and start the optimizer's state from the weights."""
-    init_model.load_origin(engine.model, origin, engine)
+    load_origin(engine.model, origin, engine)
     engine.start_state()
+
+
+def load_origin(model: Any, origin: Pretrained | None, engine: Engine) -> None:
+    if not origin:
+        return
+    fates = {} if model.config.strict else surgery.fates(origin.config, model.config)
+    is_same_shape = model.config.strict and not model.config.new_rows
+    read = origin.weight if is_same_shape else functools.partial(origin.fitted, model=model.config)
+    adapters = extensions.adapters(engine.config)
+    for name, tensor in (adapters.base_tensors(model) if adapters else stored_tensors(model)).items():
+        if fates.get(name) != surgery.NEW:
+            engine.write(tensor, read(name, getattr(tensor, "ds_shape", tensor.shape)))
+    if adapters and adapters.nf4.count(model):
+        adapters.nf4.fill(model, read, origin.adapters(), engine.device)
 
 
 def build_objective(run: RunFolder, plan: Plan, tokenizer: Tokenizer, origin: Pretrained | None) -> Objective:
     config, engine, kind = run.config, run.engine, objective_class(run.config)
     model, forward = engine.model, engine.forward
-    is_needed = kind.needs_reference(config)
-    engine.reference, reference = init_model.build_reference(is_needed, model, forward, config, origin, engine)
+    reference: Callable[..., Any] = no_reference
+    if adapters := extensions.adapters(config):
+        reference = adapters.without_adapters(model, forward)
+    elif kind.needs_reference(config):  # a frozen copy of the starting model
+        torch.manual_seed(config.seed)
+        engine.reference = make_model(config, engine.place)
+        engine.place_whole(engine.reference)
+        reference = engine.prepare_frozen(engine.reference)
+        load_origin(engine.reference, origin, engine)
     splitter = Splitter.for_run(config, tokenizer, plan.memory.micro_batch_size, engine.dp_rank, engine.dp_size)
     sampler = validation.make_sampler(engine, tokenizer)
     if kind.samples or config.log.sample_interval != 0:

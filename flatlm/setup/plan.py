@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from config import BUDGETS, Config, LogConfig, ModelConfig, ScheduleConfig
+from config import BUDGETS, Config, ModelConfig, ScheduleConfig
+from config_io import DEFAULTS
 from data import Data
 from flatlm import extensions
 from flatlm.common import choices, hardware, provenance
@@ -43,13 +44,11 @@ def steps_in(epochs: float, config: Config, data: Data) -> float:
 
 
 def fit_warm_up(config: Config, steps: int) -> None:
-    """A config file's warm-up that is longer than a budget given with --set shrinks in proportion."""
-    schedule, recipe = config.schedule, config.recipe
-    is_the_files = "schedule.warmup_steps" not in config.asked and recipe.get("schedule.warmup_steps")
-    if is_the_files and config.asked & {*BUDGETS} and (before := schedule.warmup_steps or 0) > steps:
-        share = before / recipe["train.max_steps"] if recipe.get("train.max_steps") else ScheduleConfig().warmup_ratio
-        schedule.warmup_steps = math.ceil((share or 0) * steps)
-        say(f"the warm-up shrinks with the budget, from {before:,} steps to {schedule.warmup_steps:,}")
+    """Shorten a config file's warm-up to the default share of the run, if --set has given a shorter budget."""
+    before = config.schedule.warmup_steps or 0
+    if before > steps and config.asked & {*BUDGETS} and "schedule.warmup_steps" not in config.asked:
+        config.schedule.warmup_steps = math.ceil(DEFAULTS["schedule.warmup_ratio"] * steps)
+        say(f"the warm-up shrinks with the budget, from {before:,} steps to {config.schedule.warmup_steps:,}")
 
 
 def check_schedule(config: Config, steps: int, branch_step: int) -> None:
@@ -87,30 +86,25 @@ def describe_schedule(schedule: ScheduleConfig, steps: int) -> str:
 class Plan(NamedTuple):
     steps: int
     tokens: int
+    intervals: dict[str, float]  # steps between logs, validations, samples and checkpoints; 0 is only at the end
     parameters: dict[str, int]  # by part
+    idle_parameters: int  # that any one token does not use
+    non_embedding_parameters: int
     groups: list[tuple[Group, int]]  # the optimizer's, each with its number of parameters
     memory: Memory
-    compile: bool
     flops_per_token: float
-    intervals: dict[str, float]  # steps between logs, validations, samples and checkpoints; 0 is only at the end
-    compile_mode: str = "default"
-    cuda_graph: CudaGraph = None
-    statistics: list[dict[str, Any]] = []  # of each source
-    circumstances: dict[str, Any] = {}  # what decides the last digits of a result, besides the config
-    idle_parameters: int = 0  # that any one token does not use
-    non_embedding_parameters: int = 0
-    peak_flops: float | None = None  # of all its devices, where that is known
+    peak_flops: float | None  # of all its devices, where that is known
+    compile: bool
+    compile_mode: str
+    cuda_graph: CudaGraph
+    statistics: list[dict[str, Any]]  # of each source
+    circumstances: dict[str, Any]  # what decides the last digits of a result, besides the config
 
     def brief(self) -> dict[str, Any]:
-        """What a dry run returns."""
-        return {
-            "steps": self.steps,
-            "tokens": self.tokens,
-            "data": self.statistics,
-            "flops": self.tokens * self.flops_per_token,
-            "non_embedding_parameters": self.non_embedding_parameters,
-            "memory": self.memory.total,
-        }
+        """Return the result of a dry run."""
+        sizes = {name: getattr(self, name) for name in ("steps", "tokens", "non_embedding_parameters")}
+        costs = {"flops": self.tokens * self.flops_per_token, "memory": self.memory.total}
+        return sizes | costs | {"data": self.statistics}
 
     def mfu(self, tokens_per_sec: float) -> dict[str, float]:
         return {"utilisation": tokens_per_sec * self.flops_per_token / self.peak_flops} if self.peak_flops else {}
@@ -132,11 +126,14 @@ def choose_compile(config: Config, device: torch.device, flops: float, block_cal
 
 
 def choose_cuda_graph(config: Config, engine: Engine, compiles: bool, micro_batches: int) -> tuple[CudaGraph, str]:
-    """What is replayed as a CUDA graph, and torch.compile's mode. Graphs cannot nest."""
+    """Return what is replayed as a CUDA graph, and torch.compile's mode. Graphs cannot nest."""
     model, data, asked = config.model, config.data, config.train.compile_mode
     if engine.device.type != "cuda" or asked not in choices.WITHOUT_CUDA_GRAPHS:
         return None, asked if compiles else "default"
-    if asked == "reduce-overhead" and engine.world == 1 and not engine.expected and step_repeats(config):
+    # A whole step can be replayed if all that the host does in it is known to be the same in the next.
+    varies = data.layout != "packed" or data.document_attention or config.loss.neftune_alpha or engine.expected
+    is_plain = config.objective == "pretrain" and not (varies or model.activation_checkpointing or config.lora.rank)
+    if asked == "reduce-overhead" and engine.world == 1 and is_plain and probe.is_static(model):
         return "step", "default"
     if not compiles:
         return None, "default"
@@ -145,14 +142,6 @@ def choose_cuda_graph(config: Config, engine: Engine, compiles: bool, micro_batc
         warn(f"CUDA graphs cannot {obstacle}, so train.compile_mode is {choices.WITHOUT_CUDA_GRAPHS[asked]}")
         return None, choices.WITHOUT_CUDA_GRAPHS[asked]
     return "block", asked
-
-
-def step_repeats(config: Config) -> bool:
-    """Whether all that the host does in a step's forward and backward passes is known to be the same in the next."""
-    model, data = config.model, config.data
-    varies = data.layout != "packed" or data.document_attention or config.loss.neftune_alpha
-    is_plain = config.objective == "pretrain" and not (varies or model.activation_checkpointing or config.lora.rank)
-    return is_plain and probe.is_static(model)
 
 
 def micro_batches(config: Config, engine: Engine, memory: Memory) -> int:
@@ -180,7 +169,7 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
     memory = fit_memory(config, engine, parts.total() - quantized, sized, data.tokens_per_row, frozen, quantized)
     flops = flops_per_token(dataclasses.replace(config.model, max_positions=config.data.seq_len))
 
-    if steps < 100 and "log.interval" not in config.given and config.log.interval == LogConfig().interval:
+    if steps < 100 and "log.interval" not in config.given:
         config.log.interval = 1  # or a short run's curve would be a point or two
     intervals: dict[str, float] = {"log": config.log.interval}
     for name, section in (("eval", config.eval), ("checkpoint", config.checkpoint)):
@@ -229,70 +218,65 @@ def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
     )
 
 
-def describe_objective(config: Config) -> str:
-    text, loss = str(config.objective), config.loss
-    if config.objective.endswith("dpo") and loss.pairs != "dpo":
-        text += f" as {loss.pairs}, beta {loss.dpo_beta:g}"
-    if config.model.init_from:
-        text += f", from {config.model.init_from}"
-    if config.frozen_models.get("teacher-model"):
-        text += f", taught by {loss.teacher}"
-    return text
-
-
-def describe_model(model: ModelConfig) -> str:
-    if not model.transformers:
-        return "model.py" + (
-            f", {model.experts} experts and {model.experts_per_token} a token" if model.experts else ""
-        )
-    return extensions.load("flatlm.hf.exports.planned", "model.transformers").describe_model(model)
-
-
 def describe_plan(
     plan: Plan, config: Config, data: Data, engine: Engine, folder: Path, origin: ModelConfig | None, is_dry: bool
 ) -> None:
-    """`origin` is the shape of model.init_from."""
-    micro, available = plan.memory.micro_batch_size, plan.memory.available
-    passes = micro_batches(config, engine, plan.memory)
+    """Print the plan, a line for each topic. `origin` is the shape of model.init_from."""
+    model, loss, train, memory = config.model, config.loss, config.train, plan.memory
     total = sum(plan.parameters.values())
     parts = ", ".join(f"{part} {count:,}" for part, count in plan.parameters.items())
-    epochs = f", {plan.steps / steps_in(1, config, data):,.2f} epochs" if data.rows_per_epoch else ""
-    lines = {
-        "objective": describe_objective(config),
-        "model": f"{describe_model(config.model)}; {plan.flops_per_token:,.0f} FLOPs a token",
-        "parameters": f"{total:,} ({parts})"
-        + (f", {total - plan.idle_parameters:,} active" * (plan.idle_parameters > 0)),
-        "budget": f"{plan.steps:,} steps, {plan.tokens:,} tokens{epochs}"
-        + (f", for now: {config.train.minutes:g} minutes are timed at the launch" if config.train.minutes else ""),
-        "batch": f"{config.train.batch_size} rows of up to {config.data.seq_len} tokens; "
-        f"on each process, {passes} x micro-batch of {micro}",
-        "engine": f"{engine.name} on {hardware.device_name(engine.device)}; processes {engine.world}, "
-        f"threads {torch.get_num_threads()}, precision {engine.precision}, compile {'on' if plan.compile else 'off'}"
-        + (f", each {plan.cuda_graph} as a CUDA graph" if plan.cuda_graph else "")
-        + ("" if config.train.fast_paths else ", fast paths off"),
-        "memory": f"about {plan.memory.total / 2**30:.1f} GB a process, of {available / 2**30:.0f} GB",
-        "output": folder,
-        "schedule": describe_schedule(config.schedule, plan.steps),
-        "optimizer": config.optim.name,
+    has_export = extensions.has("hf") and (is_dry or origin or config.form != "text")  # Pretraining imports no more.
+    exports: Any = (has_export or model.transformers) and extensions.load("flatlm.hf.exports.planned", "the plan")
+    lines: dict[str, list[Any]] = {  # A part that is false is left out.
+        "objective": [
+            config.objective,
+            config.objective.endswith("dpo") and loss.pairs != "dpo" and f"as {loss.pairs}, beta {loss.dpo_beta:g}",
+            model.init_from and f"from {model.init_from}",
+            "teacher-model" in config.frozen_models and f"taught by {loss.teacher}",
+        ],
+        "model": [
+            exports.describe_model(model) if model.transformers else "model.py",
+            model.experts and f"{model.experts} experts and {model.experts_per_token} a token",
+            f"{plan.flops_per_token:,.0f} FLOPs a token",
+        ],
+        "parameters": [f"{total:,} ({parts})", plan.idle_parameters and f"{total - plan.idle_parameters:,} active"],
+        "budget": [
+            f"{plan.steps:,} steps, {plan.tokens:,} tokens",
+            data.rows_per_epoch and f"{plan.steps / steps_in(1, config, data):,.2f} epochs",
+            train.minutes and f"for now: {train.minutes:g} minutes are timed at the launch",
+        ],
+        "batch": [
+            f"{train.batch_size} rows of up to {config.data.seq_len} tokens; on each process",
+            f"{micro_batches(config, engine, memory)} x micro-batch of {memory.micro_batch_size}",
+        ],
+        "engine": [
+            f"{engine.name} on {hardware.device_name(engine.device)}; processes {engine.world}",
+            f"threads {torch.get_num_threads()}, precision {engine.precision}",
+            f"compile {'on' if plan.compile else 'off'}",
+            plan.cuda_graph and f"each {plan.cuda_graph} as a CUDA graph",
+            not train.fast_paths and "fast paths off",
+        ],
+        "memory": [f"about {memory.total / 2**30:.1f} GB a process, of {memory.available / 2**30:.0f} GB"],
+        "output": [str(folder)],
+        "export": [has_export and exports.describe_export(config, data.tokenizer, origin)],
+        "schedule": [describe_schedule(config.schedule, plan.steps)],
+        "optimizer": [
+            config.optim.name,
+            model.base_width and f"with muP for {model.width_ratio:.3g} times the width",
+            model.base_layers and f"with muP for {model.depth_ratio:.3g} times the depth",
+        ],
     }
-    # Any model can be exported. Plain pretraining says how only in a dry run, so that it imports no extension.
-    if extensions.has("hf") and (is_dry or origin or config.form != "text"):
-        lines["export"] = extensions.load("flatlm.hf.exports.planned", "the plan").describe_export(
-            config, data.tokenizer, origin
-        )
-    if config.model.base_width or config.model.base_layers:
-        ratios = f"{config.model.width_ratio:.3g} times the width and {config.model.depth_ratio:.3g} times the depth"
-        lines["optimizer"] = f"{lines['optimizer']}; muP carries the rates to {ratios}"
+    topics = [(topic, ", ".join(filter(None, line))) for topic, line in lines.items() if any(line)]
     groups = [
         [f"  {group['rule']}", group["role"], f"{count:,}", f"lr {group['peak_lr']:g}, decay {group['weight_decay']:g}"]
         for group, count in plan.groups
     ]
-    say(f"{table(lines.items())}\n{table(groups)}\n{describe(data)}")
-    if origin and not config.model.strict:
-        say(f"of the weights of {config.model.init_from}:\n{surgery.describe(surgery.fates(origin, config.model))}")
+    say(f"{table(topics)}\n{table(groups)}\n{describe(data)}")
+    if origin and not model.strict:
+        say(f"of the weights of {model.init_from}:\n{surgery.describe(surgery.fates(origin, model))}")
     for note in notes(data):
         warn(note)
-    if plan.memory.total > available:
+    if memory.total > memory.available:
         warn(f"that may not fit. {TO_SAVE_MEMORY}")
 
 

@@ -1,4 +1,4 @@
-"""Settles what a config leaves open: the model's shape, the length of a row, and the tokenizer."""
+"""Settle what a config leaves open: the model's shape, the length of a row, and the tokenizer."""
 
 import dataclasses
 
@@ -7,13 +7,13 @@ import torch
 from config import TRAINING_KEYS, Config, ModelConfig, check_combinations, check_shape
 from config_io import updated
 from flatlm import extensions
-from flatlm.common.console import warn
+from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError
+from flatlm.dataset.corpora import make_tokenizer
 from flatlm.layers.rope_scaling import SCALING_KEYS, TRAINED_WINDOW, check_scaling, scaling_kind
 from flatlm.models.building import check_layer_arguments, outline, refuse_untrusted
 from flatlm.models.checkpoint import Checkpoint
-from flatlm.setup import vocabulary
-from flatlm.tokenizer import Tokenizer
+from flatlm.tokenizer import Tokenizer, load_tokenizer
 from loss import objective_class
 from model import rotary_frequencies
 from pretrained import Pretrained, open_model
@@ -28,10 +28,9 @@ def adopt_shape(config: Config, shape: ModelConfig) -> None:
         shape = altered(shape, model)
     for key in (field.name for field in dataclasses.fields(shape) if field.name not in TRAINING_KEYS | {"parameters"}):
         ours, theirs = getattr(model, key), getattr(shape, DERIVED.get(key, key))
-        was_given = f"model.{key}" in config.given or ours != getattr(ModelConfig(), key)
         if key == "max_positions" and ours and shape.positions != "learned":
             continue  # no weights depend on it
-        if was_given and ours is not None and ours != theirs:
+        if f"model.{key}" in config.given and ours not in (None, theirs):
             advice = "Remove that key, or set model.strict=false to change the model"
             if shape.transformers and key != "vocab_size":
                 advice = "It runs as Transformers' class: change it by model.transformers, with model.strict=false"
@@ -43,7 +42,7 @@ def adopt_shape(config: Config, shape: ModelConfig) -> None:
 
 
 def altered(shape: ModelConfig, model: ModelConfig) -> ModelConfig:
-    """Completes the two mappings of a model that differs from `shape`."""
+    """Complete the two mappings of a model that differs from `shape`."""
     if model.rope_scaling and TRAINED_WINDOW in SCALING_KEYS.get(scaling_kind(model.rope_scaling), ()):
         window = (shape.rope_scaling or {}).get(TRAINED_WINDOW, shape.context)
         model.rope_scaling = {TRAINED_WINDOW: window} | model.rope_scaling
@@ -59,7 +58,7 @@ def trusted(config: Config) -> bool | list[str]:
 
 
 def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, Tokenizer, Pretrained | None]:
-    """A copy of the config with nothing left open, its tokenizer, and the model that it starts from.
+    """Return a copy of the config with nothing left open, its tokenizer, and the model that it starts from.
 
     A run that continues from `saved` takes what it can from there, so model.init_from need no longer exist.
     """
@@ -67,9 +66,9 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
     origin = None
     if saved:
         refuse_untrusted(saved.folder, saved.config.model, trusted(config))
-    if saved and (adapters := extensions.adapters(saved.config)):
-        origin = adapters.base_of(saved, trusted(config))
-    elif config.model.init_from and not saved:
+        if adapters := extensions.adapters(saved.config):
+            origin = adapters.base_of(saved, trusted(config))
+    elif config.model.init_from:
         origin = open_model(config.model.init_from, trust_code=trusted(config))
         if origin.stored and config.model.transformers:  # the user asks for their class, even if model.py would do
             origin = origin.as_their_class()
@@ -83,7 +82,7 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
     settle_lengths(config, saved)
     check_rope(config)
     suit_objective(config)
-    tokenizer = vocabulary.choose_tokenizer(config, saved, origin)
+    tokenizer = choose_tokenizer(config, saved, origin)
     objective_class(config).check_setup(config, tokenizer)
     settle_size(config.model, tokenizer)
     if origin and (adapters := extensions.adapters(config)):
@@ -113,7 +112,7 @@ def settle_lengths(config: Config, saved: Checkpoint | None) -> None:
 
 def check_rope(config: Config) -> None:
     model = config.model
-    if "model.rope_scaling" in (config.given | config.asked) - config.inherited:
+    if "model.rope_scaling" in config.given.keys() - config.inherited:
         check_scaling(model.rope_scaling)
     if model.positions == "rotary" and not model.transformers:
         rotary_frequencies(model, torch.device("cpu"))  # refuses a scaling that it does not know
@@ -122,7 +121,7 @@ def check_rope(config: Config) -> None:
 def suit_objective(config: Config) -> None:
     kind, model, length = objective_class(config), config.model, config.data.row_length
     kind.settle_config(config)
-    if config.rollout.environment and "rollout.rewards" not in config.given | config.asked:
+    if config.rollout.environment and "rollout.rewards" not in config.given:
         config.rollout.rewards = []  # the environment scores its episodes
     check_combinations(config)  # again, now that it is known what a named objective reads
     if kind.samples and config.rollout.max_tokens >= length:
@@ -133,6 +132,43 @@ def suit_objective(config: Config) -> None:
     if not kind.allows_dropout and (model.dropout or model.attention_dropout):
         warn(f"dropout is off in {config.objective}, or the policy would differ from its own reference")
         model.dropout = model.attention_dropout = 0.0
+
+
+def choose_tokenizer(config: Config, saved: Checkpoint | None, origin: Pretrained | None) -> Tokenizer:
+    model, data = config.model, config.data
+    if origin and config.form != "ranked":
+        origin.require_language_model()
+    if saved:
+        tokenizer = load_tokenizer(saved.folder)
+    else:
+        tokenizer = from_origin(config, origin) if origin else make_tokenizer(config)
+        tokenizer = tokenizer.with_tokens(data.new_tokens, special=False)
+    data.tokenizer = data.tokenizer or (None if model.init_from else "byte")
+    if chats := extensions.chats(config):
+        tokenizer = chats.with_template(config, tokenizer, origin, is_new=not saved)
+    if data.document_attention and tokenizer.eos is None:
+        raise UserError("data.document_attention needs an end token, and this tokenizer has none. Turn it off")
+    model.new_rows = saved.config.model.new_rows if saved else None
+    if origin and not saved and (new := range(origin.tokenizer.size, tokenizer.size)):
+        model.new_rows = [new.start, new.stop]
+        say(f"{len(new):,} new tokens: {' '.join(tokenizer.decode([i], special=True) for i in new[:20])}")
+    return tokenizer
+
+
+def from_origin(config: Config, origin: Pretrained) -> Tokenizer:
+    """Return the model's own tokenizer, or the one that data.tokenizer names if that only adds to it."""
+    name, own = config.data.tokenizer, origin.tokenizer.with_tokens([])
+    if name in (None, own.kind, config.model.init_from):
+        return own
+    if name not in ("char", "byte", "bpe"):
+        if (other := make_tokenizer(config)).identity == own.identity:
+            return own
+        if not config.model.strict and own.backend.get_vocab().items() <= other.backend.get_vocab().items():
+            return other
+    raise UserError(
+        f"data.tokenizer is {name}, but {config.model.init_from} has its own. Remove that key. "
+        "With model.strict=false, a tokenizer that only adds tokens will do"
+    )
 
 
 def settle_size(model: ModelConfig, tokenizer: Tokenizer) -> None:

@@ -21,9 +21,8 @@ from flatlm.common.console import invocation, say, warn
 from flatlm.common.errors import DivergedError, UserError
 from flatlm.common.running_means import Metrics, add
 from flatlm.models import checkpoint
-from flatlm.monitoring.layer_stats import LayerStats
+from flatlm.monitoring.diagnostics import LayerStats, profile
 from flatlm.monitoring.metrics import Tracker
-from flatlm.monitoring.profiler import profile
 from flatlm.optimizers.tensors import whole
 from flatlm.setup import time_budget
 from flatlm.setup.plan import PROVISIONAL_STEPS, Plan

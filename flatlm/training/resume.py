@@ -1,127 +1,197 @@
-"""Going on from a checkpoint: what may differ from it, and what is said about that."""
+"""Continue from a checkpoint: the settings of a resume or a branch, and what may differ from the checkpoint.
+
+A resume is the run's stored config.yaml with --set on top. A branch is a new run, with any config.
+"""
 
 import fnmatch
+import os
+from pathlib import Path
 from typing import Any
 
-from config import Config
-from config_io import flatten, schema
-from flatlm.common import hub, provenance
+from config import BUDGETS, OF_ONE_LAUNCH, OWN_RATES, Config
+from config_io import Layer, flatten, load_config, run_of, schema, updated
+from flatlm.common import hub, named, provenance
 from flatlm.common.console import say, warn
-from flatlm.common.errors import RunError, UserError, redact
+from flatlm.common.errors import RunError, UserError, abridged, redact
 from flatlm.models import checkpoint
 from flatlm.models.checkpoint import Checkpoint
-from flatlm.models.probe_logits import probe_logits, refuse_changed_model
+from flatlm.models.migrations import migrated_config
+from flatlm.models.probe_logits import refuse_changed_model
 from flatlm.setup.plan import Plan, check_schedule
-from flatlm.setup.resolve_config import trusted
-from flatlm.training.run_folder import RunFolder
-from pretrained import KEPT_BASE, Pretrained, open_model
+from flatlm.training.run_folder import RunFolder, choose_folder, open_branch, read_record
+from optim import NORA_LR, rate_multiplier, warmup_steps
 
-# Keys that may change on --resume. Sources are compared by their content, so that files may move.
+# These keys may change on --resume. Sources are compared by their content, so that files may move.
 RECORDS = ["log.*", "eval.*", "checkpoint.*", "train.stop_after_step"]
 DATA = ["data.path", "data.sources", "data.val_path", "data.val_sources", "data.test_path"]
 FREE = [*RECORDS, *DATA, "train.*", "model.activation_checkpointing", "model.parameters"]
 FREE += ["rollout.chunk_size", "rollout.retries", "data.cache_dir", "data.retry_minutes", "rollout.tool_timeout"]
-FREE += ["data.encoding", "data.max_dropped", "data.odd_files", "data.skip_steps"]  # which a refusal may ask for
-FIXED = ["train.batch_size", "train.overfit"]
-FIXED += [key for key, field in schema().items() if key.startswith("train.") and not field.metadata]  # a user's own
-# Keys that --from cannot change: the saved tensors would not fit.
-STRUCTURE = [
-    "objective",
-    "model.*",
-    "lora.*",
-    "optim.name",
-    "optim.matrices_only",
-    "data.tokenizer",
-    "data.bpe_vocab_size",
-    "data.new_tokens",
-]
+FREE += ["data.encoding", "data.max_dropped", "data.odd_files", "data.skip_steps"]  # An error may ask for these.
+# These are the exceptions in `train`. A field without metadata is one that a user has added.
+FIXED = ["train.batch_size", "train.overfit", *(key for key, field in schema().items() if not field.metadata)]
+# A branch cannot change these, because the saved tensors would not fit.
+STRUCTURE = ["objective", "model.*", "lora.*", "optim.name", "optim.matrices_only"]
+STRUCTURE += ["data.tokenizer", "data.bpe_vocab_size", "data.new_tokens"]
 NOT_STRUCTURE = ["model.*dropout", "model.activation_checkpointing", "model.parameters", "model.rope_*"]
+
+
+def with_stored_settings(typed: Config, name: str | None, resuming: bool, branch: str | None) -> Config:
+    """Return the config to train. It is needed before the Accelerator, since precision and mesh are settings too."""
+    typed = updated(typed)
+    folder = choose_folder(typed, name, resuming, branch)
+    is_parents = branch is not None and typed.file == Path(branch, "config.yaml").expanduser().resolve()
+    if resuming and (folder / "config.yaml").exists():
+        config = resumed(typed, folder, is_parents)
+    elif branch:
+        config, folder = branched(typed, open_branch(branch)), Path(branch)
+    elif typed.schedule.cooldown:
+        raise UserError("--cooldown decays from a checkpoint: add --from CHECKPOINT")
+    else:
+        return typed
+    # A run folder may have come from anywhere, so it runs only the code that the user's own config names too.
+    vouched = str([typed.given[key] for key in typed.asked]) if is_parents else typed.named_code
+    shorthands = {*config.model.named_layers.values()} - {*config.model.layer_names}  # such as model.experts
+    for code in config.named_code:
+        if not (config.trust_code or named.is_trusted(code) or code in shorthands or code in vouched):
+            raise UserError(
+                f"{folder} names {code}, and going on from it would run that code. If you trust it, add --trust-code "
+                "(in Python, trust_code=True). Files in this checkout's experiments/ are always trusted"
+            )
+    return config
+
+
+def resumed(typed: Config, folder: Path, is_parents: bool) -> Config:
+    """Apply --set to the run's stored config. `is_parents` says that `typed` was read from the --from checkpoint."""
+    stored = migrated_config(load_config(folder / "config.yaml"), checkpoint.format_of(folder))
+    record, before, now = read_record(folder), flatten(stored), flatten(typed)
+    differing = {key for key in now if now[key] != before[key]} - {"schedule.cooldown"}
+    if typed.schedule.cooldown:  # This repeats a branch's command, whose learning rates were scaled when it began.
+        differing -= {f"optim.{rate}" for rate in ("lr", *OWN_RATES)}
+    if typed.train.minutes and typed.train.minutes == record.get("minutes"):  # They are stored as steps.
+        differing -= {*BUDGETS}
+    changes = {key: now[key] for key in differing & (typed.asked | OF_ONE_LAUNCH)}
+    if changes.get("train.minutes"):
+        raise UserError("a run is timed only when it begins. Set train.max_steps, or branch a new run with --from")
+    is_recipe = not (is_parents or is_config_of(typed, folder)) and (typed.file or record.get("recipe_is_default"))
+    if is_recipe and (unheeded := [key for key in differing - changes.keys() if typed.given.get(key) is not None]):
+        warn(f"the run keeps its own {', '.join(sorted(unheeded))}, whatever the config file says. --set changes them")
+
+    if "checkpoint.milestones" in changes:
+        reached = checkpoint.numbered(folder).keys() & stored.checkpoint.milestones
+        changes["checkpoint.milestones"] = sorted({*reached, *typed.checkpoint.milestones})
+    if int(os.environ.get("WORLD_SIZE", "1")) % (stored.train.tensor_parallel * stored.train.context_parallel):
+        changes |= {key: now[key] for key in ("train.tensor_parallel", "train.context_parallel")}  # fewer processes
+    config = updated(stored, changes)
+    config.name, config.trust_code, config.kept = typed.name, typed.trust_code, kept_in(folder, stored)
+    config.is_demo = record.get("demo", typed.is_demo)
+    config.minutes = None if changes.keys() & BUDGETS else record.get("minutes")
+    return config
+
+
+def is_config_of(config: Config, run: Path) -> bool:
+    return config.file is not None and config.file.name == "config.yaml" and run_of(config.file) == run.resolve()
+
+
+def kept_in(folder: Path, stored: Config) -> dict[str, Path]:
+    return {name: folder / kept for kept, name in stored.frozen_models.items() if (folder / kept).is_dir()}
+
+
+def branched(config: Config, saved: Checkpoint) -> Config:
+    parent = saved.folder.resolve().parent
+    if is_config_of(config, parent):
+        config = migrated_config(config, saved.state["format"])
+    config.kept = kept_in(parent, saved.config)
+    for name in ("start_epoch", "start_sample"):  # The checkpoint's place in the data includes the parent's.
+        if f"data.{name}" not in config.asked and getattr(config.data, name) == getattr(saved.config.data, name):
+            setattr(config.data, name, 0)
+    if config.schedule.cooldown:
+        return updated(config, cooldown(config, saved))
+    if "schedule.decay_steps" in config.asked and "schedule.stable_steps" not in config.asked:
+        return updated(config, {"schedule.stable_steps": None})  # The decay that was asked for ends the run.
+    return config
+
+
+def cooldown(config: Config, saved: Checkpoint) -> Layer:
+    """Return a WSD schedule whose peak is the learning rate that the parent had reached, so that there is no jump."""
+    replaced = ["schedule.name", "schedule.stable_steps", "schedule.decay_steps", *BUDGETS]
+    if conflicts := [key for key in replaced if key in config.asked and config.given[key] is not None]:
+        raise UserError(f"--cooldown sets the schedule and the budget: leave out {', '.join(conflicts)}")
+    schedule, steps, total = saved.config.schedule, config.schedule.cooldown or 0, saved.state["circumstances"]["steps"]
+    reached = rate_multiplier(schedule, saved.step - 1, total)
+    if reached <= config.schedule.floor:
+        raise UserError(f"{saved.folder} has already decayed to schedule.floor. Cool down from an earlier checkpoint")
+    warmup = min(warmup_steps(schedule, total), saved.step)
+    rates = {name: getattr(config.optim, name) for name in ("lr", *OWN_RATES)}
+    if config.optim.name == "nora_nadamw" and rates["matrix_lr"] is None:
+        rates["matrix_lr"] = NORA_LR
+    return {
+        "train.max_steps": saved.step + steps,
+        "schedule": {"name": "wsd", "warmup_steps": warmup, "stable_steps": saved.step - warmup, "decay_steps": steps}
+        | {"cooldown": None, "floor": config.schedule.floor / reached},
+        "optim": {name: rate * reached for name, rate in rates.items() if rate is not None},
+    }
 
 
 def matches(key: str, patterns: list[str]) -> bool:
     return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
 
 
-def refuse_changes(saved: Checkpoint, config: Config, is_branch: bool, resolved: bool) -> None:
+def refuse_changes(saved: Checkpoint, config: Config, is_branch: bool) -> None:
+    """Compare the resolved config with the checkpoint's, before any data is tokenized for it."""
     before, now = flatten(saved.config), flatten(config)
-    takes_shape = config.model.init_from or config.model.transformers
-    is_open = [key for key in now if now[key] is None or (takes_shape and matches(key, ["model.*"]))]
-    is_open += ["model.dropout", "model.attention_dropout"]  # an objective may turn them off
-    is_open += ["model.rope_scaling", "lora.tokens"]  # which are completed as the run is set up
-    changed = [key for key in now if before[key] != now[key] and (resolved or key not in is_open)]
+    changed = {key: redact(f"\n  {key}: was {before[key]}, now {now[key]}") for key in now if before[key] != now[key]}
     if is_branch:
         refused = [key for key in changed if matches(key, STRUCTURE) and not matches(key, NOT_STRUCTURE)]
         advice = "To take only its weights, set model.init_from"
     else:
         refused = [key for key in changed if key in FIXED or not matches(key, FREE)]
-        if (before["data.too_long"], now["data.too_long"]) == ("refuse", "drop"):  # no row that was trained moves
+        if (before["data.too_long"], now["data.too_long"]) == ("refuse", "drop"):  # No trained example moves.
             refused.remove("data.too_long")
         if any(step <= saved.step for step in {*before["data.skip_steps"]} ^ {*now["data.skip_steps"]}):
             refused.append("data.skip_steps")
         advice = "To change them, branch a new run with --from"
     if refused:
-        lines = listed(refused + [key for key in changed if key in DATA], before, now)
         raise UserError(
-            f"cannot continue {saved.folder} with these changes:{lines}\n"
+            f"cannot continue {saved.folder} with these changes:{''.join(changed[key] for key in refused)}\n"
             f"To continue it unchanged, use --config {saved.folder}/config.yaml. {advice}"
         )
-    if is_branch and resolved and (notable := [key for key in changed if not matches(key, RECORDS)]):
-        say(f"the branch differs from its checkpoint in:{listed(notable, before, now)}")
-
-
-def listed(keys: list[str], before: dict[str, Any], now: dict[str, Any]) -> str:
-    return redact("".join(f"\n  {key}: was {before[key]}, now {now[key]}" for key in dict.fromkeys(keys)))
-
-
-def weight_schedules(config: Config) -> list[Any]:
-    return [source.weight for source in config.data.sources or [] if isinstance(source.weight, list)]
+    if is_branch and (notable := [line for key, line in changed.items() if not matches(key, RECORDS)]):
+        say(f"the branch differs from its checkpoint in:{''.join(notable)}")
 
 
 def refuse_other_data(saved: Checkpoint, config: Config, statistics: list[dict[str, Any]]) -> None:
+    def identity(config: Config, parts: list[dict[str, Any]], use: str) -> list[Any]:
+        stages = [source.weight for source in config.data.sources or [] if isinstance(source.weight, list)]
+        return [(part["digest"], part["share"]) for part in parts if part["use"] == use] + stages
+
+    values = flatten(config)
     for use, keys in (("train", DATA[:2]), ("validation", DATA[2:4]), ("test", DATA[4:])):
-        before, now = ([p for p in parts if p["use"] == use] for parts in (saved.state["statistics"], statistics))
-        is_same = [(p["digest"], p["share"]) for p in before] == [(p["digest"], p["share"]) for p in now]
-        if not is_same or weight_schedules(saved.config) != weight_schedules(config):
-            old, new = flatten(saved.config), flatten(config)
-            moved = [key for key in keys if old[key] != new[key]]
-            named = next((key for key in keys if new[key]), DATA[0] if config.data.path else DATA[1])
+        if identity(saved.config, saved.state["statistics"], use) != identity(config, statistics, use):
+            key = next(key for key in keys + DATA if values[key])
             raise UserError(
-                f"cannot continue {saved.folder}: the content or the weights of {named} have changed."
-                f"{listed(moved, old, new)}\nGive it the same data, or branch a new run with --from"
+                f"cannot continue {saved.folder}: the content or the weights of {key} have changed.\n"
+                "Give it the same data, or branch a new run with --from"
             )
 
 
-def report_changes(saved: Checkpoint, circumstances: dict[str, Any]) -> None:
-    before = saved.state["circumstances"]
-    changed = {
-        name: f"{before.get(name)} -> {value}" for name, value in circumstances.items() if before.get(name) != value
-    }
-    if steps := changed.pop("steps", None):
-        say(f"the run's length has changed ({steps} steps), which moves its schedule")
-    for name in ("files", "hub_commits", "demo"):
-        changed.pop(name, None)
-    files = provenance.changed_files(before["files"], circumstances["files"]) if "files" in before else []
-    if changed.pop("code", None) or files:
-        named = ", ".join(files[:8]) + (f" and {len(files) - 8} more files" if len(files) > 8 else "")
-        warn("the code has changed since this checkpoint was saved" + (f": {named}" if files else ""))
-    if changed:
-        listed = ", ".join(f"{name} {change}" for name, change in changed.items())
-        warn(f"the batches are the same, but results may differ in rounding and dropout: {listed}")
+def report_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Say how the length, the code and the hardware of this launch differ from those of the checkpoint."""
+    changed = {name: f"{name} {before.get(name)} -> {now[name]}" for name in now if before.get(name) != now[name]}
+    if "steps" in changed:
+        say(f"the run's length has changed ({changed['steps']}), which moves its schedule")
+    if changed.keys() & {"code", "files"}:
+        files = provenance.changed_files(before.get("files", now["files"]), now["files"])
+        warn(f"the code has changed since this checkpoint was saved: {abridged(', '.join(files))}".removesuffix(": "))
+    if others := [line for name, line in changed.items() if name not in ("steps", "code", "files", "demo")]:
+        warn(f"the batches are the same, but results may differ in rounding and dropout: {', '.join(others)}")
 
 
-def check_config(run: RunFolder, config: Config) -> None:
-    """What was written out is compared first, before any data is tokenized for it."""
-    if run.saved:
-        refuse_changes(run.saved, config, run.is_branch, resolved=False)
-
-
-def check_plan(run: RunFolder, config: Config, plan: Plan, origin: Pretrained | None) -> None:
-    """The last checks before weights are allocated. `origin` is the model that the run starts from."""
+def check_plan(run: RunFolder, config: Config, plan: Plan) -> None:
+    """Make the last checks before any weights are allocated."""
     saved, commits = run.saved, hub.pinned()
     if any(commits.get(name, commit) != commit for name, commit in run.engine.broadcast(commits).items()):
         raise RunError("a hub repository got a new commit while the processes were starting. Launch again")
     if saved:
-        refuse_changes(saved, config, run.is_branch, resolved=True)
         refuse_changed_model(saved)
         if plan.steps < saved.step + run.is_branch and not config.train.minutes:
             raise UserError(
@@ -130,19 +200,7 @@ def check_plan(run: RunFolder, config: Config, plan: Plan, origin: Pretrained | 
             )
     if saved and not run.is_branch:
         refuse_other_data(saved, config, plan.statistics)
-        report_changes(saved, plan.circumstances)
+        report_changes(saved.state["circumstances"], plan.circumstances)
     stored_schedule = saved and (saved.config.schedule, saved.state["circumstances"]["steps"])
     if stored_schedule != (config.schedule, plan.steps) and not config.train.minutes:
         check_schedule(config, plan.steps, saved.step if saved and run.is_branch else 0)
-    gather_facts(run, config, plan, origin)
-
-
-def gather_facts(run: RunFolder, config: Config, plan: Plan, origin: Pretrained | None) -> None:
-    """What every checkpoint stores, for the checks above, and the models that the run folder must keep."""
-    run.facts = {"statistics": plan.statistics, "circumstances": plan.circumstances, "base": None}
-    run.facts["probe"] = probe_logits(config.model)
-    if origin and config.lora.rank:
-        run.inputs[KEPT_BASE] = origin
-    for folder, name in config.frozen_models.items():
-        if checkpoint.find(place := str(config.kept.get(name, name))):
-            run.inputs[folder] = open_model(place, trust_code=trusted(config))

@@ -1,19 +1,17 @@
 """A run's folder: finding it, the checkpoint that the run goes on from, its lock, its log, and what it must keep."""
 
 import contextlib
-import difflib
-import itertools
+import dataclasses
 import json
 import shutil
 import time
-import zlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from config import Config
-from config_io import Layer, to_yaml
+from config_io import to_yaml
 from flatlm import extensions
 from flatlm.common import console, hub, provenance
 from flatlm.common.console import say
@@ -23,56 +21,46 @@ from flatlm.common.lock import locked
 from flatlm.distributed.engine import Engine
 from flatlm.models import checkpoint
 from flatlm.models.checkpoint import Checkpoint
+from flatlm.models.probe_logits import probe_logits
 from flatlm.monitoring.metrics import read_metrics
-from pretrained import KEPT_BASE, Pretrained
-
-RECORD = "run.json"
+from flatlm.setup.plan import Plan
+from flatlm.setup.resolve_config import trusted
+from pretrained import KEPT_BASE, Pretrained, open_model
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """How the run began: `parent` for a branch, `demo`, `minutes`, and a checksum of each value in its config file."""
+    """Read how the run began: a branch's `parent`, `demo`, `minutes`, and whether it had no config file."""
     try:
-        return json.loads((folder / RECORD).read_bytes())
+        return json.loads((folder / "run.json").read_bytes())
     except FileNotFoundError:
         return {}
     except ValueError:
-        raise UserError(f"{folder / RECORD} is damaged. Remove it: the run resumes without it") from None
-
-
-def checksums(layer: Layer) -> dict[str, int]:
-    return {key: zlib.crc32(repr(value).encode()) for key, value in layer.items()}
+        raise UserError(f"{folder / 'run.json'} is damaged. Remove it: the run resumes without it") from None
 
 
 def choose_folder(config: Config, name: str | None, resume: bool, branch: str | None = None) -> Path:
     """A run is never overwritten. The default name is numbered if taken, and --resume takes the last of those."""
     root = Path(config.log.out_dir).expanduser()
-
-    def is_parent(folder: Path) -> bool:
-        return bool(branch and Path(branch).expanduser().resolve().is_relative_to(folder.resolve()))
-
-    if name:
-        is_outside = Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts
-        if is_outside or (not (root / name).exists() and Path(name, "metrics.csv").exists()):
-            raise UserError(
-                f"--run-name takes a name within log.out_dir ({root}), not a path. "
-                f"Try --run-name {Path(name).resolve().name} --set log.out_dir={Path(name).parent}"
-            )
-        if is_parent(root / name):
-            raise UserError(f"a branch is a new run, and {name} is its parent. Choose another --run-name")
-        if (root / name).exists() and not resume:
-            raise UserError(f"{root / name} exists. Add --resume to continue it, or choose another --run-name")
-        return root / name
-    numbers = {0: root / config.name}
-    for path in root.iterdir() if root.is_dir() else []:
-        number = path.name.removeprefix(f"{config.name}-")
-        if number != path.name and number.isdecimal():
+    numbers = {1: root / (name or config.name)}
+    for path in root.iterdir() if root.is_dir() and not name else []:
+        if (number := path.name.removeprefix(f"{config.name}-")) != path.name and number.isdecimal():
             numbers[int(number)] = path
-    last = numbers[max(numbers)]
-    if (resume and not is_parent(last)) or not last.exists():
-        return last
-    return next(
-        path for n in itertools.count(max(*numbers, 1) + 1) if not (path := root / f"{config.name}-{n}").exists()
-    )
+    folder = numbers[max(numbers)]
+    is_parent = branch and Path(branch).expanduser().resolve().is_relative_to(folder.resolve())
+    is_free = not folder.exists() or (resume and not is_parent)
+    if not name:
+        return folder if is_free else root / f"{config.name}-{max(numbers) + 1}"
+    is_outside = Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts
+    if is_outside or (not folder.exists() and Path(name, "metrics.csv").exists()):
+        raise UserError(
+            f"--run-name takes a name within log.out_dir ({root}), not a path. "
+            f"Try --run-name {Path(name).resolve().name} --set log.out_dir={Path(name).parent}"
+        )
+    if is_parent:
+        raise UserError(f"a branch is a new run, and {name} is its parent. Choose another --run-name")
+    if not is_free:
+        raise UserError(f"{folder} exists. Add --resume to continue it, or choose another --run-name")
+    return folder
 
 
 def open_branch(branch: str) -> Checkpoint:
@@ -81,38 +69,26 @@ def open_branch(branch: str) -> Checkpoint:
     return saved
 
 
+@dataclasses.dataclass(eq=False)
 class RunFolder:
     """Nothing is written until `open`. Until then, what is said is kept for train.log."""
 
-    path: Path
-    reopens: bool  # it is there already, and this launch resumes it
-    saved: Checkpoint | None  # what the run goes on from
-    is_branch: bool  # that checkpoint is another run's
-    engine: Engine
-    record: dict[str, Any]  # for run.json
+    config: Config
+    name: str | None
+    resuming: bool
+    branch: str | None
+    is_dry: bool
+    cleanup: contextlib.ExitStack  # It is closed when the run ends.
 
-    def __init__(
-        self,
-        config: Config,
-        name: str | None,
-        resuming: bool,
-        branch: str | None,
-        is_dry: bool,
-        cleanup: contextlib.ExitStack,
-    ) -> None:
-        self.config = config
-        self.name, self.resuming, self.branch, self.is_dry = name, resuming, branch, is_dry
-        self.cleanup = cleanup  # which is closed when the run ends
+    def __post_init__(self) -> None:
         self.started = time.monotonic()
+        self.saved: Checkpoint | None = None  # what the run goes on from
+        self.is_branch = False  # whether that checkpoint is another run's
         self.signals: list[float] = []  # when each one that asks for a stop came
         self.writing: Future[None] | None = None  # a checkpoint, in the background
         self.commit: str | None = None
-        self.facts: dict[str, Any] = {}  # that every checkpoint stores, about the data, the code and other models
-        self.inputs: dict[str, Pretrained] = {}  # models that it needs for life, by where it keeps another run's
         self.unlogged: list[str] = []
         self.listen(self.unlogged.append)
-        if config.notice:
-            say(config.notice, error=True)
 
     @property
     def has_only_best(self) -> bool:
@@ -136,42 +112,43 @@ class RunFolder:
             writing.result()
 
     def find(self, engine: Engine) -> None:
-        self.engine, resuming, branch = engine, self.resuming, self.branch
-        self.path = engine.broadcast(
-            choose_folder(self.config, self.name, resuming, branch) if engine.is_main else None
-        )
-        self.reopens = resuming and engine.broadcast(self.path.exists())
-        self.record = read_record(self.path) if self.reopens else {}
-        self.saved, self.is_branch = self.find_checkpoint(engine, resuming, branch)
-        if self.saved:
-            hub.pin(self.saved.state["circumstances"].get("hub_commits", {}))
-
-    def find_checkpoint(self, engine: Engine, resuming: bool, branch: str | None) -> tuple[Checkpoint | None, bool]:
-        own = None
+        """Choose the folder, and the checkpoint to go on from. The main process decides for all."""
+        self.engine = engine
+        path = choose_folder(self.config, self.name, self.resuming, self.branch) if engine.is_main else None
+        self.path: Path = engine.broadcast(path)
+        self.reopens = self.resuming and engine.broadcast(self.path.exists())
+        self.record = read_record(self.path) if self.reopens else {"recipe_is_default": self.config.file is None}
         if self.reopens and engine.is_main:
             self.lock()
-            own = checkpoint.newest_whole(self.path)
-        if own := engine.broadcast(own):
-            say(f"resuming from {own.folder}, at step {own.step}")
-            return own, False
-        if self.reopens and any((self.path / file).exists() for file in ("summary.json", checkpoint.WAS_SAVED)):
+            self.saved = checkpoint.newest_whole(self.path)
+        self.saved = engine.broadcast(self.saved)
+        if self.saved:
+            say(f"resuming from {self.saved.folder}, at step {self.saved.step}")
+        elif self.reopens and any((self.path / file).exists() for file in ("summary.json", checkpoint.WAS_SAVED)):
             raise UserError(
                 f"{self.path} holds results, but no checkpoint to resume from. Put its checkpoints back, "
                 "or start again under another --run-name"
             )
-        if resuming:
-            others = [path.parent.name for path in self.path.parent.glob("*/metrics.csv") if path.parent != self.path]
-            similar = "".join(f", beside {name}" for name in difflib.get_close_matches(self.path.name, others, n=1))
-            say(f"nothing to resume in {self.path}: starting afresh{similar}")
-        if parent := self.record.get("parent"):  # a branch that was killed before its first checkpoint
-            branch = branch or str(Path(parent["run"], parent["checkpoint"]))
-        if not branch:
-            return None, False
-        (other := open_branch(branch)).verify()
-        say(f"branching from {other.folder}, at step {other.step}")
-        folder = other.folder.resolve()
-        self.record["parent"] = {"run": str(folder.parent), "checkpoint": folder.name, "step": other.step}
-        return other, True
+        elif self.resuming:
+            say(f"nothing to resume in {self.path}: starting afresh")
+        parent = self.record.get("parent")  # A branch may have been killed before its first checkpoint.
+        if not self.saved and (branch := self.branch or (parent and Path(parent["run"], parent["checkpoint"]))):
+            self.saved, self.is_branch = open_branch(str(branch)), True
+            self.saved.verify()
+            say(f"branching from {self.saved.folder}, at step {self.saved.step}")
+            folder = self.saved.folder.resolve()
+            self.record["parent"] = {"run": str(folder.parent), "checkpoint": folder.name, "step": self.saved.step}
+        if self.saved:
+            hub.pin(self.saved.state["circumstances"].get("hub_commits", {}))
+
+    def note_inputs(self, plan: Plan, init_model: Pretrained | None) -> None:
+        """Collect what every checkpoint stores about the data and the code, and the models that the folder keeps."""
+        self.facts: dict[str, Any] = {"statistics": plan.statistics, "circumstances": plan.circumstances, "base": None}
+        self.facts["probe"] = probe_logits(self.config.model)
+        self.inputs = {KEPT_BASE: init_model} if init_model and self.config.lora.rank else {}
+        for folder, name in self.config.frozen_models.items():
+            if checkpoint.find(place := str(self.config.kept.get(name, name))):
+                self.inputs[folder] = open_model(place, trust_code=trusted(self.config))
 
     def open(self, step: int) -> None:
         """Create or reopen the folder, and write the resolved config, which repeats the run."""
@@ -179,17 +156,18 @@ class RunFolder:
         if engine.is_main:
             if not self.reopens:
                 self.create()
-            elif not self.saved or self.is_branch:
-                self.set_metrics_aside()
+            elif (not self.saved or self.is_branch) and (metrics := self.path / "metrics.csv").exists():
+                number = len(list(self.path.glob("metrics-abandoned-*"))) + 1  # It was killed before a checkpoint.
+                metrics.rename(self.path / f"metrics-abandoned-{number}.csv")
             for name, model in self.inputs.items():
                 model.keep_in(self.path / name)
             write_text(self.path / "config.yaml", to_yaml(config))
-            self.write_record(config)
+            self.record |= {"demo": config.is_demo, "minutes": config.minutes}
+            write_text(self.path / "run.json", json.dumps(self.record, indent=1))
             self.commit = provenance.commit()
             if diff := provenance.diff_from("HEAD"):
                 write_text(self.path / (f"code-{step}.diff" if self.reopens else "code.diff"), diff)
-            for line in self.unlogged:
-                self.log(line)
+            self.log("\n".join(self.unlogged))
             self.listen(self.log)
         self.path = engine.broadcast(self.path)
         self.facts["circumstances"]["hub_commits"] = hub.pinned()
@@ -202,7 +180,7 @@ class RunFolder:
                 self.path.mkdir(parents=True)
                 self.cleanup.push(self.remove_if_it_failed_at_once)
                 return self.lock()
-            except FileExistsError:  # another run took the name while this one was tokenizing
+            except FileExistsError:  # Another run took the name while this one was tokenizing.
                 self.path = choose_folder(self.config, self.name, resume=False)
 
     def remove_if_it_failed_at_once(self, error_class: type[BaseException] | None, *_: object) -> None:
@@ -211,18 +189,6 @@ class RunFolder:
         if error_class and not (has_results or read_metrics(self.path)):
             shutil.rmtree(self.path, ignore_errors=True)
 
-    def set_metrics_aside(self) -> None:
-        """Those of a launch that was killed before its first checkpoint."""
-        if (metrics := self.path / "metrics.csv").exists():
-            metrics.rename(self.path / f"metrics-abandoned-{len(list(self.path.glob('metrics-abandoned-*'))) + 1}.csv")
-
-    def write_record(self, config: Config) -> None:
-        if config.recipe or not self.reopens:
-            self.record |= {"recipe": checksums(config.recipe), "recipe_is_default": config.file is None}
-        write_text(
-            self.path / RECORD, json.dumps(self.record | {"demo": config.is_demo, "minutes": config.minutes}, indent=1)
-        )
-
     def log(self, line: str) -> None:
-        with contextlib.suppress(OSError):  # on a full disk, the message about it must still get out
+        with contextlib.suppress(OSError):  # On a full disk, the message about it must still get out.
             append_text(self.path / "train.log", f"{line}\n")

@@ -1,4 +1,4 @@
-"""How a run ends: summary.json, the plots, and what is said last."""
+"""End a run: write summary.json and the plots, and say what it reached and what to type next."""
 
 import json
 import re
@@ -12,7 +12,6 @@ from flatlm.common import hardware, named
 from flatlm.common.console import invocation, say
 from flatlm.common.errors import RunError
 from flatlm.common.files import write_text
-from flatlm.distributed.engine import Engine
 from flatlm.monitoring import plots
 from flatlm.setup.plan import Plan
 from flatlm.training.run_folder import RunFolder
@@ -24,26 +23,15 @@ def finish(
     run: RunFolder, plan: Plan, progress: Progress, status: str, objective: Objective, sample: str
 ) -> dict[str, Any]:
     """Write summary.json and the plots, and return what the former holds."""
-    failure = reason_for_failure(progress, status)
-    result = summarize(progress, plan, run.engine) | {
-        "status": failure or status,
-        "folder": str(run.path),
-        "wall_clock_sec": progress.wall_clock + time.monotonic() - run.started,
-        "tokenizer": objective.tokenizer.identity,
-        "git_commit": run.commit,
-    }
-    if run.engine.is_main:
-        write_summary(result, run.config, run.path)
-    if failure:
-        run.engine.raise_if_peer_failed()  # A launcher kills the main process as soon as another exits.
-        raise RunError(f"the run {failure}, so its model has not been trained. {run.path}/train.log says why")
-    say(last_words(result, run.config, objective.score, sample, objective.tokenizer.chats))
-    return result
-
-
-def summarize(progress: Progress, plan: Plan, engine: Engine) -> dict[str, Any]:
+    has_learned = progress.skipped < progress.step and 2 * progress.failures <= progress.step
+    if failed := not has_learned and status not in ("interrupted", "out of time"):
+        status = "skipped every step" if progress.skipped >= progress.step else "skipped most steps"
     speed = (progress.steady_tokens or progress.tokens) / (progress.steady_seconds or progress.seconds)
-    return plan.circumstances | {
+    summary = plan.circumstances | {
+        "status": status,
+        "folder": str(run.path),
+        "git_commit": run.commit,
+        "tokenizer": objective.tokenizer.identity,
         "parameters": sum(plan.parameters.values()),
         "active_parameters": sum(plan.parameters.values()) - plan.idle_parameters,
         "non_embedding_parameters": plan.non_embedding_parameters,
@@ -58,29 +46,24 @@ def summarize(progress: Progress, plan: Plan, engine: Engine) -> dict[str, Any]:
         **{f"initial_{name}": value for name, value in progress.initial.items()},
         **{f"final_{name}": value for name, value in progress.latest.items()},
         **{f"best_{name}": value for name, value in progress.best.items()},
+        "wall_clock_sec": progress.wall_clock + time.monotonic() - run.started,
         "tokens_per_sec": speed,
         **plan.mfu(speed),
         "flops_per_token": plan.flops_per_token,
-        "peak_memory_mb": max(engine.gather(hardware.peak_memory_mb(engine.device))),
+        "peak_memory_mb": max(run.engine.gather(hardware.peak_memory_mb(run.engine.device))),
         "planned_memory_mb": plan.memory.total / 2**20,
         "data": plan.statistics,
     }
-
-
-def reason_for_failure(progress: Progress, status: str) -> str | None:
-    """A run that has come to its end without learning is no success."""
-    if status in ("interrupted", "out of time"):
-        return None
-    if progress.skipped >= progress.step:
-        return "skipped every step"
-    return "skipped most steps" if 2 * progress.failures > progress.step else None
-
-
-def write_summary(summary: dict[str, Any], config: Config, folder: Path) -> None:
-    strict = json.loads(json.dumps(summary), parse_constant=lambda _: None)  # NaN is not JSON
-    write_text(folder / "summary.json", json.dumps(strict, indent=2))
-    if config.log.plot and summary["status"] != "interrupted":
-        plots.try_to_plot(folder)
+    if run.engine.is_main:
+        strict = json.loads(json.dumps(summary), parse_constant=lambda _: None)  # NaN is not JSON.
+        write_text(run.path / "summary.json", json.dumps(strict, indent=2))
+        if run.config.log.plot and status != "interrupted":
+            plots.try_to_plot(run.path)
+    if failed:
+        run.engine.raise_if_peer_failed()  # A launcher kills the main process as soon as another exits.
+        raise RunError(f"the run {status}, so its model has not been trained. {run.path}/train.log says why")
+    say(last_words(summary, run.config, objective.score, sample, objective.tokenizer.chats))
+    return summary
 
 
 def last_words(summary: dict[str, Any], config: Config, score: str, sample: str, chats: bool) -> str:
@@ -105,7 +88,7 @@ def last_words(summary: dict[str, Any], config: Config, score: str, sample: str,
     lines = [
         sample and f"--- sample ---\n{sample}\n--------------",
         outcome,
-        config.notice,
+        "This was a short demo, not the real run." if config.is_demo else "",
         f"plot: {folder / 'loss.png'}" if config.log.plot and (folder / "loss.png").exists() else "",
         f"next: {next_command}",
     ]

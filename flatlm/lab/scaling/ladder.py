@@ -34,7 +34,7 @@ def scalable(config: Config) -> Config:
     if not (model.depth or "model.width_per_layer" in config.given):
         width = 8 * max(1, round(model.d_model / model.n_layers / 8))
     dial = {"depth": model.n_layers, "width_per_layer": width}
-    if not {"model.base_width", "model.base_layers"} & config.given:
+    if not {"model.base_width", "model.base_layers"} & config.given.keys():
         dial |= {"base_width": model.d_model, "base_layers": model.n_layers}
     return updated(config, {"model": dial})
 

@@ -1,21 +1,19 @@
-"""log.layers and log.grad_norms: activation, gradient and update RMS by layer, and gradient norms by parameter."""
+"""Look inside a step: the sizes that log.layers and log.grad_norms record, and the trace of train.profile."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from config import LogConfig
-from flatlm.common.console import warn
+from config import LogConfig, TrainConfig
+from flatlm.common.console import say, warn
+from flatlm.common.files import write_text
 from flatlm.distributed.engine import Engine
-
-
-def layer_of(parameter: str) -> str:
-    """A block's number, or a name such as embedding or head."""
-    return parameter.removeprefix("blocks.").partition(".")[0]
 
 
 class LayerStats:
@@ -70,7 +68,8 @@ class LayerStats:
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(4, dtype=torch.float64))
         for name, after in self.weights():
             norms = torch.tensor([self.gradients[name], (after - self.before[name]).norm(), after.norm()])
-            sums[layer_of(name)] += torch.cat([norms.double().square(), torch.tensor([after.numel()])])
+            layer = name.removeprefix("blocks.").partition(".")[0]  # a block's number, or a name such as head
+            sums[layer] += torch.cat([norms.double().square(), torch.tensor([after.numel()])])
         sizes = {}
         for layer, (gradient, update, weight, count) in sums.items():
             sizes[f"size/gradient/{layer}"] = float((gradient / count).sqrt())
@@ -91,3 +90,27 @@ class LayerStats:
         self.overflowed.zero_()
         sizes = (totals / counts.clamp(min=1)).sqrt().tolist()
         return {f"size/activation/{index}": size for index, size in enumerate(sizes)}
+
+
+@contextlib.contextmanager
+def profile(
+    train: TrainConfig, done: int, total: int, device: torch.device, folder: Path, writes: bool
+) -> Iterator[torch.profiler.profile | None]:
+    """Yield the profiler, if there is to be one. `done` of the `total` steps were taken before this launch."""
+    stops = [step for step in (total, train.stop_after_step) if step and step > done]
+    if not (train.profile and writes and stops):
+        yield None
+        return
+    steps = range(done + 1, min(done + 5, *stops) + 1)
+    unmeasured = min(2, len(steps) - 1)  # the first steps compile and allocate
+
+    def report(profiler: torch.profiler.profile) -> None:
+        profiler.export_chrome_trace(str(folder / "profile.json"))
+        order = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
+        text = f"Steps {steps[unmeasured]} to {steps[-1]}\n{profiler.key_averages().table(order, row_limit=15)}"
+        write_text(folder / "profile.txt", text)
+        say(f"{text}The trace is {folder / 'profile.json'}")
+
+    schedule = torch.profiler.schedule(wait=0, warmup=unmeasured, active=len(steps) - unmeasured, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=report) as profiler:
+        yield profiler

@@ -208,7 +208,7 @@ def objective_class(config: Config) -> type[Objective]:
         known = ", ".join(dict.fromkeys(filter(None, FORMS.values())))
         raise UserError(f"{config.objective} reads {kind.reads!r}. Choose from: {known}")
     set_by_the_run = {field.name for field in dataclasses.fields(Objective)} | {"rollouts"}
-    own = {field.name for field in dataclasses.fields(kind)} - set_by_the_run
+    own = {field.name for field in dataclasses.fields(kind) if field.init} - set_by_the_run
     for name in config.loss.args.keys() - own:
         raise UserError(f"nothing takes {name}, of loss.args. {kind.__name__}'s @dataclass fields are: {sorted(own)}")
     config.declared_form = kind.reads

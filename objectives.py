@@ -1,7 +1,6 @@
 """The losses of post-training: SFT, DPO, KTO, reward models, GRPO and distillation. loss.py has their base class."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -12,17 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from config import Config
-from data import Batch
+from data import Batch, Splitter
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import send
 from flatlm.common.running_means import Metrics as Metrics
-from flatlm.dataset.examples import NEW_ANSWER, TRAINED, Example
+from flatlm.dataset.examples import NEW_ANSWER, TRAINED, Example, Sequence, flatten
 from flatlm.layers.head import IGNORE
-from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat.encoder import form_of
-from flatlm.posttrain.rl.buffer import Buffer, describe, reward_metrics
-from flatlm.posttrain.rl.mismatched import mismatched
-from flatlm.posttrain.rl.rollouts import Group, Rollouts
+from flatlm.posttrain.rl.online import Online, describe, interleaved, reward_metrics
+from flatlm.posttrain.rl.rollouts import Group
 from flatlm.posttrain.rl.teacher import Teacher, check_teacher, open_teacher, teacher_size
 from flatlm.tokenizer import Tokenizer
 from loss import NextToken as NextToken
@@ -121,6 +118,17 @@ class DPO(Objective):
         return super().overfitted(first, last) if self.config.loss.pairs == "dpo" else last < 0.8 * first
 
 
+def mismatched(mine: list[Example], splitter: Splitter, gather: Any, longest: int) -> tuple[list[Example], int]:
+    """Follow each of this rank's prompts with the answer of the row before it. Also return the global batch's size."""
+    starts = [int(np.argmax(np.bitwise_and(example.flags, TRAINED))) for example in mine]  # type: ignore[arg-type]
+    answers = interleaved(gather([example.ids[start:].tolist() for example, start in zip(mine, starts, strict=True)]))
+    examples = []
+    for example, start, answer in zip(mine, starts, splitter.share(answers[-1:] + answers[:-1]), strict=True):
+        ids = [*example.ids[:start].tolist(), *answer][:longest]
+        examples.append(Example(*flatten([[Sequence(ids, [index >= start for index in range(len(ids))])]])))
+    return examples, len(answers)
+
+
 class KTO(Objective):
     """Kahneman-Tversky optimization (arXiv 2402.01306), on answers that are each labelled good or bad."""
 
@@ -147,7 +155,7 @@ class KTO(Objective):
     def share_of_kl(self, batches: list[Batch]) -> Tensor:
         """This rank's part of the baseline. That is a mean over the global batch, so its split does not matter."""
         mine = [example for batch in batches for example in batch.examples]
-        examples, rows = mismatched(mine, self.splitter, self.ranks.sum, self.config.data.row_length + 1)
+        examples, rows = mismatched(mine, self.splitter, self.ranks.gather_shares, self.config.data.row_length + 1)
         sums = [self.log_ratios(batch.to(self.device)).sum() for batch in self.splitter.split(examples, rows)]
         return torch.stack(sums).sum() / rows
 
@@ -264,65 +272,6 @@ class GRPO(Objective):
         return first - last > self.config.loss.clip / (100 if self.config.loss.average == "max_tokens" else 10)
 
 
-@dataclasses.dataclass
-class Online(Objective):
-    """The policy samples its own groups, and another objective learns from them."""
-
-    rollouts: Rollouts = dataclasses.field(kw_only=True)
-
-    reads = "prompts"
-    samples = True
-    score = "val_reward"
-    higher_is_better = True
-
-    @staticmethod
-    def comparison_key(config: Config) -> list[Any]:
-        return [config.form, config.rollout.rewards, config.rollout.tools, config.rollout.environment]
-
-    @staticmethod
-    def more_fields(config: Config, sampler: Sampler, plan: Any) -> dict[str, Any]:
-        return {"rollouts": Rollouts(config, sampler, plan.memory.chunk_size, plan.steps)}
-
-    @staticmethod
-    def answers_trained(config: Config) -> int:
-        """For each prompt. The plan's memory estimate needs it."""
-        return config.rollout.group_size
-
-    @functools.cached_property
-    def buffer(self) -> Buffer:
-        return Buffer(self.config, self.rollouts, self.splitter, self.ranks.gather_shares)
-
-    def rows_per_draw(self) -> int:
-        return self.config.train.batch_size * self.config.rollout.interval
-
-    def group_size(self) -> int:
-        return self.config.rollout.group_size
-
-    def example(self, group: Group) -> Example | None:
-        """What to train on, if anything."""
-        raise NotImplementedError
-
-    def prepare(self, loader: Iterator[list[Batch]], step: int) -> tuple[list[Batch], Metrics]:
-        groups, metrics = self.buffer.take(loader, step, self.group_size())
-        examples = [example for group in groups if (example := self.example(group))]
-        return self.splitter.split(self.splitter.share(examples), max(1, len(examples))), metrics
-
-    def validate(self, batches: list[Batch], number: int) -> Metrics:
-        """One completion a prompt, with the same seeds at every validation. Its loss is minus its reward."""
-        metrics = describe(self.buffer.sample(batches, 1, 1, number))
-        del metrics["reward_std"], metrics["tied_groups"]
-        return metrics | {"loss": (-metrics["reward"][0], metrics["reward"][1])}
-
-    def rollout_rows(self) -> list[dict[str, Any]]:
-        return self.buffer.rows()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.buffer.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.buffer.load_state_dict(state)
-
-
 class OnlineGRPO(Online, GRPO):
     @staticmethod
     def needs_reference(config: Config) -> bool:
@@ -332,14 +281,18 @@ class OnlineGRPO(Online, GRPO):
         return self.config.rollout.temperature
 
     def example(self, group: Group) -> Example | None:
-        return group.with_rewards(self.config.rollout.skip_cut_off)
+        """A completion with no reward leaves the group. One that is cut off and skipped still counts in its mean."""
+        if not (scored := group.scored):
+            return None
+        logp = [logp for index in scored if self.trains(group, index) for logp in group.sampled_logp(index)]
+        return self.joined(group, [*scored])._replace(note={"rewards": list(scored.values()), "logp": logp})
 
     def old_log_probs(self, batch: Batch, reference: Any) -> Tensor:
         sampled = send(torch.tensor([p for logp in notes(batch.examples, "logp") for p in logp] + [0.0]), self.device)
         return torch.zeros_like(batch.ids, dtype=sampled.dtype).masked_scatter(batch.targets != IGNORE, sampled)
 
-    def rollout_rows(self) -> list[dict[str, Any]]:
-        return self.buffer.rows(lambda rewards: advantages(rewards, self.config.loss.scale_advantages).tolist())
+    def advantages(self, rewards: list[float]) -> Any:
+        return advantages(rewards, self.config.loss.scale_advantages).tolist()
 
 
 class OnlineDPO(Online, DPO):
@@ -348,7 +301,9 @@ class OnlineDPO(Online, DPO):
         return 2
 
     def example(self, group: Group) -> Example | None:
-        return group.best_and_worst(self.config.rollout.skip_cut_off)
+        """Pair the best completion with the worst. A tied group gives no pair."""
+        ranked = sorted((reward, index) for index, reward in group.scored.items() if self.trains(group, index))
+        return self.joined(group, [ranked[-1][1], ranked[0][1]]) if ranked and ranked[0][0] < ranked[-1][0] else None
 
 
 def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
@@ -462,10 +417,10 @@ class OnlineDistill(Taught, Online):
         return 1
 
     def example(self, group: Group) -> Example | None:
-        return group.first(self.config.rollout.skip_cut_off)
+        return self.joined(group, [0])
 
     def validate(self, batches: list[Batch], number: int) -> Metrics:
-        groups = self.buffer.sample(batches, 1, 1, number)
+        groups = self.sample(batches, 1, 1, number)
         examples = [example for group in groups if (example := self.example(group))]
         samples = self.splitter.split(examples, sum(self.ranks.gather_shares(len(examples))))
         return describe(groups) | Objective.validate(self, samples, number)

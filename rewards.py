@@ -101,13 +101,13 @@ def reward_model(name: str) -> Callable[..., list[float]]:
     pretrained, device = open_model(name), default_device()
     if not pretrained.is_reward_model:
         raise UserError(f"{name} is no reward model: it was not trained with objective=reward")
-    model = pretrained.load(device)
+    model, context = pretrained.load(device), pretrained.config.context
 
     @torch.no_grad()
     def score(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
         scores = []
         for prompt, completion in zip(prompts, completions, strict=True):
-            ids = loss_mask.encode_whole(pretrained.tokenizer, prompt, completion)[-pretrained.config.context :]
+            ids = loss_mask.encode_prompt(pretrained.tokenizer, prompt + completion, is_whole=True)[-context:]
             scores.append(model(send(torch.tensor([ids]), device), last=1)[0, 0, SCORE_ROW])
         return torch.stack(scores).tolist()
 

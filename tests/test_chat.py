@@ -17,8 +17,8 @@ from flatlm.common.errors import UserError
 from flatlm.dataset.corpora import load_corpus
 from flatlm.dataset.packing import lay_out
 from flatlm.lab.data_report import marked
-from flatlm.posttrain.chat import conversations, loss_mask
-from flatlm.posttrain.chat.batch_encode import Parts
+from flatlm.posttrain.chat import encoder, loss_mask
+from flatlm.posttrain.chat.loss_mask import Parts
 from flatlm.setup.data_stats import describe, statistics
 from flatlm.sources.sources import training_sources
 from flatlm.tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer
@@ -136,6 +136,10 @@ def test_a_pair_keeps_one_prompt_when_only_one_answer_is_too_long():
     assert shown("dpo", [row], "data.seq_len=9", "data.too_long=cut")[0] == f"34567«ccccc»34567«r{END}»"
 
 
+def encode_answer(tokenizer, prompt, answer, keep_empty):
+    return list(loss_mask.join_turns(Parts(tokenizer), loss_mask.write_turns(tokenizer, prompt, answer, keep_empty)))
+
+
 def templated(name, **arguments):
     """Our tokenizer under a real model's template, as TRL ships it."""
     backend = bpe_tokenizer(["Hello there user assistant system\n\n the cat"] * 9, 300).backend
@@ -164,7 +168,7 @@ def test_every_turn_is_trained_after_the_very_prompt_that_generation_uses(name, 
     tokenizer = templated(name, enable_thinking=False)
     messages = [m for answer in answers for m in (USER, REPLY | {"content": answer})]
     turns = []
-    for ids, trained in loss_mask.encode_answer(tokenizer, [], messages, keep_empty=False):
+    for ids, trained in encode_answer(tokenizer, [], messages, keep_empty=False):
         assert ids.count(tokenizer.bos[0]) <= 1
         for start in (i for i in range(1, len(ids)) if trained[i] and not trained[i - 1]):
             turns.append(
@@ -179,7 +183,7 @@ def test_every_turn_is_trained_after_the_very_prompt_that_generation_uses(name, 
 def turn_by_turn(tokenizer, messages):
     """The plain twin of encode_answer: every turn's whole prompt is rendered."""
     with mock.patch.object(loss_mask, "FEW_TURNS", len(messages)):
-        return loss_mask.encode_answer(tokenizer, [], messages, False)
+        return encode_answer(tokenizer, [], messages, False)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +198,7 @@ def test_a_template_that_needs_the_middle_of_a_long_chat_is_given_it(turn):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}" + turn + "{{ eos_token }}{% endfor %}"
     messages = [(USER, REPLY)[number % 2] | {"content": str(number)} for number in range(30)]
-    assert loss_mask.encode_answer(tokenizer, [], messages, False) == turn_by_turn(tokenizer, messages)
+    assert encode_answer(tokenizer, [], messages, False) == turn_by_turn(tokenizer, messages)
 
 
 @pytest.mark.parametrize("name", [None, "smollm2", "llama3", "gemma"])
@@ -209,7 +213,7 @@ def test_the_text_rendered_and_encoded_is_linear_in_the_turns(name, monkeypatch)
 
     def work(turns):
         sizes.clear()
-        loss_mask.encode_answer(tokenizer, [], [USER, REPLY] * turns, False)
+        encode_answer(tokenizer, [], [USER, REPLY] * turns, False)
         return sum(sizes)
 
     tokenizer = templated(name)
@@ -253,7 +257,7 @@ def test_worker_processes_change_neither_rows_nor_counts_nor_errors(monkeypatch)
     assert in_workers[2]["rows with nothing to learn skipped"] == 1
     with pytest.raises(UserError, match=r"^a.jsonl, line 401: .*not a message"):
         shown("sft", [*rows, *[{"messages": [{"role": "narrator"}]}] * 50], "data.too_long=cut")
-    monkeypatch.setattr(conversations, "CHUNK_RECORDS", len(rows))
+    monkeypatch.setattr(encoder, "CHUNK_RECORDS", len(rows))
     assert in_workers == cached("b")
 
 
@@ -428,5 +432,5 @@ def test_a_margin_goes_with_a_reward_models_pair():
     rows = [{"question": "Q?", "chosen": "A.", "rejected": "B.", "margin": margin} for margin in (2, "0,5", None)]
     assert [loaded("reward", rows)[0][i].note for i in range(3)] == [{"margin": 2}, {"margin": 0.5}, {}]
     assert loaded("reward", rows, "data.row_rules=2")[0][0].note == {}
-    with pytest.raises(UserError, match="line 1: margin must be a finite number"):
+    with pytest.raises(UserError, match="line 1: margin must hold finite numbers"):
         loaded("reward", [rows[0] | {"margin": "wide"}])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tokenizers
 from helpers import jsonl, python, small
-from test_chat import REPLY, USER, templated
+from test_chat import REPLY, USER, encode_answer, templated
 from test_templates import TOOLS, calling
 from tokenizers import decoders, models, pre_tokenizers, processors
 
@@ -16,7 +16,7 @@ from flatlm.common.errors import UserError
 from flatlm.dataset import plain_text, stats
 from flatlm.dataset.documents import make_encoder
 from flatlm.dataset.examples import Example
-from flatlm.posttrain.chat import conversations, loss_mask
+from flatlm.posttrain.chat import loss_mask
 from flatlm.posttrain.chat.encoder import HEADINGS
 from flatlm.sources.records import Record
 from flatlm.tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer
@@ -98,7 +98,7 @@ def test_a_text_that_has_its_begin_and_end_tokens_gets_no_more():
 @pytest.mark.parametrize("prompt, completion", [("a c", "at"), ("a ", "cat"), ("a", " cat")])
 def test_an_answer_goes_on_from_its_prompt_without_a_space_of_its_own(prompt, completion):
     tokenizer = sentencepiece()
-    [(ids, trained)] = loss_mask.encode_answer(tokenizer, prompt, completion, keep_empty=False)
+    [(ids, trained)] = encode_answer(tokenizer, prompt, completion, keep_empty=False)
     assert tokenizer.decode(ids) == "a cat" and tokenizer.decode(ids[: trained.index(True)]) == prompt
 
 
@@ -180,7 +180,7 @@ def test_a_stream_has_a_small_allowance_over_all_its_blocks():
 def test_a_chat_that_would_grow_with_the_square_of_its_turns_is_given_up_early(monkeypatch):
     made = []
     sequence = loss_mask.Sequence
-    monkeypatch.setattr(conversations, "MAX_REPEATS", 8)
+    monkeypatch.setattr("flatlm.posttrain.chat.encoder.MAX_REPEATS", 8)
     monkeypatch.setattr(loss_mask, "Sequence", lambda ids, trained: made.append(len(ids)) or sequence(ids, trained))
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = (

@@ -15,14 +15,13 @@ import numpy as np
 import psutil
 import pytest
 from helpers import ROOT, SHORT, SMALL, assert_same_run, column, free_port, jsonl, python, small
-from test_chat import REPLY, USER, templated
+from test_chat import REPLY, USER, encode_answer, templated
 
 from config import ModelConfig
 from experiments.tool_use.walk import demonstration, question
 from flatlm.common.errors import UserError
 from flatlm.dataset.examples import Example
 from flatlm.models.sampling import Sampler
-from flatlm.posttrain.chat import loss_mask
 from flatlm.posttrain.chat.messages import with_tools
 from flatlm.posttrain.rl.rollouts import Rollouts
 from flatlm.tokenizer import END
@@ -165,7 +164,7 @@ def call(name, **arguments):
 def spoken(tokenizer, turn):
     if isinstance(turn, str):
         return tokenizer.encode(turn)
-    [(ids, trained)] = loss_mask.encode_answer(tokenizer, [USER], [turn], keep_empty=True)
+    [(ids, trained)] = encode_answer(tokenizer, [USER], [turn], keep_empty=True)
     return ids[trained.index(True) :]
 
 
@@ -213,8 +212,8 @@ def test_an_episode_has_the_ids_of_the_whole_chat_and_trains_only_what_was_sampl
     assert results(group) == ["7", "8"] and group.cut_off == [False]
     [(ids, trained)] = group.answer(0)
     assert [i for i, on in zip(ids, trained, strict=True) if on] == [i for t in turns for i in spoken(tokenizer, t)]
-    schemas = rollouts([], tokenizer=tokenizer).agent.toolbox.schemas
-    *_, whole = loss_mask.encode_answer(tokenizer, with_tools([USER], schemas), group.records[0]["completion"], True)
+    schemas = rollouts([], tokenizer=tokenizer).agent.schemas
+    *_, whole = encode_answer(tokenizer, with_tools([USER], schemas), group.records[0]["completion"], True)
     assert tokenizer.decode(ids, special=True) == tokenizer.decode(whole.ids, special=True)  # as SFT would train it
     assert whole == (ids, trained) or name == "llama3_1"  # whose "\n\n" is split otherwise once a turn follows it
 
@@ -359,7 +358,7 @@ def test_an_environment_is_built_once_and_read_by_rewards_and_released_at_the_en
     sample = rollouts([REPLY], SHELL, "rollout.rewards=world.py:calm")
     for resets in (1, 2):
         assert sample([example()], [(0,)], 2)[0].scores == {"Shell": [resets] * 2, "calm": [resets + 1] * 2}
-    server = sample.agent.toolbox.server.process
+    server = sample.agent.server.process
     assert len(list(Path().glob("shell*"))) == 2
     del sample
     assert server.returncode == 0 and not list(Path().glob("shell*"))
@@ -424,7 +423,7 @@ def test_episodes_of_a_group_may_have_different_prompts():
     group = play([REPLY], "rollout.environment=world.py:Dice", size=2, tools=[])
     tokenizer = templated("qwen2_5")
     for index, record in enumerate(group.records):
-        assert group.answer(index) == loss_mask.encode_answer(tokenizer, record["prompt"], [REPLY], False)
+        assert group.answer(index) == encode_answer(tokenizer, record["prompt"], [REPLY], False)
     assert group.records[0]["prompt"] != group.records[1]["prompt"]
 
 

@@ -7,7 +7,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from helpers import column, first_step, jsonl, random_model, small
@@ -21,12 +20,11 @@ from flatlm.common.running_means import add, means
 from flatlm.dataset.examples import Example, Sequence, flatten
 from flatlm.distributed.ranks import Ranks
 from flatlm.hf import to_hf
-from flatlm.posttrain.rl.mismatched import mismatched
-from flatlm.posttrain.rl.reward_function import RewardFunction
+from flatlm.posttrain.rl.rollouts import RewardFunction
 from flatlm.posttrain.settings import Reward
 from flatlm.tokenizer import byte_tokenizer
 from loss import make_objective
-from objectives import OBJECTIVES
+from objectives import OBJECTIVES, mismatched
 from pretrained import open_model
 from train import train
 
@@ -99,15 +97,13 @@ def test_mismatched_rows_do_not_depend_on_the_number_of_ranks(answers, world):
     barrier, offered = threading.Barrier(world, timeout=20), [None] * world
 
     def on_rank(rank):
-        def total(numbers):
-            offered[rank] = numbers
+        def gather(answers):
+            offered[rank] = answers
             barrier.wait()
-            sums = np.sum(offered, 0).tolist()
-            barrier.wait()
-            return sums
+            return offered
 
         splitter = Splitter(4, rank, world)
-        return mismatched(splitter.share(rows), splitter, total, longest=5)[0]
+        return mismatched(splitter.share(rows), splitter, gather, longest=5)[0]
 
     with ThreadPoolExecutor(world) as pool:
         shares = list(pool.map(on_rank, range(world)))

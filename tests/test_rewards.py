@@ -15,8 +15,7 @@ from flatlm.common.errors import UserError
 from flatlm.dataset.examples import NEW_SEQUENCE, Example
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import loss_mask
-from flatlm.posttrain.rl.reward_function import RewardFunction
-from flatlm.posttrain.rl.rollouts import Rollouts
+from flatlm.posttrain.rl.rollouts import RewardFunction, Rollouts
 from flatlm.posttrain.settings import Reward
 from flatlm.tokenizer import byte_tokenizer
 from objectives import OnlineDPO, OnlineGRPO

@@ -9,15 +9,15 @@ from unittest import mock
 import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
-from test_chat import REPLY, USER, templated, turn_by_turn
+from test_chat import REPLY, USER, encode_answer, templated, turn_by_turn
 from transformers import PreTrainedTokenizerFast
 
 from config import DataConfig
 from flatlm.common.errors import UserError
 from flatlm.posttrain.chat import loss_mask, template
 from flatlm.posttrain.chat.messages import split_reasoning, split_tools, with_tools
-from flatlm.posttrain.chat.parse_reply import read_reply
-from flatlm.posttrain.chat.template_probe import adapt
+from flatlm.posttrain.chat.parse_reply import parse_reply
+from flatlm.posttrain.chat.template import adapt
 from flatlm.tokenizer import END, byte_tokenizer
 
 TEMPLATES = sorted(path.stem for path in (Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))
@@ -57,7 +57,7 @@ def chats(draw):
 
 def trained_turns(tokenizer, messages):
     """Each run of trained tokens, and the ids before it."""
-    for ids, trained in loss_mask.encode_answer(tokenizer, [], messages, keep_empty=False):
+    for ids, trained in encode_answer(tokenizer, [], messages, keep_empty=False):
         for start in (i for i in range(1, len(ids)) if trained[i] and not trained[i - 1]):
             yield ids[:start], ids[start : [*trained, False].index(False, start)]
 
@@ -132,7 +132,7 @@ def test_a_long_chat_with_tools_gives_the_ids_of_the_plain_twin(name):
     tokenizer = templated(name)
     result = {"role": "tool", "content": f"seen{END}"}
     messages = with_tools([USER, calling("here"), result, REPLY | {"reasoning_content": "hm"}] * 6, TOOLS)
-    assert loss_mask.encode_answer(tokenizer, [], messages, False) == turn_by_turn(tokenizer, messages)
+    assert encode_answer(tokenizer, [], messages, False) == turn_by_turn(tokenizer, messages)
 
 
 @pytest.mark.parametrize("name", [None, "qwen2_5", "qwen3", "gptoss", "deepseekv3"])
@@ -143,7 +143,7 @@ def test_a_trained_turn_is_read_back_as_its_message(name, reply):
     text = turn.answer.rstrip()
     for stop in (END, "<|im_end|>", "<|return|>", "<|call|>", "<｜end▁of▁sentence｜>"):
         text = text.removesuffix(stop)
-    message = read_reply(tokenizer, text)
+    message, _ = parse_reply(tokenizer, text, [])
     assert message["content"] == reply["content"]
     assert message.get("reasoning_content") == (None if name == "qwen2_5" else reply.get("reasoning_content"))
     assert [c["function"] for c in message.get("tool_calls", [])] == [
@@ -207,7 +207,7 @@ def test_prompts_that_end_in_an_opened_block_are_rendered_in_linear_time(name, m
 
     tokenizer, sizes, render = templated(name), [], loss_mask.render
     messages = [(USER, REPLY)[i % 2] | {"content": f"said{i}"} for i in range(24)]
-    assert loss_mask.encode_answer(tokenizer, [], messages, False) == turn_by_turn(tokenizer, messages)
+    assert encode_answer(tokenizer, [], messages, False) == turn_by_turn(tokenizer, messages)
     monkeypatch.setattr(loss_mask, "render", lambda *a, **k: sizes.append(len(text := render(*a, **k))) or text)
     assert rendered(40) < 2.3 * rendered(20)
 

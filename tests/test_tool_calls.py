@@ -16,8 +16,7 @@ from transformers.utils.chat_template_utils import get_json_schema
 from config import DataConfig
 from flatlm.common.errors import UserError
 from flatlm.posttrain.chat import loss_mask
-from flatlm.posttrain.chat.argument_types import typed_arguments
-from flatlm.posttrain.chat.parse_reply import can_parse_calls, parse_reply
+from flatlm.posttrain.chat.parse_reply import can_parse_calls, parse_reply, typed_arguments
 
 IN_JSON = [None, "qwen2_5", "qwen3", "llama3_1", "gptoss", "deepseekv3", "deepseekv3_v5", "mistral_medium_3_5"]
 IN_TAGS = ["qwen3_coder_v2", "qwen3_5_think", "glm4moe", "glm5", "deepseekv4_1_flash", "muse_glimmer"]

@@ -24,7 +24,7 @@ from flatlm.dataset.token_cache import Corpus, Index
 from flatlm.sources.records import digest
 from flatlm.tokenizer import Tokenizer
 
-FAMILY = 2**23  # keys within one such range belong to chats with the same prompt; see conversations.hash_of
+FAMILY = 2**23  # keys within one such range belong to chats with the same prompt; see ChatEncoder.identified
 SMALL_FAMILY = 8  # documents. So few stay together, however far that is from the held-out fraction
 PASSAGE, SHORTEST_PASSAGE = 256, 32  # tokens
 CHUNK = 2**17  # documents, or tokens, that are looked at together

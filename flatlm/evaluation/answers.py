@@ -22,9 +22,7 @@ from flatlm.common.lock import locked
 from flatlm.evaluation.rows import config_for_file, reading
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import columns, formats, loss_mask
-from flatlm.posttrain.chat.batch_encode import Parts
-from flatlm.posttrain.chat.conversations import Conversations, unpadded
-from flatlm.posttrain.chat.encoder import ChatEncoder
+from flatlm.posttrain.chat.encoder import ChatEncoder, unpadded
 from flatlm.posttrain.chat.messages import as_messages, split_tools, with_tools
 from flatlm.posttrain.chat.terminal import read_tools
 from flatlm.sources import sources
@@ -49,7 +47,7 @@ def kept_as(name: str, row: dict[str, Any]) -> str:
     return name
 
 
-def read_records(reader: Conversations, data: DataConfig) -> Iterator[Record]:
+def read_records(reader: ChatEncoder, data: DataConfig) -> Iterator[Record]:
     """Yield a file's rows, or the lines of a plain text file."""
     wanted = columns.wanted(reader.source) | {data.text_field.lower()}
     parts: list[str] = []
@@ -65,7 +63,7 @@ def read_records(reader: Conversations, data: DataConfig) -> Iterator[Record]:
             parts = []
 
 
-def prompt_of(record: Record, reader: Conversations, data: DataConfig) -> Any:
+def prompt_of(record: Record, reader: ChatEncoder, data: DataConfig) -> Any:
     """Return what training would take for the row's prompt, or its text if it has no such column."""
     row = columns.renamed(unpadded(record), reader.source)
     text = row.get(data.text_field.lower())
@@ -78,7 +76,7 @@ def prompt_of(record: Record, reader: Conversations, data: DataConfig) -> Any:
 
 
 def read_questions(config: Config, sampler: Sampler, args: argparse.Namespace) -> Iterator[Question]:
-    reader = ChatEncoder(sources.training_sources(config.data)[0], reading(config, "prompts")).conversations
+    reader = ChatEncoder(sources.training_sources(config.data)[0], reading(config, "prompts"))
     tokenizer, default_tools = sampler.tokenizer, read_tools(args.tools) if args.tools else None
     set_template = functools.cache(lambda: loss_mask.set_template(tokenizer, DataConfig()))  # at the first chat
 
@@ -92,8 +90,8 @@ def read_questions(config: Config, sampler: Sampler, args: argparse.Namespace) -
             if args.system and messages[0]["role"] != "system":
                 messages = [{"role": "system", "content": args.system}, *messages]
             prompt = with_tools(messages, tools or default_tools)
-        [[turn]] = reader.write(formats.Exchange(prompt, [], []), record, tokenizer).answers
-        sampler.refuse_long(ids := loss_mask.prompt_ids(Parts(tokenizer), turn))
+        [[turn]] = reader.write(formats.Exchange(prompt, [], []), record, tokenizer)
+        sampler.refuse_long(ids := loss_mask.prompt_ids(loss_mask.Parts(tokenizer), turn))
         return ids, turn.is_chat
 
     for record in read_records(reader, config.data):

@@ -9,8 +9,7 @@ from torch import Tensor
 from flatlm.hf.exports.folder_export import compare, probe_ids, save_pretrained
 from flatlm.hf.hf_folder import Stored
 from flatlm.models.checkpoint import SCORE_ROW
-from flatlm.posttrain.chat.template import try_render
-from flatlm.posttrain.chat.template_probe import QUESTION, REPLY
+from flatlm.posttrain.chat.template import QUESTION, REPLY, try_render
 from flatlm.tokenizer import Tokenizer
 from model import Transformer
 from pretrained import DTYPES

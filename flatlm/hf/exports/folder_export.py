@@ -16,8 +16,7 @@ from flatlm.hf.hf_folder import EXTRAS, open_stored, their_config
 from flatlm.hf.wrapper import Foreign
 from flatlm.models.checkpoint import SCORE_ROW, save_tensors
 from flatlm.posttrain.chat.messages import split_tools, with_tools
-from flatlm.posttrain.chat.template import portable, try_render
-from flatlm.posttrain.chat.template_probe import ARGUMENTS, NAME, REPLY, adapt, calling
+from flatlm.posttrain.chat.template import ARGUMENTS, NAME, REPLY, adapt, calling, portable, try_render
 from flatlm.tokenizer import Tokenizer
 from model import Transformer
 from pretrained import DTYPES, Pretrained

@@ -8,6 +8,7 @@ from typing import Any
 from config import Source
 from flatlm.common.errors import UserError, suggest
 from flatlm.posttrain.chat import formats
+from flatlm.posttrain.chat.messages import as_text
 from flatlm.sources.records import listed, setting
 
 # Not str.format, which would follow attributes, and stumble over the braces of a JSON example in an instruction.
@@ -19,7 +20,7 @@ def mapping(source: Source) -> dict[str, str | None]:
 
 
 def named_in(theirs: str | None) -> list[str]:
-    """The columns that one value of data.columns reads, in lower case."""
+    """Return the columns that one value of data.columns reads, in lower case."""
     names = [name for name in FIELD.findall(theirs or "") if name] or [theirs]
     return [name.strip().lower() for name in names if name]
 
@@ -34,17 +35,16 @@ def of_question(source: Source) -> set[str]:
     return ours | {name for key, theirs in mapping(source).items() if key in ours for name in named_in(theirs)}
 
 
-def passed_over(mapped: set[str], read: set[str], source: Source) -> UserError:
-    """The error for keys of data.columns that lost to other columns of the row, which were `read` in their place."""
+def refuse_unused(unused: set[str], read: set[str], source: Source) -> None:
+    """Refuse the keys of data.columns that lost to other columns of the row, which were `read` in their place."""
     own = mapping(source)
-    roles = [names for names in (formats.PROMPTS, formats.COMPLETIONS, formats.SYSTEMS) if mapped.intersection(names)]
-    rivals = sorted(name for names in roles for name in read.intersection(names) - own.keys())
-    advice = f"Remove that: {setting(source, 'columns', {key: own[key] for key in own if key not in mapped})}"
-    if rivals:
+    if not (lost := unused & own.keys()):
+        return
+    roles = [names for names in (formats.PROMPTS, formats.COMPLETIONS, formats.SYSTEMS) if lost.intersection(names)]
+    advice = f"Remove that: {setting(source, 'columns', {key: own[key] for key in own if key not in lost})}"
+    if rivals := sorted(name for names in roles for name in read.intersection(names) - own.keys()):
         advice += f". Or hide the others: {setting(source, 'columns', own | dict.fromkeys(rivals))}"
-    return UserError(
-        f"data.columns maps {listed(sorted(mapped))}, but the row is read from its other columns. {advice}"
-    )
+    raise UserError(f"data.columns maps {listed(sorted(lost))}, but the row is read from its other columns. {advice}")
 
 
 def check_names(source: Source, form: str) -> None:
@@ -59,7 +59,7 @@ def check_names(source: Source, form: str) -> None:
 
 
 def renamed(fields: dict[str, Any], source: Source, keep_originals: bool = False) -> dict[str, Any]:
-    """The row under lower-case names. A column that is mapped is not read a second time under its own name."""
+    """Return the row under lower-case names. A column that is mapped is not read a second time under its own name."""
     row = {name.strip().lower(): value for name, value in fields.items()}
     mapped = {ours: value_of(ours, theirs, row) for ours, theirs in mapping(source).items() if theirs}
     if not keep_originals:
@@ -78,9 +78,8 @@ def value_of(ours: str, theirs: str, row: dict[str, Any]) -> Any:
         if not field[1]:
             return field[0][0]  # a doubled brace
         value = cell(field[1].strip().lower())
-        if isinstance(value, list | dict):
-            return json.dumps(value, ensure_ascii=False, default=str)
-        return "" if value is None else str(value)
+        is_nested = isinstance(value, list | dict)
+        return json.dumps(value, ensure_ascii=False, default=str) if is_nested else as_text(value)
 
     name = theirs.strip().lower()
     if name in row:

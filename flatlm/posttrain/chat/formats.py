@@ -4,7 +4,6 @@ A column is taken out of the record when it is used, so those that remain are th
 """
 
 import contextlib
-import dataclasses
 import math
 import re
 import string
@@ -65,7 +64,7 @@ def unnested(record: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def take(record: dict[str, Any], *names: str) -> Any:
-    """The first of these columns that holds something."""
+    """Remove and return the first of these columns that holds something."""
     return next((record.pop(name) for name in names if not is_empty(record.get(name))), None)
 
 
@@ -74,7 +73,7 @@ def is_empty(value: Any) -> bool:
 
 
 def take_texts(record: dict[str, Any], *names: str) -> str:
-    """These columns and any passage, as paragraphs."""
+    """Join these columns and any passage, as paragraphs."""
     texts = [as_text(record.pop(name)) for name in names if not is_empty(record.get(name))]
     for name in PASSAGES if texts else ():
         passages: Any = record.get(name) if isinstance(record.get(name), list) else [record.get(name)]
@@ -84,38 +83,35 @@ def take_texts(record: dict[str, Any], *names: str) -> str:
     return "\n\n".join(texts)
 
 
-@dataclasses.dataclass
 class Labels:
     """KTO's data holds good and bad answers alike, and SFT must skip the bad. But a 0 may also be a class."""
 
-    rows: int = 0
-    answers: dict[str, set[str]] = dataclasses.field(default_factory=dict)  # the first two of each of a few labels
+    def __init__(self) -> None:
+        self.rows = 0
+        self.answers: dict[bool | None, str | None] = {}  # each verdict's answer, or None once its answers differ
 
     def take(self, record: dict[str, Any], numbers_count: bool) -> bool:
-        """Whether the row may be trained."""
-        name = next((name for name in LABELS if not is_empty(record.get(name))), None)
-        label = str(record.get(name or "")).strip().lower()
-        if name and numbers_count:
+        """Note the row's label, and return whether the row may be trained. Any label but 0 or 1 is the verdict None."""
+        if not (name := next((name for name in LABELS if not is_empty(record.get(name))), None)):
+            return True
+        label = str(record[name]).strip().lower()
+        verdict = VERDICTS.get(label) if numbers_count or label in ("true", "false") else None
+        if numbers_count:
             answer = next(filter(None, map(record.get, (*COMPLETIONS, "chosen", *CONVERSATIONS))), None)
-            value = str(int(VERDICTS[label])) if label in VERDICTS else label
-            self.merge(Labels(1, {value: {str(answer[-1] if isinstance(answer, list) else answer)}}))
-        if name and (label in ("true", "false") or (numbers_count and label in VERDICTS)):
+            self.add(1, {verdict: str(answer[-1] if isinstance(answer, list) else answer)})
+        if verdict is not None:
             del record[name]
-            return VERDICTS[label]
-        return True
+        return verdict is not False
 
-    def merge(self, other: "Labels") -> None:
-        self.rows += other.rows
-        for label, answers in other.answers.items():
-            if (len(self.answers) < 4 or label == "0" or label in self.answers) and len(
-                self.answers.get(label, ())
-            ) < 2:
-                self.answers[label] = self.answers.get(label, set()) | answers
+    def add(self, rows: int, answers: dict[bool | None, str | None]) -> None:
+        self.rows += rows
+        for verdict, answer in answers.items():
+            self.answers[verdict] = answer if self.answers.get(verdict, answer) == answer else None
 
     def refuse_classes(self, source: Source) -> None:
         """Labels are classes if they take other values too, or if each has the one answer that names it."""
-        names_them = self.rows >= 10 and [len(answers) for answers in self.answers.values()] == [1, 1]
-        if "0" in self.answers and (self.answers.keys() - {"0", "1"} or names_them):
+        names_them = self.rows >= 10 and True in self.answers and None not in self.answers.values()
+        if False in self.answers and (None in self.answers or names_them):
             advice = setting(source, "columns", (source.columns or {}) | dict.fromkeys(LABELS))
             raise UserError(
                 f"a label of 0 or false means that a row is not trained, but the labels of {source.name} look like "
@@ -124,7 +120,7 @@ class Labels:
 
 
 def take_history(record: dict[str, Any]) -> Messages:
-    """Earlier turns: pairs of a question and its answer, or messages."""
+    """Read the earlier turns, which are messages, or pairs of a question and its answer."""
     turns = structured(take(record, "history")) or []
     if all(isinstance(turn, dict) for turn in turns):
         return as_messages(turns, "user")
@@ -162,31 +158,27 @@ def maybe_answer(value: Any) -> Any:
     return value
 
 
-def without_last_answer(messages: Messages) -> Messages:
-    return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+def without_last_answer(prompt: Any) -> Any:
+    return prompt[:-1] if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant" else prompt
 
 
-def shared_start(a: Any, b: Any) -> int:
+def shared_length(a: Any, b: Any) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def preference(prompt: str | Messages | None, chosen: Any, rejected: Any) -> tuple[Any, list[Any]]:
+def take_pair(record: dict[str, Any]) -> tuple[Any, list[Any]]:
+    prompt = find_prompt(record)
+    chosen, rejected = maybe_answer(record.pop("chosen")), maybe_answer(record.pop("rejected"))
     if isinstance(chosen, list | dict) or isinstance(rejected, list | dict):
-        chosen = as_messages(chosen, "assistant")
-        rejected = as_messages(rejected, "assistant")
+        chosen, rejected = as_messages(chosen, "assistant"), as_messages(rejected, "assistant")
         if chosen and chosen[0]["role"] != "assistant":  # whole conversations, which share the prompt
-            shared = shared_start(chosen, rejected)
+            shared = shared_length(chosen, rejected)
             return chosen[:shared], [chosen[shared:], rejected[shared:]]
     elif prompt is None:
-        chosen = as_text(chosen)
-        rejected = as_text(rejected)
-        shared = max(0, *(chosen.rfind(space, 0, shared_start(chosen, rejected)) for space in " \n"))
+        chosen, rejected = as_text(chosen), as_text(rejected)
+        shared = max(0, *(chosen.rfind(space, 0, shared_length(chosen, rejected)) for space in " \n"))
         return chosen[:shared], [chosen[shared:], rejected[shared:]]
-    return without_last_answer(prompt) if isinstance(prompt, list) else prompt, [chosen, rejected]
-
-
-def take_pair(record: dict[str, Any]) -> tuple[Any, list[Any]]:
-    return preference(find_prompt(record), maybe_answer(record.pop("chosen")), maybe_answer(record.pop("rejected")))
+    return without_last_answer(prompt), [chosen, rejected]
 
 
 def take_chosen(record: dict[str, Any]) -> tuple[Any, list[Any]]:
@@ -216,42 +208,28 @@ def take_system(record: dict[str, Any]) -> Messages:
     return as_messages(system, "system") if system else []
 
 
-def as_number(cell: Any) -> float:
-    """In a CSV file, a number is text."""
-    return float(DECIMAL_COMMA.sub(".", cell).replace("\N{MINUS SIGN}", "-") if isinstance(cell, str) else cell)
-
-
-def group_rewards(responses: Any, rewards: Any) -> list[float]:
-    if not (isinstance(responses, list) and isinstance(rewards, list) and len(responses) == len(rewards)):
-        raise UserError("responses and rewards must be lists of the same length")
+def as_numbers(cells: list[Any], column: str) -> list[float]:
+    """Read rewards or a margin. In a CSV file, a number is text."""
     with contextlib.suppress(TypeError, ValueError):
-        numbers = [as_number(reward) for reward in rewards]
-        if all(map(math.isfinite, numbers)):
+        cells = [DECIMAL_COMMA.sub(".", c).replace("\N{MINUS SIGN}", "-") if isinstance(c, str) else c for c in cells]
+        if all(map(math.isfinite, numbers := list(map(float, cells)))):
             return numbers
-    raise UserError(f"rewards must be finite numbers such as 8.5, not {rewards!r:.60}")
-
-
-def take_exchanges(record: dict[str, Any], form: str) -> list[Exchange]:
-    """The record as `form`, a key of NEEDS. Nothing if it has the columns but they are empty."""
-    if form == "labelled":
-        return take_labelled(record)
-    exchange = take_exchange(record, "pairs" if form == "ranked" else form)
-    return [exchange] if exchange else []
+    raise UserError(f"{column} must hold finite numbers such as 8.5, not {cells!r:.60}")
 
 
 def take_labelled(record: dict[str, Any]) -> list[Exchange]:
-    """One answer, with its label. A pair makes two such rows."""
-    if not record.keys() & {*LABELS} and record.keys() >= {"chosen", "rejected"}:
-        pair = take_exchange(record, "pairs")
-        return [Exchange(pair.prompt, [answer], [1.0 - i]) for i, answer in enumerate(pair.answers)] if pair else []
+    """Read one answer with its label. A pair makes two such rows."""
     if not record.keys() & {*LABELS}:
-        raise lacking("labelled", record)
+        if not record.keys() >= {"chosen", "rejected"}:
+            raise lacking("labelled", record)
+        pairs = take_exchanges(record, "pairs")
+        return [Exchange(prompt, [pair[i]], [1.0 - i]) for prompt, pair, _ in pairs for i in (0, 1)]
     label = take(record, *LABELS)
     if (verdict := VERDICTS.get(str(label).strip().lower())) is None:
         raise UserError(f"the label is {label!r:.40}. It must be true, false, 1 or 0")
-    if not (exchange := take_exchange(record, "chats")):
+    if not (exchanges := take_exchanges(record, "chats")):
         return []
-    prompt, [answer], _ = exchange
+    prompt, [answer], _ = exchanges[0]
     if not prompt and isinstance(answer, list):  # a whole conversation, of which the label judges the last turn
         prompt, answer = answer[:-1], answer[-1:]
     return [Exchange(prompt, [answer], [float(verdict)])]
@@ -264,14 +242,16 @@ def lacking(form: str, record: dict[str, Any]) -> UserError:
     )
 
 
-def take_exchange(record: dict[str, Any], form: str) -> Exchange | None:
+def take_exchanges(record: dict[str, Any], form: str) -> list[Exchange]:
+    """Read the record as `form`, a key of NEEDS. Return nothing if it has the columns but they are empty."""
+    if form == "labelled":
+        return take_labelled(record)
     names = set(record)
     filled = {name for name, value in record.items() if not is_empty(value)}
     has_prompt = bool(names & {*PROMPTS})
     is_conversation = filled & {*CONVERSATIONS} or (names & {*CONVERSATIONS} and not filled & {*PROMPTS})
     prompt: Any
-    answers: list[Any]
-    rewards: list[float] = []
+    rewards: Any = []
     if form == "chats" and is_conversation:
         messages = take_conversation(record)
         if messages == without_last_answer(messages) and (answer := take(record, "chosen")):
@@ -279,27 +259,26 @@ def take_exchange(record: dict[str, Any], form: str) -> Exchange | None:
         prompt, answers = [], [messages]
     elif form == "chats" and has_prompt and names & {*COMPLETIONS}:
         prompt, answers = take_completion(record)
-    elif form in ("chats", "pairs") and names >= {"chosen", "rejected"}:
+    elif form in ("chats", "pairs", "ranked") and names >= {"chosen", "rejected"}:
         prompt, answers = take_chosen(record) if form == "chats" else take_pair(record)
     elif form == "groups" and has_prompt and names >= {"responses", "rewards"}:
         prompt = find_prompt(record)
-        answers = structured(record.pop("responses")) or []
-        rewards = group_rewards(answers, structured(record.pop("rewards")) or [])
+        answers, rewards = structured(record.pop("responses")) or [], structured(record.pop("rewards")) or []
+        if not (isinstance(answers, list) and isinstance(rewards, list) and len(answers) == len(rewards)):
+            raise UserError("responses and rewards must be lists of the same length")
     elif form == "groups" and names >= {"chosen", "rejected", *SCORES}:
         prompt, answers = take_pair(record)
-        rewards = group_rewards(answers, [record.pop(name) for name in SCORES])
+        rewards = [record.pop(name) for name in SCORES]
     elif form == "prompts" and has_prompt:
-        prompt = find_prompt(record)
-        prompt = (without_last_answer(prompt) if isinstance(prompt, list) else prompt) or None
-        answers = []
+        prompt, answers = without_last_answer(find_prompt(record)) or None, []
     else:
         raise lacking(form, record)
-    return None if prompt is None else completed(Exchange(prompt, answers, rewards), record)
+    rewards = as_numbers(rewards, "rewards")
+    return [] if prompt is None else [completed(prompt, answers, rewards, record)]
 
 
-def completed(exchange: Exchange, record: dict[str, Any]) -> Exchange:
-    """With the record's system prompt and tools. Either of them, or any message, makes it all messages."""
-    prompt, answers, rewards = exchange
+def completed(prompt: Any, answers: list[Any], rewards: list[float], record: dict[str, Any]) -> Exchange:
+    """Add the record's system prompt and tools. Either of them, or any message, makes it all messages."""
     system = take_system(record)
     as_json = [name for name in TOOLS if str(record.get(name)).lstrip().startswith(("[", "{"))]  # others are prose
     tools = structured(take(record, *as_json))
@@ -337,39 +316,20 @@ def take_options(record: dict[str, Any]) -> list[str]:
     return [record.pop("choices")] if isinstance(record.get("choices"), str) and record["choices"] else []
 
 
-def followed_by(question: Any, options: list[str]) -> Any:
-    """Add the options to a text, or to a chat's last user turn, unless they are there already."""
-    if isinstance(question, str):
-        words = f" {words_of(question)} "
-        is_shown = all(f" {words_of(option)} " in words for option in options)
-        return question if is_shown else "\n".join([question, *options])
-    last = max((i for i, message in enumerate(question) if message["role"] == "user"), default=None)
-    return [m | {"content": followed_by(m["content"], options)} if i == last else m for i, m in enumerate(question)]
+def with_options(exchange: Exchange, options: list[str]) -> Exchange:
+    """Add the options to a plain prompt, or to a chat's last user turn, unless they are there already."""
 
+    def words(text: str) -> str:
+        return " " + " ".join(re.findall(r"\w+", text)) + " "
 
-def words_of(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text))
+    def extended(text: str, ending: str = "") -> str:
+        is_shown = all(words(option) in words(text) for option in options)
+        return text if is_shown else "\n".join([text, *options]) + ending
 
-
-def with_choices(exchanges: list[Exchange], record: dict[str, Any]) -> list[Exchange]:
-    if not (options := take_options(record)):
-        return exchanges
-
-    def shown(exchange: Exchange) -> Exchange:
-        if exchange.prompt == []:  # a whole chat
-            return exchange._replace(answers=[followed_by(answer, options) for answer in exchange.answers])
-        prompt = followed_by(exchange.prompt, options)
-        needs_break = isinstance(prompt, str) and prompt != exchange.prompt  # or the answer would continue an option
-        return exchange._replace(prompt=f"{prompt}\n" if needs_break else prompt)
-
-    return list(map(shown, exchanges))
-
-
-def with_margin(exchanges: list[Exchange], record: dict[str, Any]) -> list[Exchange]:
-    """A reward model should score the chosen answer at least this much above the rejected one."""
-    if (margin := take(record, "margin")) is None:
-        return exchanges
-    with contextlib.suppress(TypeError, ValueError):
-        if math.isfinite(number := as_number(margin)):
-            return [exchange._replace(rewards=[number]) for exchange in exchanges]
-    raise UserError(f"margin must be a finite number such as 0.5, not {margin!r:.60}")
+    if isinstance(exchange.prompt, str):  # Without a line break, the answer would continue the last option.
+        return exchange._replace(prompt=extended(exchange.prompt, "\n"))
+    chats = [list(chat) for chat in ([exchange.prompt] if exchange.prompt else exchange.answers)]
+    for chat in chats:
+        for index in [index for index, message in enumerate(chat) if message["role"] == "user"][-1:]:
+            chat[index] = chat[index] | {"content": extended(chat[index]["content"])}
+    return exchange._replace(prompt=chats[0]) if exchange.prompt else exchange._replace(answers=chats)

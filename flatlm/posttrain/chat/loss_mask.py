@@ -1,4 +1,4 @@
-"""A conversation to ids and a loss mask. Needs no generation markers in the template.
+"""Turns a conversation into ids and a loss mask. The chat template needs no generation markers.
 
 A turn is what the template adds when that turn is appended to the prompt that would have asked for it. So training
 sees each answer after exactly the tokens that generation will put before it.
@@ -8,23 +8,23 @@ There are two stages, so that many chats can be tokenized at once between them: 
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from config import DataConfig
 from flatlm.common.errors import UserError
 from flatlm.dataset.examples import Sequence
-from flatlm.posttrain.chat.batch_encode import Parts
-from flatlm.posttrain.chat.messages import REASONING, Message, Messages, as_messages, is_masked, split_reasoning
-from flatlm.posttrain.chat.template import choose_template, render, try_render
-from flatlm.posttrain.chat.template_check import cannot_hold, is_written, missing_from_answer, missing_from_prompt
-from flatlm.posttrain.chat.template_probe import QUESTION, REPLY, adapt
-from flatlm.tokenizer import Tokenizer
+from flatlm.posttrain.chat import template
+from flatlm.posttrain.chat.messages import REASONING, Message, Messages, as_messages, split_reasoning
+from flatlm.posttrain.chat.template import QUESTION, REPLY, render
+from flatlm.tokenizer import Tokenizer, marker_pattern
 
 FEW_TURNS = 8  # up to here, rendering every turn's whole prompt is as quick as avoiding it
+TRAIN_MARKS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight")  # 1 to train, 0 not to
 
 
 class Turn(NamedTuple):
@@ -42,7 +42,7 @@ def set_template(tokenizer: Tokenizer, data: DataConfig) -> None:
             "this model's character vocabulary has no end token, so it cannot learn to stop. "
             "Pretrain on several documents, or with data.tokenizer=byte"
         )
-    tokenizer.chat_template = choose_template(tokenizer, data)
+    tokenizer.chat_template = template.choose_template(tokenizer, data)
     name = data.chat_template or "the model's chat template"
     try:
         reply = render(tokenizer, [QUESTION, REPLY])
@@ -54,71 +54,42 @@ def set_template(tokenizer: Tokenizer, data: DataConfig) -> None:
     tokenizer.stop_ids |= {i for i in tokenizer.special_ids if ending.startswith(tokenizer.decode([i], special=True))}
 
 
-def is_prefix(start: list[int], ids: list[int]) -> bool:
-    return ids[: len(start)] == start
-
-
 def write_prompt(tokenizer: Tokenizer, prompt: str | Messages, is_whole: bool = False) -> Turn:
-    """A chat that `is_whole` is to be judged and not continued, so it gets no generation prompt."""
+    """Render a prompt. A chat that `is_whole` is for a reward model to judge, so it gets no generation prompt."""
     if isinstance(prompt, str):
         return Turn(prompt, "", is_chat=False)
-    messages = adapt(tokenizer, as_messages(prompt, "user"))
+    messages = template.adapt(tokenizer, as_messages(prompt, "user"))
     text = render(tokenizer, messages, prompt=not is_whole)
-    return Turn(text, "", missing=tuple(missing_from_prompt(messages, text)))
-
-
-def prompt_ids(parts: Parts, turn: Turn) -> list[int]:
-    ids = parts.encode(turn.prompt)
-    return ids if turn.is_chat else parts.tokenizer.as_prompt(ids)  # A template writes the begin token itself.
-
-
-def encode_prompt(tokenizer: Tokenizer, prompt: str | Messages) -> list[int]:
-    return prompt_ids(Parts(tokenizer), write_prompt(tokenizer, prompt))
-
-
-def whole_ids(parts: Parts, turn: Turn) -> list[int]:
-    ids, eos = prompt_ids(parts, turn), parts.tokenizer.eos
-    return ids if turn.is_chat or eos in (None, ids[-1]) else [*ids, eos]  # type: ignore[list-item]
-
-
-def encode_whole(tokenizer: Tokenizer, prompt: str | Messages, answer: str | Messages) -> list[int]:
-    """What a reward model reads: `apply_chat_template`'s ids, or plain text with its begin and end tokens."""
-    return whole_ids(Parts(tokenizer), write_prompt(tokenizer, prompt + answer, is_whole=True))  # type: ignore[operator]
-
-
-def continuation(tokenizer: Tokenizer | Parts, before: str, text: str) -> list[int]:
-    """The ids of `text` where it follows `before`, without a token that straddles the two."""
-    head = tokenizer.encode(before)
-    whole = tokenizer.encode(before + text)
-    return whole[len(head) :] if is_prefix(head, whole) else tokenizer.encode_inside(text)
-
-
-def terminated(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    """Up to the last stop token, which is added if there is none."""
-    stops = [index for index, i in enumerate(ids) if i in tokenizer.stop_ids]
-    ends_there = stops and not re.search(r"\S", tokenizer.decode(ids[stops[-1] + 1 :]))
-    return ids[: stops[-1] + 1] if ends_there else [*ids, tokenizer.eos]  # type: ignore[list-item]
+    return Turn(text, "", missing=template.missing_from_prompt(messages, text))
 
 
 def write_turn(tokenizer: Tokenizer, history: Messages, message: Message) -> Turn:
     history = history or [{"role": "system", "content": ""}]  # templates need a first message
     before = render(tokenizer, history, prompt=True)
     after = render(tokenizer, [*history, message])
-    if calls := message.get("tool_calls"):
-        if after == try_render(tokenizer, [*history, message | {"tool_calls": calls[:-1]}]):
-            raise cannot_hold("this tool call")
     if after.startswith(before):
         turn = Turn(before, after[len(before) :])
     else:
         turn = write_diverging_turn(tokenizer, history, message, before, after)
-    return turn._replace(missing=(*turn.missing, *missing_from_answer(message, turn.answer)))
+    # Without its reasoning, or the words beside a call, a turn is still worth training. Without the rest it is not.
+    reasoning, content = split_reasoning(message)
+    has_reasoning = not reasoning or turn.answer.count(reasoning) > content.count(reasoning)
+    has_content = template.is_written(content, turn.answer)
+    if calls := message.get("tool_calls"):
+        without_last = template.try_render(tokenizer, [*history, message | {"tool_calls": calls[:-1]}])
+        if after == without_last or not template.has_calls(calls, turn.answer):
+            raise template.cannot_hold("this tool call")
+    elif not (has_content if content.strip() else has_reasoning):
+        raise template.cannot_hold("the assistant's turn")
+    written = {"the reasoning": has_reasoning, "the text beside a tool call": has_content}
+    return turn._replace(missing=tuple(what for what, is_there in written.items() if not is_there))
 
 
 def write_diverging_turn(tokenizer: Tokenizer, history: Messages, message: Message, before: str, after: str) -> Turn:
-    """Where the prompt is not the start of the finished chat, as when it opens or skips a block of reasoning."""
+    """Write a turn whose prompt is not the start of the finished chat, as when it opens or skips the reasoning."""
     head, found, _ = render(tokenizer, [*history, REPLY]).rpartition(REPLY["content"])
     if not found:
-        raise cannot_hold("the assistant's turn")
+        raise template.cannot_hold("the assistant's turn")
     reasoning, content = split_reasoning(message)
     opens_reasoning = before.rstrip().endswith("<think>")
     if opens_reasoning or not after.startswith(head):
@@ -126,8 +97,8 @@ def write_diverging_turn(tokenizer: Tokenizer, history: Messages, message: Messa
         after = render(tokenizer, [*history, bare | {"content": message["content"] and content}])
     if not after.startswith(head):  # a call has a heading of its own, so the prompt is what the two share
         shared = re.sub(r"[<\[][^\s>\]]*$", "", os.path.commonprefix([before, after]))  # but not half a marker
-        if not is_written(history[-1]["content"] or "", shared):
-            raise cannot_hold("this turn after its prompt")
+        if not template.is_written(history[-1]["content"], shared):
+            raise template.cannot_hold("this turn after its prompt")
         return Turn(shared, after[len(shared) :])
     answer = after[len(head) :].lstrip()
     if opens_reasoning:  # the model is left inside the block, so it must learn to close it
@@ -136,7 +107,7 @@ def write_diverging_turn(tokenizer: Tokenizer, history: Messages, message: Messa
 
 
 def write_long_chat(tokenizer: Tokenizer, messages: Messages, trained: list[int]) -> list[Turn] | None:
-    """The turns in linear time, or None if this template's prompts are not each the last one with a new ending.
+    """Write the turns in linear time. Return None unless each prompt is the one before it with a new ending.
 
     Each turn is rendered without the middle of the chat, to see what it adds. The sum must be the real last prompt.
     """
@@ -161,27 +132,92 @@ def last_prompt(turns: list[Turn]) -> str:
 
 
 def is_trained(message: Message, keep_empty: bool) -> bool:
-    if message["role"] != "assistant" or is_masked(message):
+    if message["role"] != "assistant":
+        return False
+    for name in (*TRAIN_MARKS, "masked"):
+        if (mark := message.get(name, 0)) not in (0, 1):
+            raise UserError(f"a message's {name} is {mark!r:.20}. A turn is trained or not, so make it 0 or 1")
+    if message.get("masked") or not all(message.get(name, 1) for name in TRAIN_MARKS):
         return False
     return bool(keep_empty or message.get("tool_calls") or message["content"].strip() or split_reasoning(message)[0])
 
 
-def write_turns(tokenizer: Tokenizer, prompt: str | Messages, answer: str | Messages, keep_empty: bool) -> list[Turn]:
+def write_turns(tokenizer: Tokenizer, prompt: Any, answer: Any, keep_empty: bool) -> list[Turn]:
+    """Write each turn of `answer` that is trained. `prompt` and `answer` are both plain text, or both messages."""
     if isinstance(prompt, str):
-        assert isinstance(answer, str)
         return [Turn(prompt, answer, is_chat=False)] if answer.strip() or keep_empty else []
-    assert not isinstance(answer, str)
     trained = [index for index, message in enumerate(answer, len(prompt)) if is_trained(message, keep_empty)]
     if not trained:
         return []
-    messages = adapt(tokenizer, prompt + answer)
+    messages = template.adapt(tokenizer, prompt + answer)
     turns = None
     if len(trained) > FEW_TURNS:
         with contextlib.suppress(UserError):  # a template may refuse a chat without its middle, and accept the whole
             turns = write_long_chat(tokenizer, messages, trained)
     turns = turns or [write_turn(tokenizer, messages[:index], messages[index]) for index in trained]
-    missing = missing_from_prompt(messages[: trained[-1]], last_prompt(turns))
-    return [*turns[:-1], turns[-1]._replace(missing=(*turns[-1].missing, *missing))]
+    missing = template.missing_from_prompt(messages[: trained[-1]], last_prompt(turns))
+    return [*turns[:-1], turns[-1]._replace(missing=turns[-1].missing + missing)]
+
+
+@functools.lru_cache(maxsize=8)
+def stop_pattern(tokenizer: Tokenizer, stop_ids: frozenset[int]) -> re.Pattern[str]:
+    """Match the stop tokens that are always recognised, whatever stands before them."""
+    added = tokenizer.backend.get_added_tokens_decoder()
+    inner_characters = {character for token in added.values() for character in token.content[1:]}
+    fussy = [token.content for token in added.values() if token.lstrip or token.single_word]
+    stops = [added[i].content for i in stop_ids if i in added and not added[i].normalized]
+    stops = [stop for stop in stops if stop[0] not in inner_characters]  # or an earlier token could run into it
+    return marker_pattern(stop for stop in stops if not any(text.startswith(stop) for text in fussy))
+
+
+class Parts:
+    """Encodes texts that repeat each other, as a chat's prompts do. It caches each part, so use one for each batch.
+
+    A tokenizer encodes what lies between its added tokens separately, so a cut before a stop token changes no id.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, texts: Iterable[str] = ()) -> None:
+        """Encode `texts` ahead, on all cores. Characters and bytes use one anyway, and an error should name its row."""
+        self.tokenizer = tokenizer
+        self.stops = stop_pattern(tokenizer, frozenset(tokenizer.stop_ids))
+        parts = [] if tokenizer.kind in ("char", "byte") else [*{part for text in texts for part in self.split(text)}]
+        self.ids = dict(zip(parts, tokenizer.merge_all(parts), strict=True)) if parts else {}
+
+    def split(self, text: str) -> list[str]:
+        cuts = [0, *[stop.start() for stop in self.stops.finditer(text)], len(text)]
+        return [text[start:end] for start, end in itertools.pairwise(cuts)]
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for part in self.split(text):
+            if part not in self.ids:
+                self.ids[part] = self.tokenizer.encode(part)
+            ids += self.ids[part]
+        return ids
+
+    def continuation(self, before: str, text: str) -> list[int]:
+        """Encode `text` where it follows `before`, without a token that straddles the two."""
+        head, whole = self.encode(before), self.encode(before + text)
+        return whole[len(head) :] if whole[: len(head)] == head else self.tokenizer.encode_inside(text)
+
+
+def prompt_ids(parts: Parts, turn: Turn, is_whole: bool = False) -> list[int]:
+    """Plain text gets the begin token and, if it `is_whole`, the end token. A chat template writes its own."""
+    if turn.is_chat:
+        return parts.encode(turn.prompt)
+    ids, eos = parts.tokenizer.as_prompt(parts.encode(turn.prompt)), parts.tokenizer.eos
+    return [*ids, eos] if is_whole and eos is not None and eos != ids[-1] else ids
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: str | Messages, is_whole: bool = False) -> list[int]:
+    return prompt_ids(Parts(tokenizer), write_prompt(tokenizer, prompt, is_whole), is_whole)
+
+
+def terminated(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """Return the ids up to the last stop token, which is added if there is none."""
+    stops = [index for index, i in enumerate(ids) if i in tokenizer.stop_ids]
+    ends_there = stops and not tokenizer.decode(ids[stops[-1] + 1 :]).strip()
+    return ids[: stops[-1] + 1] if ends_there else [*ids, tokenizer.eos]  # type: ignore[list-item]
 
 
 def join_turns(parts: Parts, turns: list[Turn]) -> Iterator[Sequence]:
@@ -192,8 +228,8 @@ def join_turns(parts: Parts, turns: list[Turn]) -> Iterator[Sequence]:
     for turn in turns:
         passed += len(parts.encode(turn.passed)) if turn.passed else 0
         prompt = prompt_ids(parts, turn)
-        answer = terminated(parts.tokenizer, continuation(parts, turn.prompt, turn.answer))
-        if not is_prefix(ids[passed:], prompt):
+        answer = terminated(parts.tokenizer, parts.continuation(turn.prompt, turn.answer))
+        if ids[passed:] != prompt[: len(ids) - passed]:
             yield Sequence(ids, trained)
             ids, trained = ids[:passed], [False] * passed
         new = prompt[len(ids) - passed :]
@@ -201,10 +237,3 @@ def join_turns(parts: Parts, turns: list[Turn]) -> Iterator[Sequence]:
         trained += [False] * len(new) + [True] * len(answer)
     if ids:
         yield Sequence(ids, trained)
-
-
-def encode_answer(
-    tokenizer: Tokenizer, prompt: str | Messages, answer: str | Messages, keep_empty: bool
-) -> list[Sequence]:
-    """Plain text stays plain. A chat is one sequence, or one a turn where the template rewrites earlier turns."""
-    return list(join_turns(Parts(tokenizer), write_turns(tokenizer, prompt, answer, keep_empty)))

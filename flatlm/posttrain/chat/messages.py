@@ -20,7 +20,7 @@ ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "ass
 ROLES |= dict.fromkeys(("function_call", "tool_call"), "assistant")
 ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool")
 REASONING = ("reasoning_content", "thinking", "reasoning")
-TRAIN_MARKS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight")  # 1 to train, 0 not to
+TEXT_PARTS = ("text", "input_text", "output_text")
 INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 OPENS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from)['"]\s*:\s*['"](system|user|human)['"]""")
 
@@ -36,39 +36,35 @@ def structured(value: Any) -> Any:
     return value
 
 
-def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and any(
-        value.keys() >= names for names in ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
-    )
-
-
 def maybe_messages(value: Any) -> Any:
-    """Messages that were saved as text. Any other text stays text, JSON or not."""
+    """Parse messages that were saved as text. Any other text stays text, JSON or not."""
     parsed = structured(value)
     if isinstance(parsed, str) and OPENS_LIKE_MESSAGES.match(parsed) and parsed.rstrip().endswith(("]", "...")):
         raise UserError(f"{parsed!r:.60} looks like messages, but is not JSON. Save the column as JSON")
     first = parsed[0] if isinstance(parsed, list) and parsed else parsed
-    return parsed if is_message(first) else value
-
-
-def part_text(part: Any) -> str:
-    if isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text"):
-        for name in ("text", "value", "content"):
-            if isinstance(part.get(name), str):
-                return part[name]
-    raise UserError(f"expected text, not {part!r:.60}. Remove that part")
+    spellings = {"role", "content"}, {"role", "tool_calls"}, {"from", "value"}
+    return parsed if isinstance(first, dict) and any(first.keys() >= keys for keys in spellings) else value
 
 
 def as_text(value: Any) -> str:
-    if isinstance(value, list):
-        return "".join(map(part_text, value))
-    if isinstance(value, dict):
-        return part_text(value)
-    return "" if value is None else str(value)
+    """Return a cell, a content part or a list of parts as text."""
+    if not isinstance(value, list | dict):
+        return "" if value is None else str(value)
+    text = ""
+    for part in value if isinstance(value, list) else [value]:
+        found = [part.get(name) for name in ("text", "value", "content")] if type_of(part) in TEXT_PARTS else []
+        if not (found := [field for field in found if isinstance(field, str)]):
+            raise UserError(f"expected text, not {part!r:.60}. Remove that part")
+        text += found[0]
+    return text
+
+
+def type_of(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None
 
 
 def as_list(value: Any, what: str) -> list[dict[str, Any]]:
-    """Tools or calls: one or several, as objects or as text."""
+    """Read tools or calls, of which there may be one or several, as objects or as text."""
     value = structured(value)
     items = [structured(item) for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) and isinstance(function_of(item).get("name"), str) for item in items):
@@ -79,14 +75,6 @@ def as_list(value: Any, what: str) -> list[dict[str, Any]]:
 def function_of(item: dict[str, Any]) -> dict[str, Any]:
     """A tool or a call may or may not be wrapped as {"type": "function", "function": ...}."""
     return item["function"] if isinstance(item.get("function"), dict) else item
-
-
-def is_reasoning(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in REASONING
-
-
-def is_call(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "tool_call"
 
 
 def call_in(part: dict[str, Any]) -> Any:
@@ -110,15 +98,15 @@ def as_message(value: Any) -> Message:
         thought = INLINE_REASONING.match(content) if isinstance(content, str) else None
         message["tool_calls"] = content[thought.end() :] if thought else content
         content = thought[0] if thought else ""
-    if isinstance(content, list) and (parts := [call_in(part) for part in content if is_call(part)]):
-        message["tool_calls"] = as_list(message.get("tool_calls") or [], "tool calls") + parts
-        content = [part for part in content if not is_call(part)]
+    if isinstance(content, list):
+        if calls := [call_in(part) for part in content if type_of(part) == "tool_call"]:
+            message["tool_calls"] = as_list(message.get("tool_calls") or [], "tool calls") + calls
+        if thoughts := [part for part in content if type_of(part) in REASONING]:
+            texts = [part.get(part["type"]) or part.get("text") or part.get("value") for part in thoughts]
+            message["reasoning_content"] = "".join(map(as_text, texts))
+        content = [part for part in content if type_of(part) not in ("tool_call", *REASONING)]
     if calls := message.get("tool_calls") or message.pop("function_call", None):
         message["tool_calls"] = as_list(calls, "tool calls")
-    if isinstance(content, list) and (thoughts := [part for part in content if is_reasoning(part)]):
-        texts = [part.get(part["type"]) or part.get("text") or part.get("value") for part in thoughts]
-        message["reasoning_content"] = "".join(map(as_text, texts))
-        content = [part for part in content if not is_reasoning(part)]
     try:
         content = as_text(content)
     except UserError:
@@ -150,22 +138,13 @@ def split_tools(messages: Messages) -> tuple[Messages, list[dict[str, Any]] | No
 
 
 def split_reasoning(message: Message) -> tuple[str, str]:
-    """The reasoning and the answer, whether the reasoning has a field or opens the content."""
+    """Return the reasoning and the answer, whether the reasoning has a field or opens the content."""
     content = message["content"] or ""  # beside a tool call, some templates want None
     if reasoning := next((message[name] for name in REASONING if message.get(name)), None):
         return as_text(reasoning).strip(), content
     if inline := INLINE_REASONING.match(content):
         return inline[1].strip(), content[inline.end() :]
     return "", content
-
-
-def is_masked(message: Message) -> bool:
-    """Whether the data marks this turn as not to be trained."""
-    marks = {name: message[name] for name in (*TRAIN_MARKS, "masked") if name in message}
-    for name, mark in marks.items():
-        if mark not in (0, 1):
-            raise UserError(f"a message's {name} is {mark!r:.20}. A turn is trained or not, so make it 0 or 1")
-    return bool(marks.pop("masked", False)) or not all(marks.values())
 
 
 def without_nulls(value: Any) -> Any:

@@ -3,7 +3,7 @@
 The chat template is rendered on a few probe messages, to find the markers that it writes around each part. A call is
 what stands between its markers, and is parsed as JSON or as tags. A template with any other format of call needs the
 tokenizer's `response_template`, which Transformers parses. That is not the first choice, since it looks for markers
-inside the strings of a call, too.
+inside the strings of a call, too. Arguments get the types in the tool's JSON schema, however the model spelled them.
 """
 
 import contextlib
@@ -11,13 +11,13 @@ import functools
 import json
 import os
 import re
+import sys
 from typing import Any, NamedTuple
 
 from flatlm.common.errors import UserError
 from flatlm.posttrain.chat import loss_mask
-from flatlm.posttrain.chat.argument_types import Tools, typed_arguments
-from flatlm.posttrain.chat.messages import Message, function_of
-from flatlm.posttrain.chat.template_probe import CALL_ID, NAME, QUESTION, REPLY, calling
+from flatlm.posttrain.chat.messages import Message, function_of, structured
+from flatlm.posttrain.chat.template import CALL_ID, NAME, QUESTION, REPLY, calling
 from flatlm.tokenizer import Tokenizer
 
 THOUGHT = "probe_thought"
@@ -26,14 +26,18 @@ TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 PIECE = re.compile(rf"{TAG.pattern}|\w+|\S")
 WORD = r"[\w.-]+"  # the name of a tool or of an argument
 # Two models write a call otherwise than their templates do. Llama 3 may put a tag first, and gpt-oss the channel.
-PYTHON_TAG = "<|python_tag|>"
+PYTHON_TAG = r"\s*(?:<\|python_tag\|>)?"
 CHANNEL_FIRST = re.compile(rf"<\|channel\|>commentary( to={WORD}) ?(?:<\|constrain\|>)?(?:json)?<\|message\|>")
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja writes them
+TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
+TYPES |= {"null": type(None)}
 
+Tools = list[dict[str, Any]]  # JSON schemas
 Pieces = list[str]  # a template's own text as tags, words and signs, without the white space between them
 
 
 class CallFormat(NamedTuple):
-    """How a template writes a tool call. All but `keys` and `is_bare` are regular expressions."""
+    """How a template writes a tool call. All but `keys` are regular expressions."""
 
     lead: str  # what stands once before all of a turn's calls
     marker: str  # where this is found a call has begun, whether or not it can be parsed
@@ -41,19 +45,10 @@ class CallFormat(NamedTuple):
     closing: str
     keys: tuple[str, ...] = ()  # of the name and the arguments, if a call is one JSON object
     argument: str = ""  # one argument's name and value, if arguments are written in tags
-    is_bare: bool = False  # nothing marks the JSON, as under Llama 3's template, so a call must be the whole reply
-
-
-class ReplyFormat(NamedTuple):
-    before_reasoning: Pieces  # empty if the prompt opens the reasoning
-    after_reasoning: Pieces  # empty if the template writes no reasoning
-    before_answer: Pieces
-    after_answer: str
-    call: CallFormat | None
 
 
 def pattern(pieces: Pieces) -> str:
-    """Returns a regular expression for the pieces, with any white space between them."""
+    """Return a regular expression for the pieces, with any white space between them."""
     return r"\s*".join(WORD if piece in (NAME, CALL_ID) else re.escape(piece) for piece in pieces)
 
 
@@ -70,14 +65,14 @@ def without_suffix(pieces: Pieces, suffix: Pieces) -> Pieces:
 
 
 def written(tokenizer: Tokenizer, message: Message) -> str:
-    """Returns the text of an assistant's turn, or nothing if the template cannot write it."""
+    """Return the text of an assistant's turn, or nothing if the template cannot write it."""
     with contextlib.suppress(UserError):
         return loss_mask.write_turns(tokenizer, [QUESTION], [message], keep_empty=True)[0].answer
     return ""
 
 
 def split_calls(text: str) -> tuple[list[str], list[str]]:
-    """Splits a turn into the text around the probe calls, and the calls from their name or brace to the last value."""
+    """Split a turn into the text around the probe calls, and the calls from their name or brace to the last value."""
     value = rf"{ARGUMENTS['probe_c']}(?:\s*\}})*"
     as_object = rf'\{{\s*"\w+":\s*"{NAME}",\s*"\w+":\s*\{{.*?{value}'
     after_name = rf"{NAME}(?:(?!{NAME}).)*?{value}"
@@ -86,7 +81,7 @@ def split_calls(text: str) -> tuple[list[str], list[str]]:
 
 
 def tagged_argument(call: str, after: Pieces) -> tuple[Pieces, str, Pieces] | None:
-    """For arguments in tags, returns what follows the name, a pattern for one argument, and what follows the last."""
+    """For arguments in tags, return what follows the name, a pattern for one argument, and what follows the last."""
     probes = [str(word) for pair in ARGUMENTS.items() for word in pair]
     _, to_key, to_text, to_next_key, to_number, _ = re.split("|".join([NAME, *probes]), call)
     first, later = PIECE.findall(to_key), PIECE.findall(to_next_key)
@@ -126,38 +121,103 @@ def find_call_format(tokenizer: Tokenizer, reasoning: str, answer: str) -> CallF
         after_name, argument, closing = tagged
     else:
         return None
+    if keys and not opening:  # Nothing marks the JSON, as under Llama 3, so a call is a whole reply with both keys.
+        marker = rf'\A{PYTHON_TAG}\s*(?=[{{\[])(?=.*"{keys[0]}")(?=.*"{keys[1]}")'
+        return CallFormat("", marker, PYTHON_TAG, rf"{pattern(closing)}\s*\Z", keys)
     # The first tag that an ordinary answer lacks marks a call. Without one, the whole heading does.
     heading = opening if keys else [*opening, NAME, *after_name]
     own_tags = [index for index, piece in enumerate(heading) if TAG.fullmatch(piece) and piece not in answer]
     marker = pattern(heading[: own_tags[0] + 1] if own_tags else heading)
-    is_bare = bool(keys) and not opening
-    if not (own_tags or is_bare or "<" in marker):  # plain words, such as `Action:`, mark a call at a line's start
+    if not (own_tags or "<" in marker):  # Plain words, such as `Action:`, mark a call only at a line's start.
         marker = f"(?m:^){marker}"
     name = "" if keys else rf"\s*({WORD})\s*{pattern(after_name)}"
     lead = pattern(without_suffix(head, opening))
-    return CallFormat(lead, marker, pattern(opening) + name, pattern(closing), keys, argument, is_bare)
+    return CallFormat(lead, marker, pattern(opening) + name, pattern(closing), keys, argument)
+
+
+class ReplyFormat:
+    """The pieces that a template writes around the reasoning, the answer and the calls of a turn."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        answer = written(tokenizer, REPLY)
+        before, found, after = written(tokenizer, REPLY | {"reasoning_content": THOUGHT}).partition(THOUGHT)
+        self.before_reasoning = PIECE.findall(before) if found else []  # empty if the prompt opens the reasoning
+        closing = PIECE.findall(after.partition(REPLY["content"])[0])
+        if closing and TAG.fullmatch(closing[0]):  # An answer's heading may follow, which a call lacks.
+            heading = PIECE.findall(answer.partition(REPLY["content"])[0])
+            closing = without_suffix(closing, common_suffix(closing[1:], heading))
+        self.after_reasoning = closing  # empty if the template writes no reasoning
+        empty_reasoning = r"\s*" + pattern(self.before_reasoning + closing)
+        before, _, after = re.sub(f"^{empty_reasoning}", "", answer).partition(REPLY["content"])
+        self.before_answer, self.after_answer = PIECE.findall(before), after.strip()
+        self.call = find_call_format(tokenizer, empty_reasoning, answer)
 
 
 @functools.lru_cache(maxsize=8)
 def find_format(tokenizer: Tokenizer, template: str | None) -> ReplyFormat:
-    """`template` is the tokenizer's. It is an argument because that can change."""
-    answer = written(tokenizer, REPLY)
-    before, found, after = written(tokenizer, REPLY | {"reasoning_content": THOUGHT}).partition(THOUGHT)
-    before_reasoning = PIECE.findall(before) if found else []
-    after_reasoning = PIECE.findall(after.partition(REPLY["content"])[0])
-    if after_reasoning and TAG.fullmatch(after_reasoning[0]):  # an answer's heading may follow, which a call lacks
-        heading = common_suffix(after_reasoning[1:], PIECE.findall(answer.partition(REPLY["content"])[0]))
-        after_reasoning = without_suffix(after_reasoning, heading)
-    empty_reasoning = r"\s*" + pattern(before_reasoning + after_reasoning)
-    before, _, after = re.sub(f"^{empty_reasoning}", "", answer).partition(REPLY["content"])
-    call = find_call_format(tokenizer, empty_reasoning, answer)
-    return ReplyFormat(before_reasoning, after_reasoning, PIECE.findall(before), after.strip(), call)
+    """`template` is the tokenizer's. It is part of the cache's key because it can change."""
+    return ReplyFormat(tokenizer)
 
 
-def expect(expression: str, text: str, position: int) -> re.Match[str]:
-    if not (found := re.compile(expression, re.DOTALL).match(text, position)):
-        raise ValueError("the text does not go on as a call does")
-    return found
+def alternatives(schema: Any) -> list[dict[str, Any]]:
+    """Return a schema of a single type for each type that `schema` allows, or none if it allows any value."""
+    if not isinstance(schema, dict):
+        return []
+    names = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+    found = [schema | {"type": name} for name in names if isinstance(name, str) and name in TYPES]
+    found += [option for part in schema.get("anyOf") or schema.get("oneOf") or [] for option in alternatives(part)]
+    return [*found, {"type": "null"}] if found and schema.get("nullable") else found
+
+
+def readings(value: Any, from_tags: bool) -> list[Any]:
+    """Return what a value may stand for, the likeliest first. Between tags, 7 and "7" look the same."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            parsed = structured(value)
+            parsed = json.loads(PYTHON_WORDS.get(value.strip(), value)) if parsed is value else parsed
+            parsed = json.loads(json.dumps(parsed, allow_nan=False))  # only what JSON can hold
+            if not isinstance(parsed, str):
+                return [*readings(parsed, False), value] if from_tags else [value, *readings(parsed, False)]
+    elif type(value) is int and abs(value) <= sys.float_info.max:
+        return [value, float(value)]
+    elif type(value) is float and value.is_integer():
+        return [value, int(value)]
+    return [value]
+
+
+def typed(value: Any, schema: Any, from_tags: bool = False) -> Any:
+    """Return `value` as a type that `schema` allows. Raise ValueError if it can be none of them."""
+    options = alternatives(schema)
+    for reading in readings(value, from_tags):
+        for option in (option for option in options if type(reading) is TYPES[option["type"]]):
+            with contextlib.suppress(ValueError):
+                if isinstance(reading, list):
+                    return [typed(item, option.get("items")) for item in reading]
+                if isinstance(reading, dict):
+                    fields, others = option.get("properties") or {}, option.get("additionalProperties")
+                    return {key: typed(item, fields.get(key, others)) for key, item in reading.items()}
+                return reading
+    names = [option["type"] for option in options]
+    if "string" in names and isinstance(value, int | float):
+        return json.dumps(value)
+    if names:
+        raise ValueError(f"must be of type {' or '.join(names)}")
+    return value
+
+
+def typed_arguments(
+    name: str, arguments: dict[str, Any], tools: Tools, from_tags: bool = False
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the arguments with their types, and a sentence on each that cannot have its type and stays as it was."""
+    schema = next((tool for tool in map(function_of, tools) if tool.get("name") == name), {}).get("parameters") or {}
+    converted, problems = dict(arguments), []
+    for key, value in arguments.items():
+        try:
+            converted[key] = typed(value, (schema.get("properties") or {}).get(key), from_tags)
+        except ValueError as error:
+            if value is not None or key in schema.get("required", []):  # as for `limit: int = None`
+                problems.append(f"Argument {key} {error}.")
+    return converted, problems
 
 
 def as_call(name: Any, arguments: Any, tools: Tools, from_tags: bool = False) -> dict[str, Any]:
@@ -169,37 +229,29 @@ def as_call(name: Any, arguments: Any, tools: Tools, from_tags: bool = False) ->
 
 
 def parse_call(text: str, start: int, form: CallFormat, tools: Tools) -> tuple[list[dict[str, Any]], int]:
-    """Returns the call or JSON list of calls at `start`, and where it ends. Raises ValueError if it is malformed."""
-    opening = expect(form.opening, text, start)
-    end = opening.end()
+    """Return the call or JSON list of calls at `start`, and where it ends. Raise ValueError if it is malformed."""
+    if not (opening := re.compile(rf"{form.opening}\s*").match(text, start)):
+        raise ValueError("the call does not open as the template's do")
     if form.argument:
-        arguments = {}
+        arguments, end = {}, opening.end()
         while found := re.compile(form.argument, re.DOTALL).match(text, end):
             arguments[found[1]], end = found[2], found.end()
         calls = [as_call(opening[1], arguments, tools, from_tags=True)]
     else:
-        value, end = json.JSONDecoder().raw_decode(text, expect(r"\s*", text, end).end())
+        value, end = json.JSONDecoder().raw_decode(text, opening.end())
         if form.keys:
             objects = value if isinstance(value, list) and value else [value]
             fields = [[item.get(key) if isinstance(item, dict) else None for key in form.keys] for item in objects]
             calls = [as_call(name, arguments, tools) for name, arguments in fields]
         else:
             calls = [as_call(opening[1], value, tools)]
-    closing = rf"\s*{form.closing}" if form.closing else ""
-    return calls, expect(closing + (r"\s*\Z" if form.is_bare else ""), text, end).end()
-
-
-def find_bare_call(text: str, form: CallFormat, tools: Tools) -> tuple[str, list[dict[str, Any]], int]:
-    """An answer may be JSON too, so only what begins with both of a call's keys can be a malformed call."""
-    call = text.lstrip().removeprefix(PYTHON_TAG)
-    try:
-        return "", parse_call(call, 0, form, tools)[0], 0
-    except (ValueError, RecursionError):
-        return text, [], int(call.lstrip().startswith("{") and all(f'"{key}"' in call for key in form.keys))
+    if not (closing := re.compile(form.closing and rf"\s*{form.closing}").match(text, end)):
+        raise ValueError("the call does not close as the template's do")
+    return calls, closing.end()
 
 
 def find_calls(text: str, form: CallFormat, thought: str, tools: Tools) -> tuple[str, list[dict[str, Any]], int]:
-    """Returns the text before the first call, the calls, and the number that are malformed.
+    """Return the text before the first call, the calls, and the number that are malformed.
 
     The text is read once from left to right, so a marker inside a call, or inside a `thought`, is not a marker.
     """
@@ -237,7 +289,7 @@ def parse_with_transformers(tokenizer: Tokenizer, text: str, tools: Tools, stop:
 
 
 def parse_reply(tokenizer: Tokenizer, text: str, tools: Tools, stop: str = "") -> tuple[Message, int]:
-    """Returns the message, and the number of calls that were begun and could not be parsed.
+    """Return the message, and the number of calls that were begun and could not be parsed.
 
     `text` is decoded with its special tokens, and without the token that ended it, which is `stop`.
     """
@@ -255,19 +307,12 @@ def parse_reply(tokenizer: Tokenizer, text: str, tools: Tools, stop: str = "") -
         thought = r"<think>.*?(?:</think>|\Z)"
     calls: list[dict[str, Any]] = []
     malformed = 0
-    if form.call and form.call.is_bare:
-        text, calls, malformed = find_bare_call(text, form.call, tools)
-    elif form.call:
+    if form.call:
         if "channel" in form.call.opening:
             text = CHANNEL_FIRST.sub(r"\1<|channel|>commentary json<|message|>", text, count=1)
         text, calls, malformed = find_calls(text, form.call, thought, tools)
     message["content"] = re.sub(f"^{pattern(form.before_answer)}", "", text.lstrip()).strip()
     return message | {"tool_calls": calls} if calls else message, malformed
-
-
-def read_reply(tokenizer: Tokenizer, text: str, tools: Tools | None = None) -> Message:
-    """Returns the message alone. A malformed call stays in its content."""
-    return parse_reply(tokenizer, text, tools or [])[0]
 
 
 def can_parse_calls(tokenizer: Tokenizer) -> bool:

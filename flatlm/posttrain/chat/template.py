@@ -1,4 +1,7 @@
-"""Chooses a chat template, and renders with it as Transformers does."""
+"""Chooses a chat template, renders with it as Transformers does, and spells messages in the way that it takes them.
+
+Templates differ in how they want tools and calls. That is found out by rendering a few small probe messages.
+"""
 
 import datetime
 import functools
@@ -6,13 +9,13 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from config import DataConfig
 from flatlm.common.errors import UserError, first_line
 from flatlm.common.textfiles import open_text
-from flatlm.posttrain.chat.messages import Messages, split_tools
-from flatlm.tokenizer import Tokenizer
+from flatlm.posttrain.chat.messages import REASONING, Message, Messages, function_of, split_tools, structured
+from flatlm.tokenizer import Tokenizer, escape, marker_pattern
 
 DEFAULT_TEMPLATE = r"""
 {%- if tools %}{{ 'Tools:\n' }}{% for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}{% endif %}
@@ -43,18 +46,17 @@ ASSIGNED = "{# template_args #}"  # follows the arguments where they are Jinja a
 CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 RESERVED = ("messages", "conversations", "chat_template", "tools", "add_generation_prompt")
 
+QUESTION = {"role": "user", "content": "probe_question"}
+REPLY = {"role": "assistant", "content": "probe_reply"}
+NAME = "probe_tool"
+CALL_ID = "call00001"  # Mistral's template demands nine letters and digits.
+ARGUMENTS = {"probe_key": 1}
 
-class Template(NamedTuple):
-    source: str
-    today: str | None  # the day on which the run began, if the template reads the clock
-    arguments: dict[str, Any]
 
-
-@functools.lru_cache(maxsize=8)
-def unpack(stored: str) -> Template:
-    header = HEADER.match(stored)
-    assert header, "it matches the empty string"
-    return Template(stored[header.end() :], header["today"], json.loads(header["arguments"] or "{}"))
+def unpack(stored: str) -> tuple[str, str | None, dict[str, Any]]:
+    """Return a stored template's source, the day on which its run began if it reads the clock, and its arguments."""
+    header: Any = HEADER.match(stored)
+    return stored[header.end() :], header["today"], json.loads(header["arguments"] or "{}")
 
 
 def choose_template(tokenizer: Tokenizer, data: DataConfig) -> str:
@@ -66,12 +68,10 @@ def choose_template(tokenizer: Tokenizer, data: DataConfig) -> str:
     elif data.chat_template:
         with open_text(Path(data.chat_template)) as file:
             source, arguments = file.read(), {}
+    for name in data.template_args:
+        if not name.isidentifier() or name in RESERVED:
+            raise UserError(f"data.template_args cannot set {name!r}. Use the name of one of the template's options")
     if data.template_args:
-        for name in data.template_args:
-            if not name.isidentifier() or name in RESERVED:
-                raise UserError(
-                    f"data.template_args cannot set {name!r}. Use the name of one of the template's options"
-                )
         source, arguments = source.rpartition(ASSIGNED)[2], data.template_args
     header = f"{{# today: {today or datetime.date.today()} #}}" if CLOCK.search(source) else ""
     if arguments:
@@ -81,14 +81,14 @@ def choose_template(tokenizer: Tokenizer, data: DataConfig) -> str:
 
 
 def portable(template: str) -> str:
-    """A checkpoint's template for use elsewhere: it reads the real clock, and holds its own arguments."""
+    """Return a checkpoint's template for use elsewhere: it reads the real clock, and holds its own arguments."""
     source, _, arguments = unpack(template)
     assignments = "".join(f"{{% set {name} = {literal(value)} %}}" for name, value in arguments.items())
     return assignments + (ASSIGNED if arguments else "") + source.replace(TEXT_ONLY_TEMPLATE, DEFAULT_TEMPLATE)
 
 
 def literal(value: Any) -> str:
-    """A JSON value in Jinja, which reads Python's literals but for the numbers that are not finite."""
+    """Write a JSON value in Jinja, which reads Python's literals but for the numbers that are not finite."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name!r}: {literal(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list):
@@ -96,21 +96,16 @@ def literal(value: Any) -> str:
     return f"('{value}' | float)" if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
-@functools.lru_cache(maxsize=8)
-def with_clock_stopped(source: str, today: str | None) -> str:
-    if not today:
-        return source
-    return CLOCK.sub(lambda call: repr(datetime.date.fromisoformat(today).strftime(call[2])), source)
-
-
 def render(tokenizer: Tokenizer, messages: Messages, prompt: bool = False) -> str:
     from transformers.utils.chat_template_utils import render_jinja_template  # runs the template in a sandbox
 
     messages, tools = split_tools(messages)
     source, today, arguments = unpack(tokenizer.chat_template or "")
+    if today:
+        source = CLOCK.sub(lambda call: repr(datetime.date.fromisoformat(today).strftime(call[2])), source)
     variables: dict[str, Any] = {**tokenizer.special, **arguments, "tools": tools, "add_generation_prompt": prompt}
     try:
-        return render_jinja_template([messages], chat_template=with_clock_stopped(source, today), **variables)[0][0]
+        return render_jinja_template([messages], chat_template=source, **variables)[0][0]
     except Exception as error:  # a template is a program, and can fail in any way
         raise UserError(
             f"the chat template refuses this conversation ({first_line(error)}). Correct it, or set data.chat_template"
@@ -118,8 +113,111 @@ def render(tokenizer: Tokenizer, messages: Messages, prompt: bool = False) -> st
 
 
 def try_render(tokenizer: Tokenizer, messages: Messages) -> str:
-    """Nothing, if the template refuses."""
+    """Return the rendered chat, or an empty string if the template refuses it."""
     try:
         return render(tokenizer, messages)
     except UserError:
         return ""
+
+
+def calling(arguments: Any, name: str = NAME) -> Message:
+    call = {"type": "function", "id": CALL_ID, "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+class Conventions:
+    """How one chat template wants its messages."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        spelled = json.dumps(ARGUMENTS)
+        for content in ("", None):
+            calls = [calling(arguments) | {"content": content} for arguments in (spelled, ARGUMENTS)]
+            from_text, from_object = (try_render(tokenizer, [QUESTION, call]) for call in calls)
+            if writes_calls := NAME in from_text + from_object:
+                break
+        self.needs_null_content = writes_calls and content is None  # DeepSeek-R1's writes calls only then.
+        self.takes_object_arguments = NAME in from_object and repr(ARGUMENTS) not in from_object
+        self.takes_json_text = spelled in from_text and (from_text == from_object or not self.takes_object_arguments)
+        tool = {"name": NAME, "description": "", "parameters": {"type": "object", "properties": {}}}
+        self.takes_bare_tools = NAME in try_render(tokenizer, [QUESTION | {"tools": [tool]}])
+        # Control tokens are the special ones, and other added ones that frame a turn. Inline reasoning means its tags.
+        frame = try_render(tokenizer, [QUESTION, REPLY])
+        framing = [token for token in tokenizer.added if token in frame and token.startswith(("<", "["))]
+        self.control_tokens = marker_pattern({*tokenizer.special_texts, *framing} - {"<think>", "</think>"})
+
+    def call(self, call: dict[str, Any]) -> dict[str, Any]:
+        function = function_of(call)
+        arguments = function.get("arguments", function.get("parameters")) or {}
+        if not isinstance(parsed := structured(arguments), dict):
+            raise UserError(f"the arguments of {function['name']} must be a JSON object, not {arguments!r:.60}")
+        if not (isinstance(arguments, str) and self.takes_json_text):
+            arguments = parsed if self.takes_object_arguments else json.dumps(parsed, ensure_ascii=False, default=str)
+        wrapper = {name: value for name, value in call.items() if name in ("id", "type") and value}
+        return {"type": "function", **wrapper, "function": {"name": function["name"], "arguments": arguments}}
+
+    def message(self, message: Message) -> Message:
+        adapted = {name: value for name, value in message.items() if name not in ("tool_calls", *REASONING)}
+        if reasoning := next(filter(None, map(message.get, REASONING)), None):
+            adapted["reasoning_content"] = adapted["thinking"] = reasoning
+        if message.get("tool_calls"):
+            adapted["tool_calls"] = [self.call(call) for call in message["tool_calls"]]
+            if self.needs_null_content and not message["content"].strip():
+                adapted["content"] = None
+        if isinstance(message.get("tools"), list) and not self.takes_bare_tools:
+            adapted["tools"] = [{"type": "function", "function": function_of(tool)} for tool in message["tools"]]
+        return adapted
+
+
+@functools.lru_cache(maxsize=8)
+def find_conventions(tokenizer: Tokenizer, template: str | None) -> Conventions:
+    """`template` is the tokenizer's. It is part of the cache's key because it can change."""
+    return Conventions(tokenizer)
+
+
+def escaped(value: Any, markers: re.Pattern[str]) -> Any:
+    if isinstance(value, dict):
+        return {escaped(name, markers): escaped(field, markers) for name, field in value.items()}
+    if isinstance(value, list):
+        return [escaped(item, markers) for item in value]
+    return escape(value, markers) if isinstance(value, str) else value
+
+
+def adapt(tokenizer: Tokenizer, messages: Messages) -> Messages:
+    """Spell the messages as the template takes them, and keep any control token in their text from becoming one."""
+    conventions = find_conventions(tokenizer, tokenizer.chat_template)
+    return escaped([conventions.message(message) for message in messages], conventions.control_tokens)
+
+
+def is_written(value: Any, rendered: str) -> bool:
+    """Check that the names and texts in `value` were rendered, since a template silently omits what it does not know.
+
+    Texts are looked for word by word, as it may quote or trim them. Other values it spells in its own way.
+    """
+    if isinstance(value, dict):
+        return is_written([[name, field] for name, field in value.items() if field is not None], rendered)
+    if isinstance(value, list):
+        return all(is_written(item, rendered) for item in value)
+    if not isinstance(value, str) or value.strip() in rendered:
+        return True
+    return all(word in rendered for word in set(re.findall(r"\w+", value)))
+
+
+def has_calls(calls: list[dict[str, Any]], rendered: str) -> bool:
+    return is_written([list(function_of(call).values()) for call in calls], rendered)
+
+
+def cannot_hold(what: str) -> UserError:
+    return UserError(f"the chat template does not write {what}. To train on it, set data.chat_template=default")
+
+
+def missing_from_prompt(messages: Messages, prompt: str) -> tuple[str, ...]:
+    """Name what the template left out. The last turn of each kind stands for the others, which keeps this linear."""
+    latest = {message["role"]: message for message in messages if message["role"] != "assistant"}
+    checked = [*latest.values(), *(message for message in messages if message["role"] == "system")]
+    missing = [f"a {message['role']} message" for message in checked if not is_written(message["content"], prompt)]
+    if not has_calls([call for message in messages for call in message.get("tool_calls", [])][-1:], prompt):
+        missing.append("an earlier tool call")
+    tools = map(function_of, split_tools(messages)[1] or [])
+    if not is_written([[tool.get("name"), tool.get("description")] for tool in tools], prompt):
+        missing.append("the list of tools")
+    return tuple(missing)

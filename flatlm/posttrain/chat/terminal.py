@@ -13,7 +13,7 @@ from flatlm.common.textfiles import open_text
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import loss_mask
 from flatlm.posttrain.chat.messages import as_list, with_tools
-from flatlm.posttrain.chat.parse_reply import read_reply
+from flatlm.posttrain.chat.parse_reply import parse_reply
 
 
 def read_tools(path: str) -> list[dict[str, Any]]:
@@ -63,4 +63,4 @@ def converse(sampler: Sampler, args: argparse.Namespace, write_out: Callable[...
         prompt = encode(messages)
         sampler.refuse_long(prompt, "the chat")
         reply = write_out(sampler, prompt, args.max_tokens, (args.seed, len(messages)), is_reply=True)
-        messages.append(read_reply(sampler.tokenizer, reply, tools))
+        messages.append(parse_reply(sampler.tokenizer, reply, tools or [])[0])

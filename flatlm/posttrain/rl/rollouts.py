@@ -1,26 +1,72 @@
-"""Prompts to groups of scored completions, on one rank."""
+"""Samples groups of completions on one rank, and scores them with reward functions as TRL's GRPOTrainer would."""
 
 import dataclasses
+import inspect
 import json
 import os
+import time
 from types import SimpleNamespace
 from typing import Any
 
 from config import Config
-from flatlm.common.errors import UserError
-from flatlm.dataset.examples import Example, Sequence, flatten
+from flatlm.common import named
+from flatlm.common.console import warn
+from flatlm.common.errors import UserError, first_line, suggest
+from flatlm.dataset.examples import Example, Sequence
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat.messages import Messages
-from flatlm.posttrain.chat.parse_reply import read_reply
-from flatlm.posttrain.rl.episodes import Agent, Episode
-from flatlm.posttrain.rl.reward_function import RewardFunction
+from flatlm.posttrain.chat.parse_reply import parse_reply
+from flatlm.posttrain.rl.episodes import Agent, Episode, as_score
+from flatlm.posttrain.rl.tool_worker import accepted, awaited
+from flatlm.posttrain.settings import Reward
+from rewards import SHIPPED
 
-THINK_TAGS = ["<think>", "</think>"]
+
+class RewardFunction:
+    """Loading one runs the user's code. A checkpoint's is loaded only to resume or evaluate it, if trusted."""
+
+    def __init__(self, config: Reward, retries: int = 0) -> None:
+        self.name = config.name or config.function.rpartition(":")[2]
+        self.label = f"the reward {config.function}"
+        self.weight, self.retries = config.weight, retries
+        if not self.name.isprintable():
+            raise UserError(f"{self.name!r} cannot head a column of metrics.csv. Give {self.label} another `name`")
+        try:
+            function = named.find(config.function, "the function", SHIPPED)
+            parameters = inspect.signature(function).parameters
+            takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values()) and not inspect.isclass(function)
+            is_factory = not (takes_all or {"prompts", "completions", "completion_ids"} & parameters.keys())
+            self.function = function(**config.args) if is_factory else function
+        except Exception as error:
+            raise UserError(f"cannot load {self.label} ({first_line(error)}). Check rollout.rewards") from None
+        self.args = {} if is_factory else config.args
+        if strays := sorted(self.args.keys() - parameters.keys()):  # **kwargs would swallow a misspelt one
+            raise UserError(
+                f"{self.label} has no argument {strays[0]}. {suggest(strays[0], parameters)} "
+                "Correct its `args` in rollout.rewards, or add that parameter to the function"
+            )
+
+    def __call__(self, columns: dict[str, Any]) -> list[float | None]:
+        given, count = accepted(self.function, columns) | self.args, len(columns["completions"])
+        for attempt in range(self.retries + 1):
+            try:
+                if len(scores := list(map(as_score, awaited(self.function(**given))))) != count:
+                    raise ValueError(f"it returned {len(scores)} values for {count} completions")
+                return scores
+            except Exception as error:
+                problem = f"{self.label} failed ({first_line(error)})"
+            if attempt < self.retries:
+                warn(f"{problem}: trying again")
+                time.sleep(min(60, 2**attempt))
+        raise UserError(
+            f"{problem}. It was given: {', '.join(given)}. Add any column or `args` that it lacks, or change "
+            "rollout.rewards. If such failures pass, set rollout.retries"
+        )
 
 
 @dataclasses.dataclass
 class Group:
-    """A prompt's completions. Only what JSON holds, so that unused groups can go into a checkpoint."""
+    """A prompt's completions. It has only what JSON holds, so that unused groups can go into a checkpoint."""
 
     prompt: list[int]
     completions: list[list[int]]
@@ -39,31 +85,9 @@ class Group:
         return [logp for logp in self.logp[index] if logp is not None]
 
     def answer(self, index: int, trained: bool = True) -> list[Sequence]:
-        """The prompt and one completion, with a loss mask on exactly the tokens that were sampled."""
+        """Return the prompt and one completion, with a loss mask on exactly the tokens that were sampled."""
         mask = [trained and logp is not None for logp in self.logp[index]]
         return [Sequence(self.prompt + self.completions[index], [False] * len(self.prompt) + mask)]
-
-    def is_trained(self, index: int, skip_cut_off: bool) -> bool:
-        return not (skip_cut_off and self.cut_off[index])
-
-    def with_rewards(self, skip_cut_off: bool) -> Example | None:
-        """For GRPO. A completion with no reward leaves the group. One that is skipped still counts in its mean."""
-        if not (scored := self.scored):
-            return None
-        ids, flags = flatten([self.answer(i, self.is_trained(i, skip_cut_off)) for i in scored])
-        logp = [logp for i in scored if self.is_trained(i, skip_cut_off) for logp in self.sampled_logp(i)]
-        return Example(ids, flags, {"rewards": list(scored.values()), "logp": logp})
-
-    def best_and_worst(self, skip_cut_off: bool) -> Example | None:
-        """For DPO. A tied group gives no pair."""
-        rewards = self.scored
-        ranked = sorted((i for i in rewards if self.is_trained(i, skip_cut_off)), key=lambda i: rewards[i])
-        if not ranked or rewards[ranked[0]] == rewards[ranked[-1]]:
-            return None
-        return Example(*flatten([self.answer(ranked[-1]), self.answer(ranked[0])]))
-
-    def first(self, skip_cut_off: bool) -> Example:
-        return Example(*flatten([self.answer(0, self.is_trained(0, skip_cut_off))]))
 
 
 class Rollouts:
@@ -76,47 +100,38 @@ class Rollouts:
         self.functions = [RewardFunction(reward, settings.retries) for reward in config.reward_settings]
         if len({function.name for function in self.functions}) < len(self.functions):
             raise UserError("two of rollout.rewards have the same name. Give each a `name`")
-        tags = set(map(sampler.tokenizer.backend.token_to_id, THINK_TAGS + config.data.new_tokens))
+        tags = set(map(sampler.tokenizer.backend.token_to_id, ["<think>", "</think>", *config.data.new_tokens]))
         self.hidden_ids = sampler.tokenizer.special_ids - (tags if settings.show_tags else set())  # from rewards
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=steps)  # as rewards see it
         self.logged: dict[str, tuple[float, int]] = {}  # by rewards in the last call: a sum and a count
 
     def __call__(self, examples: list[Example], seeds: list[tuple[int, ...]], size: int) -> list[Group]:
-        """`size` completions for each prompt. A prompt's seed decides them, not its rank or its neighbours."""
+        """Sample `size` completions for each prompt. A prompt's seed decides them, not its rank or its neighbours."""
         self.logged = {}
         repeated = [example for example in examples for _ in range(size)]
         rows = [(example.note or {})["row"] for example in repeated]
         numbered = [(*seed, i) for seed in seeds for i in range(size)]
-        episodes = self.agent.play(rows, numbered) if self.agent else self.answer(repeated, numbered)
+        if self.agent:
+            episodes = self.agent.play(rows, numbered)
+        else:
+            prompts, episodes = [example.ids.tolist() for example in repeated], []
+            for i, (ids, logp) in enumerate(self.sampler.complete(prompts, self.config.max_tokens, numbered)):
+                completion, cut_off = self.completion(repeated[i], ids), ids[-1] not in self.sampler.tokenizer.stop_ids
+                episodes.append(Episode(rows[i]["prompt"], prompts[i], completion, ids, [*logp], cut_off))
         for episode in episodes:
             episode.scores |= dict.fromkeys(function.name for function in self.functions)
         if kept := [index for index, episode in enumerate(episodes) if not episode.is_lost]:
             self.score([episodes[index] for index in kept], [rows[index] for index in kept])
         return [self.group(episodes[start : start + size]) for start in range(0, len(episodes), size)]
 
-    def answer(self, examples: list[Example], seeds: list[tuple[int, ...]]) -> list[Episode]:
-        """Episodes of one turn, in which no tool is run."""
-        sampled = self.sampler.complete([example.ids.tolist() for example in examples], self.config.max_tokens, seeds)
-        return [
-            Episode(
-                prompt=(example.note or {})["row"]["prompt"],
-                prompt_ids=example.ids.tolist(),
-                completion=self.completion(example, ids),
-                ids=ids,
-                logp=list(logp),
-                cut_off=ids[-1] not in self.sampler.tokenizer.stop_ids,
-            )
-            for example, (ids, logp) in zip(examples, sampled, strict=True)
-        ]
-
     def completion(self, example: Example, ids: list[int]) -> str | Messages:
-        """As rewards see it. Given tools, the reply is read into its reasoning, content and calls, as in TRL."""
+        """Decode a completion for the rewards. Given tools, it is parsed into reasoning, content and calls."""
         row, tokenizer = (example.note or {})["row"], self.sampler.tokenizer
         shown = [i for i in ids if i not in self.hidden_ids]
         if isinstance(row["prompt"], str):
             return self.sampler.text(shown, after=example.ids.tolist(), special=True)
         if row.get("tools"):
-            return [read_reply(tokenizer, self.sampler.text(ids, special=True), row["tools"])]
+            return [parse_reply(tokenizer, self.sampler.text(ids, special=True), row["tools"])[0]]
         _, tag, after = tokenizer.decode(example.ids[-16:], special=True).rpartition("<think>")
         opened = tag + after if tag and not after.strip() and self.config.show_tags else ""  # by the template
         return [{"role": "assistant", "content": opened + self.sampler.text(shown, special=True)}]

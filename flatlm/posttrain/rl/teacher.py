@@ -20,13 +20,15 @@ from pretrained import Pretrained, open_model
 
 def open_teacher(config: Config) -> Pretrained:
     try:
-        return open_model(str(config.teacher), trust_code=config.trust_code or config.model.layer_names)
+        teacher = open_model(str(config.teacher), trust_code=config.trust_code or config.model.layer_names)
+        teacher.require_language_model()
+        return teacher
     except UserError as error:
         raise UserError(f"loss.teacher: {error}") from None
 
 
 def teacher_size(config: Config) -> int:
-    """In parameters. One that is held in four bits counts as its share of a 16-bit one."""
+    """Count the teacher's parameters. One that is held in four bits counts as its share of a 16-bit one."""
     model = outline(open_teacher(config).config)
     size = sum(p.numel() for p in model.parameters())
     quantized = sum(p.numel() for p in model.blocks.parameters() if p.ndim == 2) if config.loss.teacher_quantize else 0
@@ -68,7 +70,7 @@ class Teacher:
 
     @torch.no_grad()
     def read(self, ids: Tensor, lengths: tuple[int, ...] | None) -> Callable[[Tensor, int], Tensor]:
-        """Returns a function from places in `ids.flatten()`, and the student's number of logits, to the teacher's."""
+        """Return a function from places in `ids.flatten()`, and the student's number of logits, to the teacher's."""
         with self.autocast():
             x = self.model(ids, lengths=lengths, on_hidden=lambda model, hidden: hidden).flatten(0, 1)
 

@@ -11,7 +11,6 @@ import functools
 import gc
 import inspect
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -36,27 +35,23 @@ STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 
 
 class ToolError(Exception):
-    """The user's code raised an exception. `text` is what the model is told, without the name of its class."""
+    """The user's code raised, timed out or ended its process. The model is told `text`, which names no class."""
 
     def __init__(self, message: str, text: str = "") -> None:
         super().__init__(message)
         self.text = text or message
 
 
-class NoAnswerError(ToolError):
-    """The user's code timed out, or ended its process."""
-
-
 @functools.cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a client may be bound to it. In a thread, since a notebook runs its own."""
+    """Start one loop for all calls, since a client may be bound to it. It has a thread, as a notebook runs its own."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
 def awaited(result: Any) -> Any:
-    """Returns the result of a function that may be async."""
+    """Return the result of a function that may be async."""
 
     async def finish() -> Any:
         try:
@@ -74,35 +69,56 @@ def awaited(result: Any) -> Any:
 
 
 def accepted(function: Callable[..., Any], columns: dict[str, Any]) -> dict[str, Any]:
-    """Returns the columns that `function` takes. One named `self` would collide with a method's first argument."""
+    """Return the columns that `function` takes. One named `self` would collide with a method's first argument."""
     if not inspect.isfunction(function):
         columns = {name: values for name, values in columns.items() if name != "self"}
     return {name: values for name, values in columns.items() if named.takes(function, name)}
 
 
 class Host:
-    """Holds the user's functions and an instance of their environment. Its methods are what a worker can be asked."""
+    """Holds the user's functions and an instance of their environment. Its methods are what a worker can be asked.
 
-    def __init__(self, functions: dict[str, Callable[..., Any]], factory: Any) -> None:
-        self.functions = functions
-        self.factory = factory
-        self.environment: Any = None
+    Under rollout.tool_timeout=null it stands in for a Worker, and so runs the requests in the trainer itself.
+    """
 
-    def build(self) -> None:
+    is_lost, has_timed_out = True, False
+
+    def __init__(self, environment: Any, *tools: Any) -> None:
+        """Import what the config names. In the server, what a notebook defined arrives as itself, not as a name."""
+
+        def find(name: Any, key: str) -> Any:
+            with contextlib.chdir(os.getcwd()):  # in case its file changes the working folder
+                return named.find(name, key) if isinstance(name, str) else name
+
+        self.functions = {tool.__name__: tool for tool in (find(name, "an entry of rollout.tools") for name in tools)}
+        self.factory = find(environment, "rollout.environment")
+
+    def start(self) -> None:
+        self.is_lost = False
+
+    def close(self) -> None:
+        self.is_lost = True
+
+    def ask(self, seed: str, request: str, *args: Any) -> Any:
+        try:
+            with seeded(seed):
+                return getattr(self, request)(*args)
+        except (Exception, SystemExit) as error:  # a tool that runs the model's code may meet exit()
+            raise ToolError(first_line(error), str(error) or type(error).__name__) from None
+
+    def build(self) -> type:
         self.environment = awaited(self.factory())
-
-    def environment_class(self) -> type:
         return type(self.environment)
 
     def reset(self, row: dict[str, Any]) -> Any:
-        return awaited(self.environment.reset(**accepted(self.environment.reset, row)))
+        return self.method("reset", (), accepted(self.environment.reset, row))
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
         tool = self.functions[name] if name in self.functions else getattr(self.environment, name)
         return str(awaited(tool(**arguments)))
 
     def attribute(self, name: str) -> tuple[str, Any]:
-        """Returns `method`, `missing` or `value`, and the value."""
+        """Return `method`, `missing` or `value`, and the value."""
         try:
             value = getattr(self.environment, name)
         except AttributeError:
@@ -113,49 +129,26 @@ class Host:
         return awaited(getattr(self.environment, name)(*args, **kwargs))
 
 
-def load(tools: list[Any], environment: Any) -> Host:
-    """Imports what the config names. In the server, what a notebook defined arrives as itself and not as a name."""
-
-    def find(name: Any, key: str) -> Any:
-        with contextlib.chdir(os.getcwd()):  # in case its file changes the working folder
-            return named.find(name, key) if isinstance(name, str) else name
-
-    functions = [find(name, "an entry of rollout.tools") for name in tools]
-    return Host({function.__name__: function for function in functions}, find(environment, "rollout.environment"))
-
-
-class LocalWorker:
-    """Runs requests in the trainer's own thread, for rollout.tool_timeout=null."""
-
-    is_lost = has_timed_out = False
-
-    def __init__(self, host: Host) -> None:
-        self.host = host
-
-    def ask(self, seed: str, request: str, *args: Any) -> Any:
-        try:
-            with seeded(seed):
-                return getattr(self.host, request)(*args)
-        except (Exception, SystemExit) as error:  # a tool that runs the model's code may meet exit()
-            raise ToolError(first_line(error), str(error) or type(error).__name__) from None
-
-    def close(self) -> None:
-        pass
-
-
 class Worker:
     """The trainer's end of one worker process."""
 
     def __init__(self, server: "Server") -> None:
         self.server = server
-        self.connection, self.pid = server.fork()
-        self.is_lost = False  # the process has ended, and its environment with it
+        self.is_lost = True  # It has no process, and so no environment.
         self.has_timed_out = False
 
+    def start(self) -> None:
+        """Fork a new process, in place of any that it had."""
+        self.close()
+        ours, theirs = socket_pair()
+        with ours, theirs:
+            self.connection, self.pid = Connection(os.dup(ours.fileno())), self.server.ask(0, theirs.fileno())
+        self.is_lost = self.has_timed_out = False
+
     def ask(self, seed: str, request: str, *args: Any) -> Any:
-        """Calls a method of the worker's Host. After a timeout, it is interrupted, and killed if that does not help."""
+        """Call a method of the worker's Host. After a timeout, it is interrupted, and killed if that does not help."""
         if self.is_lost:
-            raise NoAnswerError("An earlier call ended the process.")
+            raise ToolError("An earlier call ended the process.")
         try:
             self.connection.send((seed, request, args))
             if self.connection.poll(self.server.timeout):
@@ -164,7 +157,7 @@ class Worker:
                     raise ToolError(*failure)
                 return value
         except (EOFError, ConnectionError):
-            raise NoAnswerError(f"The process ended with status {self.close()}.") from None
+            raise ToolError(f"The process ended with status {self.close()}.") from None
         self.has_timed_out = True
         os.kill(self.pid, signal.SIGUSR2)
         has_answered = False
@@ -172,16 +165,15 @@ class Worker:
             has_answered = self.connection.poll(GRACE_SECONDS) and bool(self.connection.recv_bytes())
         if not has_answered:
             self.close()
-        raise NoAnswerError(f"Timed out after {self.server.timeout:g} seconds.")
+        raise ToolError(f"Timed out after {self.server.timeout:g} seconds.")
 
     def close(self) -> int | None:
-        """Kills the process and those that it started, and returns its exit status."""
+        """Kill the process and those that it started, and return its exit status."""
         if self.is_lost:
             return None
         self.is_lost = True
-        status = self.server.ask(self.pid)
-        self.connection.close()
-        return status
+        with self.connection:
+            return self.server.ask(self.pid)
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -194,7 +186,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 class Server:
     """The trainer's end of the process that forks the workers. They all end when the trainer does, however it does."""
 
-    def __init__(self, tools: list[str], environment: str | None, timeout: float) -> None:
+    def __init__(self, names: list[Any], timeout: float) -> None:
         import resource  # which Windows lacks
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each worker takes one, and 1,024 is a usual limit
@@ -213,24 +205,18 @@ class Server:
             )
         self.close = weakref.finalize(self, end_server, self.socket, self.process)
         # The server cannot import what a notebook or a script has defined, so that is sent to it.
-        names = [environment, *tools]
         sent = [named.find(name, "a tool") if name and name.startswith("__main__:") else name for name in names]
         assert self.process.stdin
         with self.process.stdin as file:
             cloudpickle.dump(sent, file)
 
     def ask(self, pid: int, *files: int) -> int:
-        """Given a pid, kills that worker and returns its exit status. Given 0 and a socket, returns a new one's pid."""
+        """Given a pid, kill that worker and return its exit status. Given 0 and a socket, return a new one's pid."""
         with self.lock, contextlib.suppress(OSError):
             socket.send_fds(self.socket, [b"%d" % pid], files)
             if answer := self.socket.recv(32):
                 return int(answer)
         raise RunError("the process that starts the tools has ended. Any error of its own is printed above")
-
-    def fork(self) -> tuple[Connection, int]:
-        ours, theirs = socket_pair()
-        with ours, theirs:
-            return Connection(os.dup(ours.fileno())), self.ask(0, theirs.fileno())
 
 
 def end_server(ours: socket.socket, process: subprocess.Popen[bytes]) -> None:
@@ -241,8 +227,8 @@ def end_server(ours: socket.socket, process: subprocess.Popen[bytes]) -> None:
 
 
 def work(connection: Connection, host: Host, lifeline: int) -> None:
-    """Answers the trainer's requests, in a worker, until the server closes the other end of the pipe `lifeline`."""
-    worker, is_busy, as_built = LocalWorker(host), False, None
+    """Answer the trainer's requests, in a worker, until the server closes the other end of the pipe `lifeline`."""
+    is_busy, as_built = False, None
 
     def interrupt(number: int, frame: object) -> None:
         if is_busy:
@@ -268,7 +254,7 @@ def work(connection: Connection, host: Host, lifeline: int) -> None:
             torch.default_generator.manual_seed(zlib.crc32(seed.encode()))
         try:
             is_busy = True
-            answer = cloudpickle.dumps((None, worker.ask(seed, request, *args)))
+            answer = cloudpickle.dumps((None, host.ask(seed, request, *args)))
             is_busy = False
         except BaseException as error:  # also an interrupt, and a value that cannot be pickled
             is_busy = False
@@ -283,12 +269,11 @@ def kill(pid: int) -> None:
 
 
 def serve(trainer: socket.socket) -> None:
-    """Forks and kills workers as `Server.ask` requests, until the trainer closes its socket or dies."""
+    """Fork and kill workers as `Server.ask` requests, until the trainer closes its socket or dies."""
     for name in (*STOP_SIGNALS, "SIGUSR2"):
         signal.signal(getattr(signal, name), lambda *_: None)  # with SIG_IGN, a tool's subprocesses would ignore it too
-    environment, *tools = pickle.load(sys.stdin.buffer)
     with seeded(0):  # for what the top level of a file draws. It also imports numpy.random once for all workers
-        host = load(tools, environment)
+        host = Host(*cloudpickle.load(sys.stdin.buffer))
     gc.freeze()  # so that collecting garbage in a worker does not copy the server's memory
     workers: set[int] = set()
     lifeline, held_end = os.pipe()

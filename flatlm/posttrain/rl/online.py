@@ -1,21 +1,29 @@
-"""The rollout buffer: groups that all data-parallel ranks sampled together, handed out a step at a time."""
+"""The base class of the online objectives: all data-parallel ranks sample groups together, and train on them."""
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from config import Config
-from data import Batch, Splitter
+from data import Batch
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
 from flatlm.common.running_means import Metrics
+from flatlm.dataset.examples import Example, flatten
+from flatlm.models.sampling import Sampler
+from flatlm.posttrain.rl.episodes import COUNTS
 from flatlm.posttrain.rl.rollouts import Group, Rollouts
+from loss import Objective
 
-TRIAL_STEPS = 10  # by then, the rewards should have shown that they work
-COUNTS = ("turns", "tool_calls", "tool_failures")  # of an episode with tools
+TRIAL_STEPS = 10  # By then, the rewards should have shown that they work.
+
+
+def interleaved(shares: list[list[Any]]) -> list[Any]:
+    """Put the data-parallel ranks' shares back in the order of the global batch."""
+    return [shares[row % len(shares)][row // len(shares)] for row in range(sum(map(len, shares)))]
 
 
 def reward_metrics(groups: list[list[float]]) -> Metrics:
@@ -41,7 +49,7 @@ def describe(groups: list[Group]) -> Metrics:
 
 
 def show(group: Group) -> str:
-    """Briefly, and as JSON, so that what a model sampled cannot steer the terminal."""
+    """Describe a group briefly, and in JSON, so that what a model sampled cannot steer the terminal."""
 
     def brief(value: Any) -> str:
         text = json.dumps(value if isinstance(value, str) else value[-1].get("content"), ensure_ascii=False)
@@ -54,41 +62,79 @@ def show(group: Group) -> str:
 
 
 @dataclasses.dataclass
-class Buffer:
-    """It is the same on every rank, so the main one's can be saved, and resumed on any number of ranks."""
+class Online(Objective):
+    """The policy samples its own groups, and another objective learns from them.
 
-    config: Config
-    rollouts: Rollouts
-    splitter: Splitter
-    gather: Callable[[Any], list[Any]]
-    pool: list[Group] = dataclasses.field(default_factory=list)  # sampled and not yet used
-    latest: list[Group] = dataclasses.field(default_factory=list)  # those of the latest step
-    idle: set[str] | None = None  # the rewards that have scored nothing so far; None before the first step
+    The rollout buffer is the same on every rank, so the main one's can be saved, and resumed on any number of ranks.
+    """
+
+    rollouts: Rollouts = dataclasses.field(kw_only=True)
+    pool: list[Group] = dataclasses.field(default_factory=list, init=False)  # the buffer: sampled and not yet used
+    latest: list[Group] = dataclasses.field(default_factory=list, init=False)  # the groups of the latest step
+    idle: set[str] | None = dataclasses.field(default=None, init=False)  # rewards that have scored nothing so far
+
+    reads = "prompts"
+    samples = True
+    score = "val_reward"
+    higher_is_better = True
+
+    @staticmethod
+    def comparison_key(config: Config) -> list[Any]:
+        return [config.form, config.rollout.rewards, config.rollout.tools, config.rollout.environment]
+
+    @staticmethod
+    def more_fields(config: Config, sampler: Sampler, plan: Any) -> dict[str, Any]:
+        return {"rollouts": Rollouts(config, sampler, plan.memory.chunk_size, plan.steps)}
+
+    @staticmethod
+    def answers_trained(config: Config) -> int:
+        """Return how many completions of each prompt are trained, for the plan's memory estimate."""
+        return config.rollout.group_size
+
+    def rows_per_draw(self) -> int:
+        return self.config.train.batch_size * self.config.rollout.interval
+
+    def group_size(self) -> int:
+        return self.config.rollout.group_size
+
+    def example(self, group: Group) -> Example | None:
+        """Return what to train on, if anything."""
+        raise NotImplementedError
+
+    def advantages(self, rewards: list[float]) -> Any:
+        """Return the advantage of each reward, for rollouts.jsonl, if the objective has any."""
+        return [None] * len(rewards)
+
+    def trains(self, group: Group, index: int) -> bool:
+        return not (self.config.rollout.skip_cut_off and group.cut_off[index])
+
+    def joined(self, group: Group, indices: list[int]) -> Example:
+        """Return these completions, each after the prompt, as one example."""
+        return Example(*flatten([group.answer(index, self.trains(group, index)) for index in indices]))
 
     def sample(self, batches: list[Batch], size: int, *seed: int) -> list[Group]:
-        """For this rank's prompts. Each is seeded by its row in the global batch."""
+        """Sample a group for each of this rank's prompts, which is seeded by its row in the global batch."""
         examples = [example for batch in batches for example in batch.examples]
         rows = [self.splitter.rank + i * self.splitter.world for i in range(len(examples))]
         return self.rollouts(examples, [(self.config.seed, *seed, row) for row in rows], size)
 
-    def take(self, loader: Iterator[list[Batch]], step: int, size: int) -> tuple[list[Group], Metrics]:
-        """The step's groups over all ranks, and this rank's share of their metrics."""
+    def prepare(self, loader: Iterator[list[Batch]], step: int) -> tuple[list[Batch], Metrics]:
         self.rollouts.trainer_state.global_step = step - 1
         logged: Metrics = {}
         if not self.pool:
             batches = next(loader)
-            self.gather(None)  # a rank that has failed says so now, before the others generate with it
-            shares = self.gather(self.sample(batches, size, 0, step))
-            self.pool = [shares[row % len(shares)][row // len(shares)] for row in range(sum(map(len, shares)))]
+            self.ranks.raise_if_peer_failed()  # before the others generate with a rank that has failed
+            self.pool = interleaved(self.ranks.gather_shares(self.sample(batches, self.group_size(), 0, step)))
             logged = dict(self.rollouts.logged)
-        groups = self.pool[: self.config.train.batch_size]
-        self.pool = self.pool[len(groups) :]
-        if self.config.train.overfit:  # an untrained model ties in every group, so any ranking stands in
+        groups, self.pool = self.pool[: self.config.train.batch_size], self.pool[self.config.train.batch_size :]
+        if self.config.train.overfit:  # An untrained model ties in every group, so any ranking stands in.
             groups = [dataclasses.replace(group, rewards=list(range(len(group.rewards)))) for group in groups]
         elif groups[0].scores:
             self.check_rewards(groups, step)
         self.latest = groups
-        return groups, logged | describe(self.splitter.share(groups))
+        examples = [example for group in groups if (example := self.example(group))]
+        metrics = logged | describe(self.splitter.share(groups))
+        return self.splitter.split(self.splitter.share(examples), max(1, len(examples))), metrics
 
     def check_rewards(self, groups: list[Group], step: int) -> None:
         names = set(groups[0].scores)
@@ -103,12 +149,17 @@ class Buffer:
             advice = "Check rollout.rewards, or raise rollout.temperature. One group:"
             warn(f"step {step}: every group's rewards are tied, which teaches nothing. {advice}\n{show(groups[0])}")
 
-    def rows(self, advantages: Callable[[list[float]], Any] | None = None) -> list[dict[str, Any]]:
-        """One for each completion of the latest step, for rollouts.jsonl."""
+    def validate(self, batches: list[Batch], number: int) -> Metrics:
+        """Sample one completion a prompt, with the same seeds at every validation. Its loss is minus its reward."""
+        metrics = describe(self.sample(batches, 1, 1, number))
+        del metrics["reward_std"], metrics["tied_groups"]
+        return metrics | {"loss": (-metrics["reward"][0], metrics["reward"][1])}
+
+    def rollout_rows(self) -> list[dict[str, Any]]:
         rows = []
         for number, group in enumerate(self.latest):
-            scored = group.scored if advantages else {}
-            found = dict(zip(scored, advantages(list(scored.values())), strict=True)) if advantages and scored else {}
+            scored = group.scored
+            found = dict(zip(scored, self.advantages(list(scored.values())), strict=True)) if scored else {}
             for index, record in enumerate(group.records):
                 row = {"step": self.rollouts.trainer_state.global_step + 1, "group": number, **record}
                 row |= {f"reward/{name}": scores[index] for name, scores in group.scores.items()}

@@ -23,7 +23,7 @@ from flatlm.common.hardware import choose_device, keep_freed_memory
 from flatlm.dataset.corpora import load_corpus
 from flatlm.evaluation import rows, scores
 from flatlm.evaluation.scores import Scores
-from flatlm.hf.exports.averaging import open_average
+from flatlm.hf.opening import open_average
 from flatlm.lab.verdicts import ledger
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import loss_mask

@@ -12,60 +12,53 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 
+from config import Config, ModelConfig
 from config_io import add_trust_flag
 from flatlm.common.console import command, say
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
-from flatlm.hf import to_hf
-from flatlm.hf.exports.adapter_export import write_adapter
-from flatlm.hf.exports.averaging import open_average
-from flatlm.hf.exports.classifier_export import make_classifier
-from flatlm.hf.exports.folder_export import verify, why_not_stock, write_extras, write_folder, write_tokenizer
-from flatlm.hf.exports.model_card import merged_into, model_card
+from flatlm.hf import gguf_file, stock
+from flatlm.hf.export_checks import verify, why_not_stock
+from flatlm.hf.export_folder import make_classifier, write_adapter, write_extras, write_folder
+from flatlm.hf.model_card import model_card
+from flatlm.hf.opening import open_average
+from flatlm.models import surgery
 from flatlm.models.building import training_only
 from flatlm.models.checkpoint import NOTES, SCORE_ROW
-from pretrained import DTYPES, Pretrained, open_model
+from flatlm.tokenizer import Tokenizer
+from pretrained import DTYPES
 
-
-def refuse_taken(out: Path) -> None:
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} exists and is not empty. Choose another folder")
+Names = str | list[str]  # Several models are averaged.
 
 
 @contextlib.contextmanager
-def aside(out: Path) -> Iterator[Path]:
-    """A folder whose files move to `out` if all goes well. `out` is not replaced: it may be `.` or a mount point."""
-    refuse_taken(out)
+def aside(out: Path, is_file: bool = False) -> Iterator[Path]:
+    """Yield a folder whose files move into `out`, or beside it, if all goes well. `out` may be `.` or a mount point."""
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not empty. Choose another name")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as folder:
         yield Path(folder)
-        out.mkdir(exist_ok=True)
+        (target := out.parent if is_file else out).mkdir(exist_ok=True)
         for file in Path(folder).iterdir():
-            shutil.move(file, out)
+            shutil.move(file, target)
 
 
-def open_models(names: str | list[str], weights: str | None, trust_code: bool) -> Pretrained:
-    return open_average([names] if isinstance(names, str) else names, weights, trust_code)
-
-
-def export(
-    names: str | list[str], out: Path, weights: str | None = None, dtype: str = "fp32", trust_code: bool = False
-) -> float:
-    """As a stock class, or else with a modelling file. Returns how far Transformers' logits are from ours."""
-    refuse_taken(out)
-    pretrained = open_models(names, weights, trust_code)
-    model = pretrained.load()
-    reason = why_not_stock(pretrained, model)
-    as_fork = bool(reason)
-    as_classifier = pretrained.is_reward_model and not as_fork and bool(to_hf.classifier_name(pretrained.config))
-    left_out = training_only(model)
-    extras = {name: pretrained.read(name) for name in left_out} if as_fork else {}
+def export(names: Names, out: Path, weights: str | None = None, dtype: str = "fp32", trust_code: bool = False) -> float:
+    """Export as a stock class, or else with a modelling file. Return how far Transformers' logits are from ours."""
     with aside(out) as folder:
+        pretrained = open_average(names, weights, trust_code)
+        model = pretrained.load()
+        as_fork = bool(reason := why_not_stock(pretrained, model))
+        if as_fork:
+            say(f"{reason}, so the export has a modelling file. It needs trust_remote_code=True, and flatlm installed")
         write_folder(folder, pretrained, model, dtype, as_fork)
         difference = verify(folder, pretrained, model, dtype, as_fork)
+        left_out = training_only(model)
+        extras = {name: pretrained.read(name) for name in left_out if as_fork}
+        as_classifier = pretrained.is_reward_model and not as_fork and bool(stock.classifier_name(model.config))
         if as_classifier:
             difference, head = make_classifier(folder, pretrained.tokenizer, model, dtype)
             if head is not None and pretrained.has_head:
@@ -75,50 +68,53 @@ def export(
             say(f"no classifier of Transformers scores as this model does. Its score is logits[:, -1, {SCORE_ROW}]")
         write_extras(folder, pretrained, extras, as_fork)
         parameters = sum(p.numel() for name, p in model.named_parameters() if name not in left_out)
-        write_text(folder / "README.md", model_card(pretrained, parameters, weights, as_fork, as_classifier))
-    if note := merged_into(pretrained):
-        say(note.strip())
-    if as_fork:
-        how = "Open it with trust_remote_code=True, with flatlm installed"
-        say(f"{reason}, so the export has a modelling file. {how}")
+        write_text(folder / "README.md", model_card(pretrained, parameters, as_fork, as_classifier))
     return difference
 
 
 def export_adapter(
-    name: str, out: Path, weights: str | None = None, dtype: str = "fp32", trust_code: bool = False
+    names: Names, out: Path, weights: str | None = None, dtype: str = "fp32", trust_code: bool = False
 ) -> float:
     with aside(out) as folder:
-        pretrained = open_model(name, weights, trust_code)
+        pretrained = open_average(names, weights, trust_code)
         if not pretrained.base:
-            raise UserError(f"{name} has no adapters: it was not trained with lora.rank. Leave out --adapter")
-        model = pretrained.load()
-        if reason := why_not_stock(pretrained, model):
+            raise UserError(f"{pretrained.name} has no adapters: it is not one run with lora.rank. Leave out --adapter")
+        if surgery.changes_more_than_tokens(pretrained.base.config, pretrained.config):
+            raise UserError("this model differs from its base in more than adapters and tokens. Leave out --adapter")
+        if reason := why_not_stock(pretrained, model := pretrained.load()):
             raise UserError(f"peft needs a stock class, and {reason}. Leave out --adapter")
-        write_adapter(folder, pretrained, DTYPES[dtype])
-        write_tokenizer(folder, pretrained.tokenizer, pretrained.config.vocab_size or 0)
+        write_adapter(folder, pretrained, dtype)
         return verify(folder, pretrained, model, dtype)
 
 
 def export_gguf(
-    names: str | list[str], out: Path, weights: str | None = None, dtype: str = "fp32", trust_code: bool = False
-) -> Path:
-    """`out` is a .gguf file, or else a folder, which also gets a Modelfile for Ollama."""
-    if not find_spec("gguf"):
-        raise UserError("--gguf needs `gguf`: pip install gguf")
-    from flatlm.hf.exports.gguf_export import write_gguf
+    names: Names, out: Path, weights: str | None = None, dtype: str = "fp32", trust_code: bool = False
+) -> None:
+    """Write a .gguf file, or else a folder, which also gets a Modelfile for Ollama."""
+    with aside(out, is_file := out.suffix == ".gguf") as folder:
+        pretrained = open_average(names, weights, trust_code)
+        gguf_file.write(folder / (out.name if is_file else "model.gguf"), pretrained, dtype)
+        if not is_file:
+            write_text(folder / "Modelfile", "FROM ./model.gguf\n")
 
-    pretrained = open_models(names, weights, trust_code)
-    if pretrained.is_reward_model:
-        raise UserError("a reward model is exported for Transformers. Leave out --gguf")
-    if note := merged_into(pretrained):
-        say(note.strip())
-    if out.suffix == ".gguf":
-        write_gguf(out, pretrained, dtype)
-        return out
-    with aside(out) as folder:
-        write_gguf(folder / "model.gguf", pretrained, dtype)
-        write_text(folder / "Modelfile", "FROM ./model.gguf\n")
-    return out / "model.gguf"
+
+def describe_export(config: Config, tokenizer: Tokenizer, base: ModelConfig | None) -> str:
+    """Return the line of a run's plan that names the class it is exported as, and the flags that will be refused."""
+    model, is_reward_model = config.model, config.form == "ranked"
+    reason = stock.why_no_stock_class(model)
+    classifier = stock.classifier_name(model) if is_reward_model and not reason else None
+    if reason:
+        parts = [f"as FlatlmForCausalLM, for trust_remote_code=True: {reason}"]
+    else:
+        condition = "" if model.transformers else ", if that gives the same logits"
+        parts = [f"as {classifier or stock.class_name(model)}{condition}"]
+    if is_reward_model and not classifier:
+        parts.append(f"its score is the logit of token {SCORE_ROW}")
+    if reason or is_reward_model or not gguf_file.can_hold(model, tokenizer):
+        parts.append("not with --gguf")
+    if config.lora.rank and (reason or (base and surgery.changes_more_than_tokens(base, model))):
+        parts.append("not with --adapter")
+    return "; ".join(parts)
 
 
 def main() -> None:
@@ -132,14 +128,11 @@ def main() -> None:
     forms.add_argument("--gguf", action="store_true", help="write a file for llama.cpp and Ollama")
     add_trust_flag(parser)
     args = parser.parse_args()
-    given = (args.out, args.weights, args.dtype, args.trust_code)
-    if args.gguf:
-        say(f"wrote {export_gguf(args.models, *given)}")
-        return
-    if args.adapter and len(args.models) > 1:
-        raise UserError("an average of LoRA runs has no adapters of their rank. Leave out --adapter")
-    difference = export_adapter(args.models[0], *given) if args.adapter else export(args.models, *given)
-    say(f"wrote {args.out}. Transformers gives the same ids, and logits within {difference:.1e} of their scale")
+    write = export_gguf if args.gguf else export_adapter if args.adapter else export
+    difference = write(args.models, args.out, args.weights, args.dtype, args.trust_code)
+    say(f"wrote {args.out}")
+    if difference is not None:
+        say(f"Transformers gives the same ids, and logits within {difference:.1e} of their scale")
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ class Pretrained:
     file: str = "model.safetensors"  # of `saved`
     base: "Pretrained | None" = None  # if `saved` holds adapters
     adapters: Callable[[], dict[str, Any]] = dict  # those that `read` has merged in, of every stage since a full one
+    averaged: int = 0  # how many models it is the average of
     is_reward_model: bool = False
     has_head: bool = True  # False for a sequence classifier that was saved without its language model's head
 

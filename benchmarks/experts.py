@@ -14,7 +14,7 @@ from benchmarks.common import DEVICE, QUIET, Result, alternate, now, parser, pyt
 from benchmarks.peer import step
 from config_io import load_config
 from flatlm.hf.hf_folder import their_config
-from flatlm.hf.to_hf import export_config
+from flatlm.hf.stock import export_config
 from flatlm.setup.resolve_config import resolve
 
 ROWS = 2 if DEVICE.type == "cpu" else 32
@@ -30,7 +30,7 @@ def theirs(vocabulary: str) -> Result:
     from transformers import AutoModelForCausalLM
 
     config = resolve(load_config("moe", SETTINGS + VOCABULARIES[vocabulary]))[0].model
-    settings = export_config(config, "qwen3_moe") | {"output_router_logits": True, "use_cache": False}
+    settings = export_config(config) | {"output_router_logits": True, "use_cache": False}
     model = AutoModelForCausalLM.from_config(their_config(settings)).to(DEVICE).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     times = []

@@ -19,7 +19,7 @@ import rewards
 from config_io import load_config
 from export import export, export_adapter, export_gguf
 from flatlm.common.errors import UserError
-from flatlm.hf.exports.averaging import open_average
+from flatlm.hf.opening import open_average
 from pretrained import open_model
 from train import train
 

@@ -23,8 +23,8 @@ import model as model_py
 import rewards
 from export import export, export_adapter, export_gguf
 from flatlm.common.errors import UserError
-from flatlm.hf.exports.folder_export import write_folder
-from flatlm.hf.exports.gguf_limits import LLAMA_WORDS
+from flatlm.hf.export_folder import write_folder
+from flatlm.hf.gguf_file import LLAMA_WORDS
 from flatlm.hf.hf_folder import open_stored
 from flatlm.tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer
 from pretrained import open_model

@@ -19,7 +19,7 @@ from export import export
 from flatlm.common.running_means import add, means
 from flatlm.dataset.examples import Example, Sequence, flatten
 from flatlm.distributed.ranks import Ranks
-from flatlm.hf import to_hf
+from flatlm.hf import stock
 from flatlm.posttrain.rl.rollouts import RewardFunction
 from flatlm.posttrain.settings import Reward
 from flatlm.tokenizer import byte_tokenizer
@@ -136,7 +136,7 @@ def test_kto_matches_trl(base):
     model(whole.ids, whole.targets, lengths=whole.lengths).sum().backward()
     for p in model.parameters():  # towards all the answers, or the KL would be clamped to 0
         p.data, p.grad = p.data + 0.002 * p.grad.sign(), None
-    policy.load_state_dict(to_hf.export_weights(model.state_dict(), model.config, "qwen3"))
+    policy.load_state_dict(stock.export_weights(model))
 
     objective = built(
         "objective=kto loss.kto_weights=[1.0,2.5] loss.dpo_beta=0.3", model, reference, micro_batch_size=3

@@ -11,7 +11,7 @@ from helpers import assert_same_run, column, first_step, history, jsonl, last_te
 from export import export
 from flatlm.checks.invariants import Subject, overfits
 from flatlm.common.errors import RunError
-from flatlm.hf import to_hf
+from flatlm.hf import stock
 from flatlm.sources.builtin_data import arithmetic
 from train import train
 
@@ -202,7 +202,7 @@ def test_losses_and_gradients_match_trl(base, objective, ours, theirs):
     assert "clipped" not in metrics or metrics["clipped"][0] > 0
     loss = total / ours.count(batch)
     loss.backward()
-    policy.load_state_dict(to_hf.export_weights(engine.model.state_dict(), engine.model.config, "qwen3"))
+    policy.load_state_dict(stock.export_weights(engine.model))
 
     sequences = [
         (ids[flags & 1 == 0].tolist(), ids[flags & 1 == 1].tolist())

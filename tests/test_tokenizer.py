@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from flatlm.common.errors import UserError
-from flatlm.hf.exports.folder_export import write_tokenizer
+from flatlm.hf.export_folder import write_tokenizer
 from flatlm.posttrain.chat.messages import with_tools
 from flatlm.posttrain.chat.template import render
 from flatlm.tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_tokenizer

@@ -10,7 +10,7 @@ from config_io import load_config, updated
 from export import export, export_adapter
 from flatlm.checks.invariants import shrink
 from flatlm.common.errors import RunError, UserError
-from flatlm.hf import from_hf, to_hf
+from flatlm.hf import stock
 from flatlm.layers.rope_scaling import check_scaling
 from flatlm.models.sampling import Sampler
 from flatlm.tokenizer import byte_tokenizer
@@ -107,9 +107,8 @@ def test_an_export_is_compared_with_the_original_and_keeps_its_sampling_and_list
     config = Path("out/tokenizer_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | listed))
     assert open_model("out").tokenizer.encode("a<|tool|>") == [97, 257]
-    monkeypatch.setattr(
-        from_hf, "suit_weights", lambda model, *_: setattr(model, "tie_embeddings", True)
-    )  # a misreading
+    # A reading that ties the head by mistake must not be exported.
+    monkeypatch.setattr(stock, "has_our_weights", lambda model, *_: not setattr(model, "tie_embeddings", True))
     with pytest.raises(RunError, match="logits differ"):
         export("theirs", Path("misread"))
 
@@ -184,7 +183,7 @@ def test_each_recipes_switches_export(name):
 def test_the_plan_says_why_an_export_will_need_a_modelling_file(capsys):
     train(small("model.norm=layernorm"), dry_run=True)
     assert "trust_remote_code=True: no stock Transformers class has model.norm=layernorm" in capsys.readouterr().out
-    assert "no stock Transformers class has a place" in to_hf.why_no_stock_class(
+    assert "no stock Transformers class has a place" in stock.why_no_stock_class(
         random_model(attention="scored").config
     )
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,24 +18,21 @@ from flatlm.posttrain import lora, nf4
 from flatlm.tokenizer import Tokenizer, load_tokenizer
 
 Readers = dict[str, Callable[[], Tensor]]
-# Two files of our exports hold what Transformers and peft have no place for, and further training needs.
-EXTRAS = (
-    "extras/tensors.safetensors"  # the merged adapters, a classifier's old head, and a fork's training-only weights
-)
+# An export keeps here what only training needs: merged adapters, a classifier's old head, and training-only weights.
+EXTRAS = "extras/tensors.safetensors"
 NAMES_CODE = ("auto_map", "implementation")  # the endings of settings that could fetch a class or a kernel
 
 
 def weight_files(name: str) -> list[Path]:
-    if single := find_file(name, "model.safetensors"):
-        return [single]
-    shards = sorted(set(read_json(name, "model.safetensors.index.json").get("weight_map", {}).values()))
-    files = []
-    for shard in shards or ["model.safetensors"]:
-        if not (path := find_file(name, shard)):
-            advice = "Only safetensors weights are opened, never pickles: fetch it, or convert it with Transformers"
-            raise UserError(f"{name} lacks {shard}. {advice}")
-        files.append(path)
-    return files
+    index = {} if find_file(name, "model.safetensors") else read_json(name, "model.safetensors.index.json")
+    shards = sorted(set(index.get("weight_map", {}).values()))
+    return [weight_file(name, file) for file in shards or ["model.safetensors"]]
+
+
+def weight_file(name: str, file: str) -> Path:
+    if not (path := find_file(name, file)):
+        raise UserError(f"{name} lacks {file}. Pickles are never opened: fetch it, or save the model as safetensors")
+    return path
 
 
 def without_code(settings: dict[str, Any]) -> dict[str, Any]:
@@ -46,16 +44,14 @@ def without_code(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def their_config(settings: dict[str, Any]) -> Any:
-    """A config.json as Transformers reads it, with its defaults filled in."""
+    """Return a config.json as Transformers reads it, with its defaults filled in."""
     import transformers
 
     family = settings.get("model_type")
     if family == "mistral" and "layer_types" in settings:  # as AutoConfig does
         family = "ministral"
     if family not in transformers.CONFIG_MAPPING:
-        raise UserError(
-            f"Transformers has no {family} model, and a model's own code is never run. Upgrade Transformers"
-        )
+        raise UserError(f"Transformers has no {family} model, and a model's own code is never run. Try upgrading it")
     if settings.get("quantization_config"):
         raise UserError("of quantized models, only bitsandbytes' four-bit ones are read. Use its unquantized weights")
     kind = transformers.CONFIG_MAPPING[family]
@@ -75,9 +71,9 @@ def with_score(head: Tensor, score: Tensor) -> Tensor:
 
 
 class Stored:
-    """Each part is fetched when it is first asked for.
+    """A model's files, each of which is fetched when it is first needed.
 
-    It is always read as a causal language model in full precision: four-bit weights are unpacked, and a sequence
+    The model is always read as a causal language model in full precision: four-bit weights are unpacked, and a sequence
     classifier's score becomes a row of the head, which is how our own reward models hold it.
     """
 
@@ -107,21 +103,24 @@ class Stored:
     @property
     def has_head(self) -> bool:
         """False for a classifier that was saved without the head of the language model that it was made from."""
-        if not self.is_classifier or "head.weight" in self.extras:
-            return True
+        return not self.is_classifier or "head.weight" in self.extras or self.says_tied
+
+    @property
+    def says_tied(self) -> bool:
         return getattr(their_config(self.plain_settings), "tie_word_embeddings", False)
 
     @functools.cached_property
     def plain_settings(self) -> dict[str, Any]:
-        settings = dict(self.config_json)
-        if self.is_four_bit:
-            del settings["quantization_config"]
-        return settings
+        return {key: v for key, v in self.config_json.items() if key != "quantization_config" or not self.is_four_bit}
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        if self.is_classifier and not torch.equal(*(self.tensors[name]() for name in self.tables)):
-            return self.plain_settings | {"tie_word_embeddings": False}
+        """As in Transformers, a stored head that differs from the embedding is untied, whatever config.json says."""
+        head = self.tables[1] if self.is_classifier else "lm_head.weight"
+        if (self.is_classifier or self.says_tied) and head in self.tensors:
+            embeddings = (name for name in self.tensors if re.search("embed|wte", name) and not name.endswith(head))
+            if not any(self.read(head).equal(self.read(name)) for name in embeddings):
+                return self.plain_settings | {"tie_word_embeddings": False}
         return self.plain_settings
 
     @functools.cached_property
@@ -129,8 +128,9 @@ class Stored:
         """The names of the embedding's weight and the head's, in the family's language model."""
         import transformers
 
+        config = their_config(self.plain_settings)
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(their_config(self.plain_settings))
+            model = transformers.AutoModelForCausalLM.from_config(config)
         names = {module: f"{name}.weight" for name, module in model.named_modules()}
         return [names[table] for table in (model.get_input_embeddings(), model.get_output_embeddings())]
 
@@ -150,7 +150,9 @@ class Stored:
     def readers(self) -> Readers:
         found = {key: read for file in weight_files(self.name) for key, read in lazy_tensors(file).items()}
         if self.is_four_bit:
-            found = self.unpacked(found)
+            packed = {key.partition(".quant_state.")[0] for key in found if ".quant_state." in key}
+            unpacked = {name: functools.partial(self.unpack, name, found) for name in packed}
+            found = {key: read for key, read in found.items() if ".weight." not in key} | unpacked
         if self.is_classifier:
             if "score.bias" in found or not {"score.weight", self.tables[0]} <= found.keys():
                 raise UserError(f"{self.name} has no plain `score` layer, so it cannot be opened as a reward model")
@@ -158,14 +160,9 @@ class Stored:
             found[self.tables[1]] = lambda: with_score(head(), score())
         return found
 
-    def unpacked(self, found: Readers) -> Readers:
-        def unpack(name: str) -> Tensor:
-            weight = nf4.unpack_saved(name, found)
-            return weight.t() if self.config_json["model_type"] == "gpt2" else weight  # which stores it transposed
-
-        packed = {key.partition(".quant_state.")[0] for key in found if ".quant_state." in key}
-        plain = {key: read for key, read in found.items() if ".weight." not in key}
-        return plain | {name: functools.partial(unpack, name) for name in packed}
+    def unpack(self, name: str, packed: Readers) -> Tensor:
+        weight = nf4.unpack_saved(name, packed)
+        return weight.t() if self.config_json["model_type"] == "gpt2" else weight  # GPT-2 stores it transposed.
 
     @functools.cached_property
     def tensors(self) -> Readers:
@@ -173,8 +170,13 @@ class Stored:
         found = self.readers()
         return {f"{prefix}{key}": read for prefix in ("transformer.", "model.", "") for key, read in found.items()}
 
+    def read(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise UserError(f"{self.name} has no tensor {name}. Is it a causal language model?")
+        return self.tensors[name]()
+
     def load(self, dtype: torch.dtype | str = torch.float32) -> Any:
-        """As Transformers' own class."""
+        """Load the model as Transformers' own class."""
         import transformers
 
         transformers.logging.disable_progress_bar()
@@ -190,9 +192,7 @@ class Stored:
                     weight_files(self.name)[0].parent, use_safetensors=True, trust_remote_code=False, **options
                 )
         except (OSError, RuntimeError, ValueError) as error:
-            raise UserError(
-                f"Transformers cannot load {self.name} ({first_line(error)}). Check that it is whole"
-            ) from None
+            raise UserError(f"Transformers cannot load {self.name} ({first_line(error)}). Is it whole?") from None
         if found["missing_keys"]:
             raise UserError(f"{self.name} has no tensor {min(found['missing_keys'])}. Is it a causal language model?")
         return model
@@ -206,15 +206,13 @@ class Adapted(Stored):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         adapter = read_json(name, "adapter_config.json")
-        weights = find_file(name, "adapter_model.safetensors")
-        if not weights:
-            raise UserError(
-                f"{name} lacks adapter_model.safetensors. Pickles are never opened: save it again with peft"
-            )
+        self.weights, self.task = weight_file(name, "adapter_model.safetensors"), adapter.get("task_type")
         if adapter.get("megatron_config") or adapter.get("peft_type") == "XLORA":  # these load what they name
             raise UserError(f"{name} names other code or adapters, which are never opened. Merge it with peft first")
-        self.weights, self.task = weights, adapter.get("task_type")
-        self.base = Stored(base_name(name, weights.parent, adapter))
+        if not (base := adapter.get("base_model_name_or_path")):
+            raise UserError(f"{name} does not name its base. Set base_model_name_or_path in its adapter_config.json")
+        local = next((str(path.resolve()) for path in (self.weights.parent / base, Path(base)) if path.is_dir()), None)
+        self.base = Stored(local or (f"{base}@{adapter['revision']}" if adapter.get("revision") else base))
 
     @property
     def is_classifier(self) -> bool:
@@ -234,7 +232,7 @@ class Adapted(Stored):
         return self.merge()
 
     @functools.cached_property
-    def settings(self) -> dict[str, Any]:
+    def plain_settings(self) -> dict[str, Any]:
         return json.loads(self.merged[0].config.to_json_string(use_diff=False))
 
     def adapters(self) -> lora.Adapters:
@@ -250,25 +248,21 @@ class Adapted(Stored):
         """Return the merged language model, and the LoRA adapters that went into its linear layers."""
         peft, model = lora.import_peft(), self.load_base()
         try:
-            adapted = peft.PeftModel.from_pretrained(model, self.weights.parent).eval()
-        except (KeyError, RuntimeError, TypeError, ValueError) as error:
+            adapted = peft.PeftModel.from_pretrained(model, self.weights.parent).eval().requires_grad_(False)
+            adapters = {
+                f"{name}.weight": (layer.lora_A.default.weight, layer.scaling["default"] * layer.lora_B.default.weight)
+                for name, layer in model.named_modules()
+                if isinstance(layer, peft.tuners.lora.Linear)
+            }
+            model = adapted.merge_and_unload()  # Prompt tuning, for one, cannot be merged.
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise UserError(
-                f"peft cannot put {self.name} on {self.base.name} ({first_line(error)}). "
-                "Check base_model_name_or_path in its adapter_config.json"
+                f"peft cannot merge {self.name} into {self.base.name} ({first_line(error)}). "
+                "Check peft_type and base_model_name_or_path in its adapter_config.json"
             ) from None
-        adapters = {
-            f"{name}.weight": (layer.lora_A.default.weight, layer.scaling["default"] * layer.lora_B.default.weight)
-            for name, layer in model.requires_grad_(False).named_modules()
-            if isinstance(layer, peft.tuners.lora.Linear)
-        }
-        try:
-            model = adapted.merge_and_unload()
-        except (AttributeError, NotImplementedError, RuntimeError, ValueError) as error:  # prompt tuning, for one
-            raise UserError(f"peft cannot merge {self.name} into its base ({first_line(error)})") from None
         if self.is_classifier:
             head = model.get_output_embeddings()
-            if not torch.equal(weight := with_score(head.weight, model.score.weight), head.weight):
-                head.weight, model.config.tie_word_embeddings = nn.Parameter(weight), False
+            head.weight = nn.Parameter(with_score(head.weight, model.score.weight))
             del model.score
         return model, adapters
 
@@ -297,15 +291,6 @@ class Adapted(Stored):
             if key.removesuffix(".weight").removesuffix(".base_layer") in names:
                 return len(read())
         return max(self.tokenizer.size, len(tables[0].weight))
-
-
-def base_name(name: str, folder: Path, adapter: dict[str, Any]) -> str:
-    base = adapter.get("base_model_name_or_path")
-    if not base:
-        raise UserError(f"{name} does not name its base. Set base_model_name_or_path in its adapter_config.json")
-    if local := next((path for path in (folder / base, Path(base)) if path.is_dir()), None):
-        return str(local.resolve())
-    return f"{base}@{adapter['revision']}" if adapter.get("revision") else base
 
 
 def open_stored(name: str) -> Stored:

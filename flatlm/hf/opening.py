@@ -1,37 +1,34 @@
-"""Opens a Transformers folder, a hub id, PEFT's adapters or an export of a fork."""
+"""Opens a Transformers folder, a hub id, PEFT's adapters, an export with a modelling file, or an average of models."""
 
-import contextlib
 import dataclasses
 import functools
 from pathlib import Path
 
+from torch import Tensor
+
 from flatlm.common import hub
 from flatlm.common.errors import UserError
-from flatlm.hf import from_hf, to_hf, wrapper
+from flatlm.hf import stock, wrapper
 from flatlm.hf.hf_folder import Stored, open_stored
-from flatlm.models.building import model_config, refuse_untrusted
+from flatlm.models.building import model_config, refuse_untrusted, stored_shapes
 from flatlm.models.probe_logits import refuse_changed_export
+from flatlm.posttrain import lora
 from flatlm.tokenizer import load_tokenizer
-from pretrained import Pretrained, Trust
+from pretrained import Pretrained, Trust, open_model
 
 
 def open_transformers(stored: Stored, as_theirs: bool = False) -> Pretrained:
-    """As our own model where model.py expresses it, or else as Transformers' class."""
-    tokenizer, read = stored.tokenizer, None
-    if not as_theirs:
-        with contextlib.suppress(from_hf.InexpressibleError):
-            config, family = from_hf.read_config(stored)
-            read = from_hf.read_weight(stored, family, config)
-    if not read:
-        config = dataclasses.replace(wrapper.describe(wrapper.settings_of(stored)), init_from=stored.name)
-        read = wrapper.read_weight(stored, config)
-        if stored.is_classifier and not to_hf.classifier_name(config):
-            raise UserError(
-                f"{stored.name} cannot be opened: its family biases, scales or caps its logits, so no row of the "
-                "head gives its score. The reward `classifier` can still use it"
-            )
+    """Open a model as our own where model.py expresses it, or else as Transformers' class."""
+    tokenizer, ours = stored.tokenizer, None if as_theirs else stock.read_config(stored)
+    config = ours or dataclasses.replace(wrapper.describe(stored.settings), init_from=stored.name)
+    if stored.is_classifier and not ours and not stock.classifier_name(config):
+        raise UserError(
+            f"{stored.name} cannot be opened: its family biases, scales or caps its logits, so no row of the "
+            "head gives its score. The reward `classifier` can still use it"
+        )
+    read = functools.partial(stock.read_weight, stored, config) if ours else wrapper.read_weight(stored, config)
     model = Pretrained(stored.name, config, tokenizer, read, stored=stored)
-    model.adapters = functools.cache(lambda: to_hf.import_adapters(stored.adapters(), config))
+    model.adapters = functools.cache(lambda: stock.import_adapters(stored.adapters(), config))
     model.is_reward_model, model.has_head = stored.is_reward_model, stored.has_head
     return model
 
@@ -56,3 +53,33 @@ def open_folder(name: str, trust_code: Trust) -> Pretrained:
     stored = open_stored(name)
     is_fork = "flatlm" in hub.read_json(stored.name, "config.json")
     return open_fork(stored, trust_code) if is_fork else open_transformers(stored)
+
+
+def open_average(names: str | list[str], weights: str | None = None, trust_code: Trust = False) -> Pretrained:
+    """Open one model, or the uniform average of several, with the config and tokenizer of the last.
+
+    Weights are read a tensor at a time, so any number of models fit in memory.
+    """
+    names = [names] if isinstance(names, str) else names
+    *others, last = models = [open_model(name, weights, trust_code) for name in names]
+    for name, model in zip(names, others, strict=False):
+        found, expected = stored_shapes(model.config), stored_shapes(last.config)
+        if key := next((key for key in expected | found if found.get(key) != expected.get(key)), None):
+            raise UserError(
+                f"{key} is {found.get(key, 'absent')} in {name}, but {expected.get(key, 'absent')} in {names[-1]}. "
+                "Only models with the same tensors can be averaged"
+            )
+        if model.tokenizer.backend.get_vocab() != last.tokenizer.backend.get_vocab():
+            raise UserError(f"{name} and {names[-1]} have different vocabularies, so they cannot be averaged")
+
+    def read(name: str) -> Tensor:
+        if not (value := last.read(name)).is_floating_point():  # a counter, say
+            return value
+        return sum((model.weight(name, value.shape).float() for model in others), value.float()) / len(models)
+
+    def adapters() -> lora.Adapters:
+        total = lora.summed(*(model.adapters() for model in models))
+        return {name: (down, up / len(models)) for name, (down, up) in total.items()}
+
+    average = dataclasses.replace(last, name=" + ".join(names), read=read, adapters=adapters, stored=None, base=None)
+    return dataclasses.replace(average, averaged=len(models)) if others else last

@@ -29,19 +29,8 @@ from flatlm.models.experts import mean_by_sequence
 from model import Transformer
 
 
-def settings_of(stored: Stored) -> dict[str, Any]:
-    """A head that is stored, and differs from the embedding, is not tied to it, whatever config.json says."""
-    is_tied = getattr(their_config(stored.settings), "tie_word_embeddings", False)
-    if is_tied and "lm_head.weight" in stored.tensors:
-        head = stored.tensors["lm_head.weight"]()
-        tables = (read() for name, read in stored.tensors.items() if re.search("embed|wte", name))
-        if not any(torch.equal(head, table) for table in tables):
-            return stored.settings | {"tie_word_embeddings": False}
-    return stored.settings
-
-
 def describe(settings: dict[str, Any]) -> ModelConfig:
-    """Its sizes under our names, for the plan and the sampler."""
+    """Return the sizes in a config.json under our names."""
     text = their_config(settings).get_text_config(decoder=True)
     window = getattr(text, "max_position_embeddings", None)
     has_table = window and not (getattr(text, "rope_parameters", None) or getattr(text, "rotary_dim", None))
@@ -87,13 +76,13 @@ def blocks_of(body: Any) -> nn.ModuleList:
 
 
 def has_plain_head(config: ModelConfig) -> bool:
-    """Whether the logits are a product with the head's matrix, with no bias, scale or cap after it."""
+    """Tell whether the logits are a product with the head's matrix, with no bias, scale or cap after it."""
     return passes_logits_on(json.dumps(config.transformers))
 
 
 @functools.cache
 def passes_logits_on(settings: str) -> bool:
-    """Tried on a copy without blocks, whose head gives known values."""
+    """Try it on a copy without blocks, whose head gives known values."""
     with torch.device("meta"):
         body = build_body(describe(json.loads(settings))).eval()
     head = body.get_output_embeddings()
@@ -111,7 +100,7 @@ def passes_logits_on(settings: str) -> bool:
 
 
 def read_weight(stored: Stored, config: ModelConfig) -> Callable[[str], Tensor]:
-    """A function from one of our parameter names to its value. Nothing is fetched until it is called.
+    """Return a function from one of our parameter names to its value. Nothing is fetched until it is called.
 
     A tensor comes straight from its file, unless Transformers converts it as it loads: only then is the model whole.
     """
@@ -132,7 +121,7 @@ def read_weight(stored: Stored, config: ModelConfig) -> Callable[[str], Tensor]:
         body = stored.merged[0] if isinstance(stored, Adapted) else stored.load("auto")
         return Foreign(config, body=body).state_dict()
 
-    return lambda name: stored.tensors[their_names()[name]]() if name in their_names() else loaded()[name]
+    return lambda name: stored.read(their_names()[name]) if name in their_names() else loaded()[name]
 
 
 def rope_by_row(body: Any) -> bool:

@@ -80,6 +80,10 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return stored
 
 
+def stored_shapes(config: ModelConfig) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in stored_tensors(outline(config)).items()}
+
+
 def training_only(model: nn.Module) -> set[str]:
     """The tensors that an export leaves out: those in a module's `training_only`, a list of its children or weights."""
     stored, found = stored_tensors(model), set()

@@ -226,7 +226,7 @@ def describe_plan(
     total = sum(plan.parameters.values())
     parts = ", ".join(f"{part} {count:,}" for part, count in plan.parameters.items())
     has_export = extensions.has("hf") and (is_dry or origin or config.form != "text")  # Pretraining imports no more.
-    exports: Any = (has_export or model.transformers) and extensions.load("flatlm.hf.exports.planned", "the plan")
+    exports: Any = has_export and extensions.load("export", "the plan")
     lines: dict[str, list[Any]] = {  # A part that is false is left out.
         "objective": [
             config.objective,
@@ -235,7 +235,7 @@ def describe_plan(
             "teacher-model" in config.frozen_models and f"taught by {loss.teacher}",
         ],
         "model": [
-            exports.describe_model(model) if model.transformers else "model.py",
+            f"Transformers' own {model.transformers['model_type']} model" if model.transformers else "model.py",
             model.experts and f"{model.experts} experts and {model.experts_per_token} a token",
             f"{plan.flops_per_token:,.0f} FLOPs a token",
         ],

@@ -1,5 +1,6 @@
-"""Our model as a stock class of Transformers: which one, its settings and its weights."""
+"""Converts between model.py and the stock classes of Transformers that compute the same: configs, weights, adapters."""
 
+import dataclasses
 import re
 from typing import Any
 
@@ -7,13 +8,153 @@ import torch
 from torch import Tensor
 
 from config import ModelConfig
-from flatlm.hf.from_hf import CLASSES, GPT2_ACTIVATIONS, THIRDS, InexpressibleError, their_name
-from flatlm.hf.hf_folder import their_config
-from flatlm.hf.wrapper import has_plain_head
+from flatlm.common.errors import UserError
+from flatlm.hf.hf_folder import Stored, their_config
+from flatlm.hf.wrapper import describe, has_plain_head
 from flatlm.layers.rope_scaling import SCALING_KEYS, TRAINED_WINDOW, scaling_kind
 from flatlm.models.building import outline, training_only
 from flatlm.posttrain.lora import Adapters
-from model import Transformer, sinusoids
+from model import Transformer, rotary_frequencies, sinusoids
+
+CLASSES = {
+    "gpt2": "GPT2LMHeadModel",
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "ministral": "MinistralForCausalLM",  # Mistral with full attention in some layers
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
+GPT2_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu2": "relu2"}
+OUR_ACTIVATIONS: dict[str, Any] = {theirs: ours for ours, theirs in GPT2_ACTIVATIONS.items()}
+OUR_ACTIVATIONS["gelu_pytorch_tanh"] = "gelu_tanh"
+NAMES = {  # Our modules, with their names in Llama's family and in GPT-2.
+    "embedding": ("model.embed_tokens", "transformer.wte"),
+    "position_embedding": (None, "transformer.wpe"),
+    "norm": ("model.norm", "transformer.ln_f"),
+    "head": ("lm_head", "lm_head"),
+    "attention_norm": ("input_layernorm", "ln_1"),
+    "attention.query": ("self_attn.q_proj", "attn.c_attn"),
+    "attention.key": ("self_attn.k_proj", "attn.c_attn"),
+    "attention.value": ("self_attn.v_proj", "attn.c_attn"),
+    "attention.out": ("self_attn.o_proj", "attn.c_proj"),
+    "attention.query_norm": ("self_attn.q_norm", None),
+    "attention.key_norm": ("self_attn.k_norm", None),
+    "mlp_norm": ("post_attention_layernorm", "ln_2"),
+    "mlp.gate": ("mlp.gate_proj", None),
+    "mlp.up": ("mlp.up_proj", "mlp.c_fc"),
+    "mlp.down": ("mlp.down_proj", "mlp.c_proj"),
+}
+THIRDS = ["query", "key", "value"]  # of GPT-2's fused c_attn
+
+
+def their_name(name: str, family: str) -> str:
+    """Return a stock class's name for one of our parameters. In a stack of experts, {} stands for each one's number."""
+    layers = "transformer.h" if family == "gpt2" else "model.layers"
+    module, _, leaf = name.rpartition(".")
+    index, _, part = module.removeprefix("blocks.").partition(".") if module.startswith("blocks.") else ("", "", module)
+    if family == "qwen3_moe" and part == "mlp" and leaf in ("router", "gate", "up", "down"):
+        return f"{layers}.{index}.mlp.{'gate' if leaf == 'router' else f'experts.{{}}.{leaf}_proj'}.weight"
+    if part not in NAMES or not (theirs := NAMES[part][family == "gpt2"]) or leaf not in ("weight", "bias"):
+        raise UserError(f"no stock Transformers class has a place for the parameter {name}")
+    return f"{layers}.{index}.{theirs}.{leaf}" if index else f"{theirs}.{leaf}"
+
+
+def third_of(fused: Tensor, name: str) -> Tensor:
+    """Return the rows of GPT-2's c_attn that belong to our query, key or value of this name."""
+    return fused.chunk(3)[THIRDS.index(name.split(".")[-2])]
+
+
+# From Transformers
+
+
+def read_config(stored: Stored) -> ModelConfig | None:
+    """Return the config under which model.py computes this model, or None if there is none.
+
+    Transformers reads the file, so its defaults and older spellings hold.
+    """
+    theirs = their_config(stored.settings)
+    family, settings = theirs.model_type, theirs.to_dict()
+    settings |= settings.get("rope_parameters") or {}
+    supported: dict[str, list[Any]] = {
+        "add_cross_attention": [False],
+        "scale_attn_weights": [True],
+        "scale_attn_by_inverse_layer_idx": [False],
+        "activation_function": list(OUR_ACTIVATIONS),
+        "hidden_act": ["silu", "relu"],
+        "use_sliding_window": [False, family != "qwen2"],  # with its biases, we could not export a stock class again
+        "partial_rotary_factor": [1],
+        "mlp_bias": [False, bool(settings.get("attention_bias"))],
+        "decoder_sparse_step": [1],
+        "mlp_only_layers": [[]],
+        "norm_topk_prob": [False, settings.get("num_experts_per_tok") != 1],
+    }
+    if family not in CLASSES or any(settings.get(key) not in [None, *values] for key, values in supported.items()):
+        return None
+    model = dataclasses.replace(describe(stored.settings), transformers=None, tie_embeddings=theirs.tie_word_embeddings)
+    model.qk_norm = family.startswith("qwen3")
+    if family == "gpt2":
+        model.positions, model.norm, model.norm_eps = "learned", "layernorm", theirs.layer_norm_epsilon
+        model.d_mlp, model.activation, model.bias = theirs.n_inner, OUR_ACTIVATIONS[theirs.activation_function], True
+        return model
+    model.positions, model.norm, model.norm_eps = "rotary", "rmsnorm", theirs.rms_norm_eps
+    model.activation = "relu2" if theirs.hidden_act == "relu" else "swiglu"
+    model.bias = family == "llama" and theirs.mlp_bias
+    model.qkv_bias = family == "qwen2" or (getattr(theirs, "attention_bias", False) and not model.bias)
+    if family != "llama" and theirs.sliding_window:
+        kinds = theirs.layer_types if family in ("ministral", "qwen3") else ["sliding_attention"]  # in every layer
+        if "S" in (pattern := "".join("S" if kind == "sliding_attention" else "L" for kind in kinds)):
+            model.window, model.window_pattern = theirs.sliding_window, pattern if "L" in pattern else None
+    if family == "qwen3_moe":
+        model.experts, model.experts_per_token = theirs.num_experts, theirs.num_experts_per_tok
+        model.d_mlp = theirs.moe_intermediate_size * model.experts_per_token
+        model.args = {} if theirs.norm_topk_prob or model.experts_per_token == 1 else {"normalize": False}
+    return model if read_rope(model, theirs) and has_our_weights(model, family, stored) else None
+
+
+def read_rope(model: ModelConfig, theirs: Any) -> bool:
+    """Fill in the RoPE settings, and tell whether model.py implements them."""
+    theirs.standardize_rope_params()  # As in its layers, only this takes in a top-level original window.
+    rope = theirs.rope_parameters
+    model.rope_theta = float(rope["rope_theta"])
+    if (kind := rope["rope_type"]) != "default":
+        keys = ["rope_type", "factor", *sorted(SCALING_KEYS.get(kind, ()))]
+        model.rope_scaling = {key: rope[key] for key in keys if rope.get(key) is not None}
+        if kind == "yarn":
+            model.rope_scaling.setdefault("factor", model.context / rope[TRAINED_WINDOW])
+    try:
+        rotary_frequencies(model, torch.device("cpu"))
+    except UserError:
+        return False
+    return True
+
+
+def has_our_weights(model: ModelConfig, family: str, stored: Stored) -> bool:
+    """A ReLU gate is our ReLU squared only if it equals the up projection, and qkv_bias has no bias on the output."""
+    if model.activation == "relu2":
+        ups = [key for key in stored.tensors if key.endswith("up_proj.weight")]
+        if not ups or not all(stored.read(up).equal(stored.read(up.replace("up_proj", "gate_proj"))) for up in ups):
+            return False
+    may_have_bias = model.qkv_bias and family != "qwen2"
+    return not (may_have_bias and any(stored.read(key).any() for key in stored.tensors if key.endswith("o_proj.bias")))
+
+
+def read_weight(stored: Stored, config: ModelConfig, name: str) -> Tensor:
+    """Fetch the value of one of our parameters."""
+    theirs = their_name(name, stored.settings["model_type"])
+    if ".c_" in theirs:  # GPT-2 stores these transposed.
+        return third_of(stored.read(theirs).t(), name) if "c_attn" in theirs else stored.read(theirs).t()
+    if "{}" not in theirs:
+        return stored.read(theirs)
+    if theirs.format(0) in stored.tensors:  # Files hold experts one by one, or else as Transformers does in memory.
+        return torch.stack([stored.read(theirs.format(expert)) for expert in range(config.experts or 0)])
+    experts, _, part = theirs.removesuffix(".weight").partition(".{}.")
+    if part == "down_proj":
+        return stored.read(f"{experts}.down_proj")
+    return stored.read(f"{experts}.gate_up_proj").chunk(2, dim=1)[part == "up_proj"]
+
+
+# To Transformers
 
 
 def class_name(c: ModelConfig) -> str:
@@ -42,10 +183,9 @@ def classifier_name(c: ModelConfig) -> str | None:
 
 def why_no_stock_class(c: ModelConfig) -> str | None:
     try:
-        family = export_family(c)
         for name in [] if c.transformers else inference_weights(outline(c)):
-            their_name(name, family)
-    except InexpressibleError as error:
+            their_name(name, export_family(c))
+    except UserError as error:
         return str(error)
     return None
 
@@ -60,8 +200,6 @@ def export_family(c: ModelConfig) -> str:
 
     Whether the model's code computes what that family does is another question, which only its logits answer.
     """
-    if c.transformers:
-        return c.transformers["model_type"]
     has_window, has_both = any(c.windows), len(set(c.windows)) > 1
     if c.positions == "rotary":
         # Never qwen2, under which AutoTokenizer replaces our tokenizer.
@@ -90,13 +228,12 @@ def export_family(c: ModelConfig) -> str:
         }
     obstacles["logit_softcap"] = bool(c.logit_softcap)
     if found := [f"model.{key}={getattr(c, key)}" for key, is_in_the_way in obstacles.items() if is_in_the_way]:
-        raise InexpressibleError(
-            f"no stock Transformers class has {' and '.join(found)} with model.positions={c.positions}"
-        )
+        raise UserError(f"no stock Transformers class has {' and '.join(found)} with model.positions={c.positions}")
     return family
 
 
-def export_config(c: ModelConfig, family: str) -> dict[str, Any]:
+def export_config(c: ModelConfig) -> dict[str, Any]:
+    family = export_family(c)
     common = {"model_type": family, "architectures": [CLASSES[family]], "vocab_size": c.vocab_size}
     common["tie_word_embeddings"] = c.tie_embeddings and not c.scale_embeddings
     if family == "gpt2":
@@ -141,7 +278,7 @@ def export_config(c: ModelConfig, family: str) -> dict[str, Any]:
 
 
 def export_scaling(c: ModelConfig) -> dict[str, Any] | None:
-    """With our defaults written out, and without keys that we ignore."""
+    """Return the RoPE scaling with our defaults written out, and without the keys that we ignore."""
     if not (scaling := c.rope_scaling):
         return None
     kind = scaling_kind(scaling)
@@ -152,7 +289,7 @@ def export_scaling(c: ModelConfig) -> dict[str, Any] | None:
 
 
 def folded(name: str, value: Tensor, c: ModelConfig) -> Tensor:
-    """With the muP multiplier that follows it multiplied in, since no stock class has one."""
+    """Multiply in the muP multiplier that follows a weight, since no stock class has one."""
     if name.startswith("norm.") and c.width_ratio != 1:
         return value / c.width_ratio
     if re.fullmatch(r"blocks\.\d+\.(attention\.out|mlp\.down)(\.weight|\.bias)?", name) and c.depth_ratio != 1:
@@ -167,8 +304,9 @@ def with_embedding_scale(weights: dict[str, Tensor], c: ModelConfig) -> dict[str
     return {"head.weight": embedding} | weights | {"embedding.weight": embedding * c.embedding_scale}
 
 
-def export_weights(weights: dict[str, Tensor], c: ModelConfig, family: str) -> dict[str, Tensor]:
-    weights = {name: folded(name, value, c) for name, value in with_embedding_scale(weights, c).items()}
+def export_weights(model: Transformer) -> dict[str, Tensor]:
+    c, family = model.config, export_family(model.config)
+    weights = {name: folded(name, t, c) for name, t in with_embedding_scale(inference_weights(model), c).items()}
     if c.positions == "sinusoidal":
         weights["position_embedding.weight"] = sinusoids(torch.arange(c.context), c.d_model)
     for name, value in list(weights.items()):
@@ -225,6 +363,5 @@ def import_adapters(theirs: Adapters, c: ModelConfig) -> Adapters:
     for name, their in their_names(c).items() if theirs else []:
         if their in theirs:
             down, up = theirs[their]
-            is_third = "c_attn" in their and not c.transformers
-            ours[name] = down, up.chunk(3)[THIRDS.index(name.split(".")[-2])] if is_third else up
+            ours[name] = down, third_of(up, name) if "c_attn" in their and not c.transformers else up
     return ours

@@ -1,0 +1,120 @@
+"""Compares an export with its original, by running it in Transformers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flatlm.common.errors import RunError
+from flatlm.hf import stock
+from flatlm.hf.hf_folder import open_stored, their_config
+from flatlm.models.checkpoint import SCORE_ROW
+from flatlm.posttrain.chat.messages import split_tools, with_tools
+from flatlm.posttrain.chat.template import ARGUMENTS, NAME, REPLY, adapt, calling, portable, try_render
+from flatlm.tokenizer import Tokenizer
+from model import Transformer
+from pretrained import Pretrained
+
+TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # of the largest logit; the half types round the weights
+PROBE = "The quick  brown fox,\n\tjumps over 1,234 dogs' naïve Ёжик 你好 🙂 ."
+LONG_PROBE_TOKENS, LONG_PROBE_FLOPS = 4096, 1e12  # the most that the second, long sequence may have and cost
+
+
+def as_exported(tokenizer: Tokenizer) -> Tokenizer:
+    tokenizer = tokenizer.with_tokens([])  # a copy
+    if tokenizer.eos is not None and tokenizer.kind != "pretrained":  # Another's pads as it did, or not at all.
+        tokenizer.special.setdefault("pad_token", tokenizer.special["eos_token"])
+    tokenizer.chat_template = tokenizer.chat_template and portable(tokenizer.chat_template)
+    return tokenizer
+
+
+def renders_alike(ours: Tokenizer, theirs: Any, text: str) -> bool:
+    """Compare the templates on a plain chat, and on one with tools and reasoning if ours takes that."""
+    question = {"role": "user", "content": text}
+    tool = {"name": NAME, "description": text, "parameters": {"type": "object", "properties": {}}}
+    steps = [question, calling(ARGUMENTS), {"role": "tool", "content": text}, REPLY | {"reasoning_content": text}]
+    for chat in ([question, REPLY], adapt(ours, with_tools(steps, [tool]))):
+        messages, tools = split_tools(chat)
+        if any(message["content"] is None for message in messages):  # Transformers would delete the key
+            continue
+        expected = try_render(ours, chat)
+        if expected and theirs.apply_chat_template(messages, tools=tools, tokenize=False) != expected:
+            return False
+    return True
+
+
+def probe_text(tokenizer: Tokenizer) -> str:
+    known = [c for c in PROBE if tokenizer.kind != "char" or tokenizer.backend.token_to_id(c) is not None]
+    return "".join(known) or tokenizer.decode([0])
+
+
+def probe_ids(tokenizer: Tokenizer, model: Transformer) -> Tensor:
+    newest = min(tokenizer.size, model.config.vocab_size or 0) - 1
+    text = tokenizer.bos + tokenizer.encode(probe_text(tokenizer))
+    ids = text + ([] if tokenizer.eos is None else [tokenizer.eos]) + text
+    return torch.tensor([[*ids[: model.config.context - 1], newest]]).clamp(max=newest)
+
+
+def compare(found: Tensor, expected: Tensor, dtype: str) -> float:
+    """Return the largest difference, relative to the largest logit, or raise if rounding cannot explain it."""
+    difference = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-9))
+    if not difference <= TOLERANCES[dtype]:
+        raise RunError(f"Transformers' logits differ from ours by {difference:.1e} of their scale. Nothing was written")
+    return difference
+
+
+@torch.no_grad()
+def why_not_stock(pretrained: Pretrained, model: Transformer) -> str | None:
+    """Say why no stock class computes this model, or return None if one does.
+
+    The logits decide, so it does not matter whether the code is model.py's, an edit of it or a custom layer. They are
+    compared in fp32, since a half type's rounding would hide a small edit. The class is given our tensors, and no file.
+    """
+    import transformers
+
+    reason = stock.why_no_stock_class(model.config)
+    if reason or pretrained.stored or model.config.transformers:  # In the last two, no code of ours has trained it.
+        return reason
+    # An edit such as a sliding window shows only on a sequence as long as those of training.
+    trained = pretrained.saved.config.data.row_length if pretrained.saved else model.config.context
+    length = min(trained, LONG_PROBE_TOKENS, 1 + int(LONG_PROBE_FLOPS / sum(p.numel() for p in model.parameters())))
+    long = torch.randint(model.config.vocab_size or 1, (1, length), generator=torch.Generator().manual_seed(0))
+    short, config = probe_ids(pretrained.tokenizer, model), their_config(stock.export_config(model.config))
+    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    reason = f"model.py or a custom layer does not compute what {kind.__name__} does"
+    transformers.logging.disable_progress_bar()
+    try:
+        options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
+        theirs, found = kind.from_pretrained(None, state_dict=stock.export_weights(model), **options)
+        compare(theirs(short).logits, model(short), "fp32")
+        compare(theirs(long, logits_to_keep=1, use_cache=False).logits, model(long)[:, -1:], "fp32")
+    except (KeyError, RuntimeError, RunError):  # A weight is absent or has another shape, or the logits differ.
+        return reason
+    return reason if found["missing_keys"] or found["unexpected_keys"] else None
+
+
+@torch.no_grad()
+def verify(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str, as_fork: bool = False) -> float:
+    """Open the export in Transformers, and return how far its logits are from the original's.
+
+    The original of a Transformers model is that model as Transformers loads it, not our reading of it.
+    """
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+    logging.disable_progress_bar()
+    ours, theirs = as_exported(pretrained.tokenizer), AutoTokenizer.from_pretrained(folder, trust_remote_code=as_fork)
+    text = probe_text(ours)
+    ids = ours.bos + ours.encode(text)
+    if theirs(text).input_ids[: len(ids)] != ids or theirs.decode(ids) != ours.decode(ids, special=True):
+        raise RunError("Transformers tokenizes differently with the exported files, so nothing was written")
+    if ours.chat_template and not renders_alike(ours, theirs, text):
+        raise RunError("Transformers renders the exported chat template differently, so nothing was written")
+    batch = probe_ids(ours, model)
+    expected = pretrained.stored.load()(batch).logits if pretrained.stored else model(batch)
+    if as_fork:  # whose code is what we have just run ourselves
+        exported = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=True)
+        return compare(exported(batch).logits, expected, dtype)
+    stored = open_stored(str(folder))
+    outputs = SCORE_ROW if stored.is_classifier else slice(None)  # a classifier's adapters hold only that row
+    return compare(stored.load()(batch).logits[..., outputs], expected[..., outputs], dtype)

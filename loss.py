@@ -27,7 +27,7 @@ from flatlm.common.errors import UserError
 from flatlm.common.hardware import send
 from flatlm.common.running_means import Metrics as Metrics
 from flatlm.common.running_means import add
-from flatlm.distributed.ranks import Ranks
+from flatlm.distributed.engine import Ranks
 from flatlm.layers import fast, shared_prefix
 from flatlm.layers.head import IGNORE as IGNORE
 from flatlm.models import probe

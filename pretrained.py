@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves  # torch has no public name for it
 
 from config import ModelConfig
 from flatlm import extensions
-from flatlm.common import choices, hardware, hub
+from flatlm.common import hardware, hub
 from flatlm.common.errors import UserError
 from flatlm.common.files import atomic_write
 from flatlm.models import checkpoint, migrations, surgery
@@ -122,7 +122,7 @@ class Pretrained:
     def load_for_inference(self, device: torch.device, precision: str = "auto") -> Transformer:
         """Load the weights in this precision, and run the model under autocast, as a run's validation does."""
         if precision == "auto":
-            precision = "fp32" if device.type == "cpu" else choices.precision(hardware.features(device))
+            precision = "fp32" if device.type == "cpu" else hardware.precision(hardware.features(device))
             if precision == "fp16" and self.config.transformers:  # only model.py keeps its residual stream in fp32
                 precision = "fp32"
         model = self.load(device, DTYPES[precision])

@@ -20,7 +20,7 @@ import tokenizers
 
 from benchmarks.common import DEVICE, QUIET, ROOT, Result
 from config_io import load_config
-from flatlm.common import choices, hardware, provenance
+from flatlm.common import hardware, provenance
 from flatlm.common.console import table
 
 SECONDS, VOCABULARY = 900, 50257
@@ -102,7 +102,12 @@ def time_peer(recipe: str, settings: list[str], seconds: float) -> Result:
         "--compile",
         int(not IS_SMALL),
     ]
-    flags += ["--accumulate", max(1, ROWS // rows_at_once), "--precision", choices.precision(hardware.features(DEVICE))]
+    flags += [
+        "--accumulate",
+        max(1, ROWS // rows_at_once),
+        "--precision",
+        hardware.precision(hardware.features(DEVICE)),
+    ]
     return json.loads(run("-m", "benchmarks.peer", *flags, seconds=seconds).splitlines()[-1])
 
 

@@ -22,7 +22,7 @@ from torch import Tensor
 import model as model_py
 from benchmarks.common import DEVICE, now
 from config import ModelConfig
-from flatlm.common import choices, hardware
+from flatlm.common import hardware
 from flatlm.common.console import table
 from flatlm.distributed.engine import DTYPES
 from flatlm.layers import fast, head
@@ -30,7 +30,7 @@ from flatlm.layers.compiling import compile_model
 from flatlm.layers.kernels.trials import TOLERANCE
 
 Switch = Callable[[Any], contextlib.AbstractContextManager[Any]]  # from the model, to the model that is to run
-PRECISION = choices.precision(hardware.features(DEVICE))
+PRECISION = hardware.precision(hardware.features(DEVICE))
 
 
 def during(context: Callable[[], Any]) -> Switch:
@@ -69,7 +69,7 @@ def compiled_plain_head() -> Any:
 class Path:
     on: Switch = contextlib.nullcontext
     off: Switch = contextlib.nullcontext
-    needs: str | None = None  # a field of choices.Features, or "compiler"
+    needs: str | None = None  # a field of hardware.Features, or "compiler"
     switches: dict[str, Any] = dataclasses.field(default_factory=dict)
     documents: bool = False
 

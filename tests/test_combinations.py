@@ -15,7 +15,7 @@ from test_engines import launcher
 
 from config_io import load_config
 from flatlm.common.errors import UserError
-from flatlm.distributed import context_parallel
+from flatlm.distributed import split_probe
 from train import train
 
 LAYOUTS = {  # a launch file, the processes, and settings
@@ -155,7 +155,7 @@ def test_the_manual_has_the_table():
 )
 def test_rows_that_cannot_be_split_are_refused_with_the_sizes_that_work(settings, message):
     with pytest.raises(UserError, match=message):
-        context_parallel.check(small(*settings.split(), "train.context_parallel=4"))
+        split_probe.check_context(small(*settings.split(), "train.context_parallel=4"))
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ from helpers import ROOT, python, random_model, small, warm_python
 from torch.nn.attention import varlen
 
 from export import export
-from flatlm.common import choices, hardware
-from flatlm.common.choices import Features
+from flatlm.common import hardware
 from flatlm.common.errors import UserError
+from flatlm.common.hardware import Features
 from flatlm.distributed.engine import Engine
 from flatlm.layers import compiling, fast, masks, shared_prefix
 from flatlm.layers.head import Scoring, log_probs
@@ -60,14 +60,14 @@ def pretending(name):
 )
 def test_what_each_device_gets(name, precision, repeats, one_call, cudnn, written_out, background):
     device, dtype = DEVICES[name], {"fp16": FP16, "bf16": BF16, "fp32": FP32}[precision]
-    assert choices.precision(device) == precision
-    assert choices.repeats_keys(device, dtype, 64, masked=False) == repeats
-    assert choices.runs_varlen(device, dtype, 64, dropout=0) == one_call
-    assert choices.groups_matmuls(device, dtype, (320, 448)) == (name == "H100")
-    assert choices.runs_cudnn(device, dtype, 64, dropout=0) == cudnn
-    assert choices.writes_out_attention(device, dropout=0) == written_out
-    assert choices.copies_in_background(device.kind) == background
-    assert choices.head_rows(device, 50257) == choices.head_rows(device, 50304) == 50304
+    assert hardware.precision(device) == precision
+    assert hardware.repeats_keys(device, dtype, 64, masked=False) == repeats
+    assert hardware.runs_varlen(device, dtype, 64, dropout=0) == one_call
+    assert hardware.groups_matmuls(device, dtype, (320, 448)) == (name == "H100")
+    assert hardware.runs_cudnn(device, dtype, 64, dropout=0) == cudnn
+    assert hardware.writes_out_attention(device, dropout=0) == written_out
+    assert hardware.copies_in_background(device.kind) == background
+    assert hardware.head_rows(device, 50257) == hardware.head_rows(device, 50304) == 50304
 
 
 @pytest.mark.slow
@@ -92,18 +92,18 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_unless_the_cpu_is_asked_for():
 
 def test_what_rules_out_the_best_kernels():
     h100 = DEVICES["H100"]
-    assert choices.repeats_keys(h100, BF16, 64, masked=True) and choices.repeats_keys(h100, FP32, 64, masked=False)
+    assert hardware.repeats_keys(h100, BF16, 64, masked=True) and hardware.repeats_keys(h100, FP32, 64, masked=False)
     without = [(h100, FP32, 64, 0), (h100, BF16, 20, 0), (h100, BF16, 64, 0.1)]
     without += [(h100._replace(varlen=False, cudnn=False), BF16, 64, 0)]
-    assert not any(choices.runs_varlen(*case) or choices.runs_cudnn(*case) for case in without)
-    assert choices.precision(Features("cuda", (6, 1))) == "fp32"
-    assert choices.cuda_graph_obstacle(1, recomputes=False, fixed_shapes=True) is None
-    assert all(choices.cuda_graph_obstacle(*case) for case in [(2, False, True), (1, True, True), (1, False, False)])
+    assert not any(hardware.runs_varlen(*case) or hardware.runs_cudnn(*case) for case in without)
+    assert hardware.precision(Features("cuda", (6, 1))) == "fp32"
+    assert hardware.cuda_graph_obstacle(1, recomputes=False, fixed_shapes=True) is None
+    assert all(hardware.cuda_graph_obstacle(*case) for case in [(2, False, True), (1, True, True), (1, False, False)])
 
 
 def test_auto_compiles_a_run_of_some_minutes_whether_it_waits_for_the_gpu_or_for_python():
     def repays(flops, block_calls):
-        return [name for name, device in DEVICES.items() if choices.compile_repays(device, flops, block_calls)]
+        return [name for name, device in DEVICES.items() if hardware.compile_repays(device, flops, block_calls)]
 
     assert repays(1e15, 6_000) == [] and repays(1e16, 6_000) == ["T4"]
     assert repays(1e18, 6_000) == repays(1e15, 600_000) == ["T4", "A100", "H100"]
@@ -148,7 +148,7 @@ def test_each_devices_paths_match_the_plain_twins(name, form, varlen_calls):
 
     with fast.plain():
         expected = results()
-    dtype = {"fp16": FP16, "bf16": BF16}.get(choices.precision(DEVICES[name]))
+    dtype = {"fp16": FP16, "bf16": BF16}.get(hardware.precision(DEVICES[name]))
     with pretending(name), torch.autocast("cpu", dtype, enabled=bool(dtype)):
         found = results()
     for ours, plain in zip(found, expected, strict=True):

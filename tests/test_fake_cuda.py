@@ -20,7 +20,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 
 from config_io import load_config
 from data import pack, stack
-from flatlm.common import choices, hardware
+from flatlm.common import hardware
 from flatlm.dataset.examples import Example, Sequence, flatten
 from flatlm.distributed.engine import DTYPES
 from flatlm.layers import masks
@@ -51,7 +51,7 @@ def cuda_device_guard():
 
 @contextlib.contextmanager
 def faking(gpu, device):
-    real_pack, dtype = masks.pack, DTYPES[choices.precision(DEVICES[gpu])]
+    real_pack, dtype = masks.pack, DTYPES[hardware.precision(DEVICES[gpu])]
 
     def pack_with_real_offsets(lengths, rows, device):
         """What stays on the host may be read."""
@@ -61,7 +61,7 @@ def faking(gpu, device):
 
     with pytest.MonkeyPatch.context() as patch, cuda_device_guard(), FakeTensorMode():
         patch.setitem(hardware._features, device.type, DEVICES[gpu])
-        patch.setattr(choices, "copies_in_background", lambda kind: False)  # there are no streams
+        patch.setattr(hardware, "copies_in_background", lambda kind: False)  # there are no streams
         patch.setattr(masks, "pack", pack_with_real_offsets)
         patch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
         patch.setattr(torch.cuda, "is_bf16_supported", lambda: True)

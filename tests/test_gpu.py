@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import assert_same_run, column, random_model, small
 
-from flatlm.common import choices, hardware
+from flatlm.common import hardware
 from flatlm.distributed.engine import DTYPES
 from flatlm.layers import fast
 from flatlm.models.sampling import Sampler
@@ -17,7 +17,7 @@ from flatlm.tokenizer import byte_tokenizer
 from train import train
 
 DEVICE = hardware.default_device()
-PRECISION = choices.precision(hardware.features(DEVICE))
+PRECISION = hardware.precision(hardware.features(DEVICE))
 HERE = ["train.device=auto", "train.precision=auto"]
 TASK = ["data.path=builtin:arithmetic", "optim.lr=1e-3", "rollout.max_tokens=6", "rollout.temperature=1.5"]
 TASK += ["rollout.rewards=[{function: regex, args: {pattern: e}}]", "train.max_steps=4", "train.micro_batch_size=2"]

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from flatlm.common import hardware
-from flatlm.common.choices import Features
+from flatlm.common.hardware import Features
 from flatlm.layers import fast, masks, shared_prefix
 from flatlm.layers import head as head_module
 from flatlm.layers.head import IGNORE, Scoring, log_probs

@@ -18,7 +18,7 @@ from data import Splitter, pack
 from export import export
 from flatlm.common.running_means import add, means
 from flatlm.dataset.examples import Example, Sequence, flatten
-from flatlm.distributed.ranks import Ranks
+from flatlm.distributed.engine import Ranks
 from flatlm.hf import stock
 from flatlm.posttrain.rl.rollouts import RewardFunction
 from flatlm.posttrain.settings import Reward

@@ -31,7 +31,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from config import OptimConfig
-from flatlm.common import choices
+from flatlm.common import hardware
 from flatlm.common.errors import DivergedError, RunError
 from flatlm.models import checkpoint
 from flatlm.monitoring.metrics import Tracker
@@ -116,7 +116,7 @@ def base(tmp_path_factory):
     ],
 )
 def test_nothing_is_read_between_two_rows(more, base, monkeypatch):
-    monkeypatch.setattr(choices, "groups_matmuls", lambda *_: True)  # the experts' kernel of a GPU with bf16
+    monkeypatch.setattr(hardware, "groups_matmuls", lambda *_: True)  # the experts' kernel of a GPU with bf16
     assert reads_in_steps_5_to_7(small(*QUIET, *more.replace("BASE", base).split()), monkeypatch) == []
 
 

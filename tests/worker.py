@@ -24,7 +24,7 @@ def train_each(jobs):
 
     from config_io import load_config
     from flatlm.common.errors import UserError
-    from flatlm.distributed.ranks import PeerError
+    from flatlm.distributed.engine import PeerError
     from train import train
 
     torch.compile = functools.partial(torch.compile, backend="aot_eager")  # all but the generating of kernels

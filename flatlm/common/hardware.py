@@ -1,4 +1,7 @@
-"""Facts about this machine. Every `auto` setting is decided from these, never from a timing or from free memory."""
+"""Facts about this machine, and which precision, kernel and padding suit it.
+
+Every `auto` setting is decided from these facts, never from a timing or from free memory.
+"""
 
 import contextlib
 import ctypes
@@ -12,19 +15,35 @@ import sysconfig
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
-from flatlm.common import choices
-from flatlm.common.choices import Features
 from flatlm.common.errors import UserError
 
 # Dense half-precision TFLOP/s with fp32 sums, from the makers' data sheets. The first name that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "B200": 2250, "A100": 312}
 PEAK_TFLOPS |= {"L40S": 362, "L4": 121, "RTX 4090": 165, "RTX 3090": 71, "V100": 125, "T4": 65}
 CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE = 34, 100  # the latter also if CUDA_VISIBLE_DEVICES hides every GPU
+
+
+class Features(NamedTuple):
+    """What a device and this build of torch can do. hardware.features finds them."""
+
+    kind: str  # cpu, cuda, mps or xpu
+    generation: tuple[int, int] = (0, 0)  # NVIDIA's compute capability
+    bf16: bool = False  # in hardware
+    flash: bool = False  # torch was built with CUDA's flash attention
+    memory: int = 0  # bytes
+    # Kernels that are tried before the first step, and turned off if they fail:
+    varlen: bool = False  # flash attention over packed documents and sliding windows
+    cudnn: bool = False  # cuDNN's attention, which is faster than flash attention from the H100 on
+    grouped_mm: bool = False  # one matmul for all experts
+
+
+VOLTA, AMPERE, HOPPER = (7, 0), (8, 0), (9, 0)
+WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 def device_name(device: torch.device) -> str:
@@ -99,7 +118,7 @@ def features(device: torch.device) -> Features:
     if device.type not in _features:
         is_nvidia = device.type == "cuda" and not torch.version.hip
         generation = torch.cuda.get_device_capability(device) if is_nvidia else (0, 0)
-        flash = generation >= choices.AMPERE and torch.backends.cuda.is_flash_attention_available()
+        flash = generation >= AMPERE and torch.backends.cuda.is_flash_attention_available()
         _features[device.type] = Features(
             kind=device.type,
             generation=generation,
@@ -107,7 +126,7 @@ def features(device: torch.device) -> Features:
             flash=flash,
             memory=total_memory(device),
             varlen=flash and find_spec("torch.nn.attention.varlen") is not None,
-            cudnn=generation >= choices.HOPPER and torch.backends.cudnn.is_available(),
+            cudnn=generation >= HOPPER and torch.backends.cudnn.is_available(),
             grouped_mm=generation[0] in (9, 10),  # on any other GPU, torch loops on the host and waits in each call
         )
     return _features[device.type]
@@ -142,7 +161,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """To the device. On CUDA the host does not wait, and the copy overlaps the kernels that are already queued."""
-    if not (tensor.is_cpu and choices.copies_in_background(device.type)):
+    if not (tensor.is_cpu and copies_in_background(device.type)):
         return tensor.to(device)
     copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
     with torch.cuda.stream(copying):
@@ -238,3 +257,74 @@ def settings_restored() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
         if deterministic != torch.are_deterministic_algorithms_enabled():  # setting it imports the compiler
             torch.use_deterministic_algorithms(deterministic)
+
+
+# What suits a device. These are plain functions of its features, so any machine can test them.
+
+
+def precision(device: Features) -> str:
+    """A T4 or V100 has no bf16, but is several times as fast in fp16 as in fp32."""
+    if device.bf16:
+        return "bf16"
+    return "fp16" if device.generation >= VOLTA else "fp32"
+
+
+def runs_flash(device: Features, dtype: torch.dtype, head_width: int) -> bool:
+    """Heads wider than 192 have no backward on some GPUs."""
+    is_half = dtype in (torch.bfloat16, torch.float16)
+    return device.flash and device.generation >= AMPERE and is_half and head_width % 8 == 0 and head_width <= 192
+
+
+def repeats_keys(device: Features, dtype: torch.dtype, head_width: int, masked: bool) -> bool:
+    """Of CUDA's fused kernels only flash shares keys among heads, and it takes no mask. Repeated keys suit the rest."""
+    return device.kind == "cuda" and (masked or not runs_flash(device, dtype, head_width))
+
+
+def runs_varlen(device: Features, dtype: torch.dtype, head_width: int, dropout: float) -> bool:
+    """One call for all documents, or for a sliding window. torch's has no dropout."""
+    return device.varlen and runs_flash(device, dtype, head_width) and not dropout
+
+
+def runs_cudnn(device: Features, dtype: torch.dtype, head_width: int, dropout: float) -> bool:
+    return device.cudnn and runs_flash(device, dtype, head_width) and head_width <= 128 and not dropout
+
+
+def writes_out_attention(device: Features, dropout: float) -> bool:
+    """Whether training keeps a weight for every query and key, for want of a fused kernel."""
+    return device.kind == "mps" or (device.kind == "cpu" and dropout > 0)
+
+
+def head_rows(device: Features, vocab: int) -> int:
+    """Rows of the head's working copy. A GPU's fast matmuls need aligned sizes, which 50,257 is not."""
+    return vocab if device.kind == "cpu" else -(-vocab // 64) * 64
+
+
+def groups_matmuls(device: Features, dtype: torch.dtype, widths: tuple[int, ...]) -> bool:
+    """One matmul for all experts. Its rows must be a multiple of 16 bytes."""
+    return device.grouped_mm and dtype == torch.bfloat16 and all(width % 8 == 0 for width in widths)
+
+
+def copies_in_background(kind: str) -> bool:
+    """On MPS such a copy can outlive the temporary that it reads."""
+    return kind == "cuda"
+
+
+def compile_repays(device: Features, flops: float, block_calls: int) -> bool:
+    """Whether a run would take over four minutes eagerly: compiling takes about one, and saves about a quarter.
+
+    An eager GPU reaches some 30% of its peak, unless it waits for Python, which needs about 2 ms for a block's forward
+    and backward pass. On a CPU our own kernels are as fast as compiled ones.
+    """
+    if device.kind in ("cpu", "mps"):
+        return False
+    peak = 1e15 if device.generation >= HOPPER else 3e14 if device.bf16 else 7e13  # an H100, an A100, a T4
+    return max(flops / (0.3 * peak), 2e-3 * block_calls) > 240
+
+
+def cuda_graph_obstacle(micro_batches: int, recomputes: bool, fixed_shapes: bool) -> str | None:
+    """What keeps torch.compile from replaying the blocks as CUDA graphs, if anything."""
+    if micro_batches > 1:  # the next replay would overwrite the gradients of the last
+        return f"accumulate {micro_batches} micro-batches"
+    if recomputes:
+        return "run under model.activation_checkpointing"
+    return None if fixed_shapes else "take packed rows, whose shapes change"

@@ -15,29 +15,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from config import Config
-from flatlm.common.errors import UserError
-from flatlm.distributed.mesh import Mesh, divisors
+from flatlm.distributed.mesh import Mesh
 from flatlm.layers.head import IGNORE
-from loss import NextToken, objective_class
-
-
-def check(config: Config) -> None:
-    model, size = config.model, config.train.context_parallel
-    instead = "Set it to 1, and save memory with model.activation_checkpointing=true"
-    if model.transformers:
-        raise UserError(f"train.context_parallel cannot split rows under Transformers' own class. {instead}")
-    if not issubclass(objective_class(config), NextToken):
-        raise UserError(f"train.context_parallel is for pretrain and sft, not {config.objective}. {instead}")
-    common = model.n_heads // config.train.tensor_parallel
-    must_divide = f"each rank's heads ({common})"
-    if config.form == "text":
-        length = config.schedule.short_len if config.schedule.short_steps else config.data.row_length
-        common, must_divide = math.gcd(common, length), f"{must_divide} and the length of a row ({length})"
-    if common % size:
-        raise UserError(
-            f"train.context_parallel is {size}, and must divide {must_divide}. These would: {divisors(common)}"
-        )
 
 
 class AllToAll(torch.autograd.Function):

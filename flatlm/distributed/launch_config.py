@@ -18,7 +18,7 @@ from accelerate.state import AcceleratorState
 from torch.distributed import distributed_c10d
 
 from config import Config, TrainConfig
-from flatlm.common import choices, hardware
+from flatlm.common import hardware
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
 from flatlm.models import probe
@@ -109,7 +109,7 @@ def choose_precision(name: str, device: torch.device) -> str:
     name = name if launched == "no" else launched
     if name == "bf16" and not hardware.has_bf16(device):
         warn("this hardware emulates bf16, which can be a hundred times slower. Set train.precision=auto")
-    return name if name != "auto" else choices.precision(hardware.features(device))
+    return name if name != "auto" else hardware.precision(hardware.features(device))
 
 
 def choose_threads(config: TrainConfig) -> int:

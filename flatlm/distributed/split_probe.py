@@ -1,15 +1,35 @@
 """Before step 1, context and tensor parallelism split a miniature of the model, and compare it with the whole one."""
 
 import copy
+import math
 
 import torch
 
 from config import Config, ModelConfig
 from flatlm.common.errors import UserError
 from flatlm.distributed import context_parallel, tensor_parallel
-from flatlm.distributed.mesh import Mesh
+from flatlm.distributed.mesh import Mesh, divisors
 from flatlm.models import probe
 from flatlm.optimizers.tensors import whole
+from loss import NextToken, objective_class
+
+
+def check_context(config: Config) -> None:
+    model, size = config.model, config.train.context_parallel
+    instead = "Set it to 1, and save memory with model.activation_checkpointing=true"
+    if model.transformers:
+        raise UserError(f"train.context_parallel cannot split rows under Transformers' own class. {instead}")
+    if not issubclass(objective_class(config), NextToken):
+        raise UserError(f"train.context_parallel is for pretrain and sft, not {config.objective}. {instead}")
+    common = model.n_heads // config.train.tensor_parallel
+    must_divide = f"each rank's heads ({common})"
+    if config.form == "text":
+        length = config.schedule.short_len if config.schedule.short_steps else config.data.row_length
+        common, must_divide = math.gcd(common, length), f"{must_divide} and the length of a row ({length})"
+    if common % size:
+        raise UserError(
+            f"train.context_parallel is {size}, and must divide {must_divide}. These would: {divisors(common)}"
+        )
 
 
 def check_sizes(config: Config) -> None:
@@ -17,7 +37,7 @@ def check_sizes(config: Config) -> None:
     if config.train.tensor_parallel > 1:
         tensor_parallel.check(config)
     if config.train.context_parallel > 1:
-        context_parallel.check(config)
+        check_context(config)
 
 
 @probe.question

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatlm.common import choices, hardware
+from flatlm.common import hardware
 from flatlm.common.console import warn
 from flatlm.layers.block_runner import Where
 
@@ -104,7 +104,7 @@ def compile_model(model: Any, mode: str, fixed_shapes: bool) -> None:
     model.embed = compiled_in_training(model.embed)
     for module in (*model.blocks, model.norm):
         module.forward = compiled_in_training(module.forward)
-    if mode in choices.WITHOUT_CUDA_GRAPHS:
+    if mode in hardware.WITHOUT_CUDA_GRAPHS:
         model.register_forward_pre_hook(begin_micro_batch, with_kwargs=True)
 
 

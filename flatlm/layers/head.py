@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from flatlm.common import choices, hardware
+from flatlm.common import hardware
 from flatlm.layers import compiling, fast
 from flatlm.layers.kernels import cpu
 
@@ -240,7 +240,7 @@ def _chunked_head(
     count, vocab, device = len(hidden), len(head), hidden.device
     chunks = math.ceil(count / max(256, logits_at_once(device) // vocab)) or 1
     height = 64 * math.ceil(count / chunks / 64) or 1  # even chunks, of a height that matmul kernels like
-    padding = choices.head_rows(hardware.features(device), vocab) - vocab
+    padding = hardware.head_rows(hardware.features(device), vocab) - vocab
     softmax: Callable[..., _Softmax] = functools.partial(_softmax, padding=padding)
     if _is_on_host(hidden) and dtype != torch.float16:  # its odds outgrow fp16
         softmax = _softmax_in_tiles

@@ -69,7 +69,7 @@ def import_libraries() -> None:
 
 def main(train: Callable[..., Any], config: Config, args: argparse.Namespace) -> None:
     """Do what the command line asks for. A mistake ends in one message."""
-    from flatlm.distributed import ranks
+    from flatlm.distributed.engine import exiting_at_once_on_failure
 
     def run(config: Config) -> None:
         if args.overfit_tiny:
@@ -78,7 +78,7 @@ def main(train: Callable[..., Any], config: Config, args: argparse.Namespace) ->
             raise SystemExit(0 if overfit_gate(config, train) else 1)
         train(config, args.run_name, args.resume, args.branch, args.dry_run)
 
-    with ranks.exiting_at_once_on_failure(), command():
+    with exiting_at_once_on_failure(), command():
         try:
             run(config)
         except UnreachableError as error:

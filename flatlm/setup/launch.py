@@ -15,8 +15,8 @@ from flatlm import extensions
 from flatlm.common import hardware
 from flatlm.common.console import warn
 from flatlm.common.errors import disk_advice
-from flatlm.distributed import ranks, split_probe
-from flatlm.distributed.engine import DTYPES, Engine
+from flatlm.distributed import split_probe
+from flatlm.distributed.engine import DTYPES, Engine, leaving_group_if_finished
 from flatlm.distributed.fsdp2 import FSDP2
 from flatlm.distributed.zero import DeepSpeed
 from flatlm.layers import fast
@@ -51,7 +51,7 @@ def run_folder(
         run = RunFolder(config, name, resuming, branch, is_dry, cleanup)
         check_trackers(config)
         cleanup.enter_context(hardware.settings_restored())
-        cleanup.enter_context(ranks.leaving_group_if_finished())
+        cleanup.enter_context(leaving_group_if_finished())
         yield run
 
 

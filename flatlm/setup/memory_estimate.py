@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from config import Config
 from flatlm import extensions
-from flatlm.common import choices, hardware
+from flatlm.common import hardware
 from flatlm.distributed.engine import Engine
 from flatlm.distributed.fsdp2 import FSDP2
 from flatlm.distributed.zero import DeepSpeed
@@ -121,7 +121,7 @@ def block_bytes(config: Config, engine: Engine) -> float:
     split += size * (4 if is_gated else 2) * model.d_hidden
     has_own_attention = getattr(layer_class(model, "attention"), "attend", None) is not Attention.attend
     is_plain = has_own_attention or not config.train.fast_paths
-    if is_plain or choices.writes_out_attention(hardware.features(engine.device), model.attention_dropout):
+    if is_plain or hardware.writes_out_attention(hardware.features(engine.device), model.attention_dropout):
         split += 3 * 4 * model.n_heads * config.data.row_length  # scores, their softmax and its dropout
     return whole + split / engine.tp_size
 

@@ -12,7 +12,7 @@ from config import BUDGETS, Config, ModelConfig, ScheduleConfig
 from config_io import DEFAULTS
 from data import Data
 from flatlm import extensions
-from flatlm.common import choices, hardware, provenance
+from flatlm.common import hardware, provenance
 from flatlm.common.console import say, table, warn
 from flatlm.common.errors import UserError
 from flatlm.distributed.engine import Engine
@@ -117,7 +117,7 @@ def choose_compile(config: Config, device: torch.device, flops: float, block_cal
         raise UserError(f"train.compile needs {missing}. Install that, or set train.compile=false")
     if asked != "auto":
         return asked
-    repays = choices.compile_repays(hardware.features(device), flops, block_calls)
+    repays = hardware.compile_repays(hardware.features(device), flops, block_calls)
     if config.train.minutes:
         repays = device.type not in ("cpu", "mps") and config.train.minutes > 4
     if repays and missing:
@@ -128,7 +128,7 @@ def choose_compile(config: Config, device: torch.device, flops: float, block_cal
 def choose_cuda_graph(config: Config, engine: Engine, compiles: bool, micro_batches: int) -> tuple[CudaGraph, str]:
     """Return what is replayed as a CUDA graph, and torch.compile's mode. Graphs cannot nest."""
     model, data, asked = config.model, config.data, config.train.compile_mode
-    if engine.device.type != "cuda" or asked not in choices.WITHOUT_CUDA_GRAPHS:
+    if engine.device.type != "cuda" or asked not in hardware.WITHOUT_CUDA_GRAPHS:
         return None, asked if compiles else "default"
     # A whole step can be replayed if all that the host does in it is known to be the same in the next.
     varies = data.layout != "packed" or data.document_attention or config.loss.neftune_alpha or engine.expected
@@ -138,9 +138,9 @@ def choose_cuda_graph(config: Config, engine: Engine, compiles: bool, micro_batc
     if not compiles:
         return None, "default"
     fixed_shapes = config.form == "text" and not data.document_attention
-    if obstacle := choices.cuda_graph_obstacle(micro_batches, model.activation_checkpointing, fixed_shapes):
-        warn(f"CUDA graphs cannot {obstacle}, so train.compile_mode is {choices.WITHOUT_CUDA_GRAPHS[asked]}")
-        return None, choices.WITHOUT_CUDA_GRAPHS[asked]
+    if obstacle := hardware.cuda_graph_obstacle(micro_batches, model.activation_checkpointing, fixed_shapes):
+        warn(f"CUDA graphs cannot {obstacle}, so train.compile_mode is {hardware.WITHOUT_CUDA_GRAPHS[asked]}")
+        return None, hardware.WITHOUT_CUDA_GRAPHS[asked]
     return "block", asked
 
 

@@ -19,8 +19,7 @@ from flatlm.common.console import say, warn
 from flatlm.common.errors import DivergedError, RunError, UserError, first_line
 from flatlm.common.files import write_text
 from flatlm.common.lock import locked
-from flatlm.distributed.engine import Engine
-from flatlm.distributed.ranks import PeerError
+from flatlm.distributed.engine import Engine, PeerError
 from flatlm.models import checkpoint
 from flatlm.monitoring import plots
 from flatlm.optimizers.tensors import local

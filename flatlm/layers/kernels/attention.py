@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flatlm.common import choices, hardware
+from flatlm.common import hardware
 from flatlm.layers import fast
 from flatlm.layers.kernels import cpu
 from flatlm.layers.masks import Documents, Mask, as_mask, band
@@ -28,7 +28,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Mask, dropout: float = 0
         return _sdpa(q, k, v, as_mask(visible, q, k), dropout)
 
     device, documents, window = hardware.features(q.device), visible.documents, visible.window
-    has_varlen = choices.runs_varlen(device, q.dtype, q.shape[-1], dropout)
+    has_varlen = hardware.runs_varlen(device, q.dtype, q.shape[-1], dropout)
     if documents is not None:
         if has_varlen:
             return _varlen(q, k, v, documents, window)
@@ -38,7 +38,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Mask, dropout: float = 0
     if window is not None and window < k.shape[2]:
         return _varlen(q, k, v, None, window) if has_varlen else _causal(q, k, v, window, dropout)
     # cuDNN plans anew for each shape, so it gets only a training step's unpacked rows, whose shape is fixed.
-    if torch.is_grad_enabled() and choices.runs_cudnn(device, q.dtype, q.shape[-1], dropout):
+    if torch.is_grad_enabled() and hardware.runs_cudnn(device, q.dtype, q.shape[-1], dropout):
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH], set_priority=True):
             return _causal(q, k, v, None, dropout)
     return _causal(q, k, v, None, dropout)
@@ -54,7 +54,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, 
         # In decoding, the heads that share keys stand in as queries, so that the KV cache is not repeated for them.
         y = F.scaled_dot_product_attention(q.reshape(rows, k.shape[1], -1, width), k, v, mask, dropout)
         return y.reshape(rows, heads, 1, -1)
-    if choices.repeats_keys(hardware.features(q.device), q.dtype, q.shape[-1], masked=mask is not None):
+    if hardware.repeats_keys(hardware.features(q.device), q.dtype, q.shape[-1], masked=mask is not None):
         k, v = repeat_heads(k, heads), repeat_heads(v, heads)
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=k.shape[1] != heads)
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flatlm.common import choices, hardware
+from flatlm.common import hardware
 from flatlm.layers import fast
 from flatlm.layers.kernels import cpu
 
@@ -27,7 +27,7 @@ def each_expert(
     experts, order = chosen.flatten().sort(stable=True)
     rows = x.flatten(0, 1).to(dtype).index_select(0, order // chosen.shape[-1])  # in the order of their experts
     ends = torch.searchsorted(experts, torch.arange(1, len(up) + 1, device=x.device), out_int32=True)
-    if fast.enabled and choices.groups_matmuls(hardware.features(x.device), dtype, up.shape[1:]):
+    if fast.enabled and hardware.groups_matmuls(hardware.features(x.device), dtype, up.shape[1:]):
         outputs = mlp(lambda a, stack: F.grouped_mm(a, stack.to(dtype).mT, offs=ends), rows, gate, up, down)
     elif torch.compiler.is_compiling():
         ends = ends.cpu()  # so that the host waits once, and not in each product of the forward and backward passes

@@ -45,7 +45,7 @@ def grouped_mm(config: ModelConfig, device: torch.device, draw: Draw, time: int)
     return each_expert(x, chosen, F.silu, None, up / 16, down / 16)
 
 
-# Each is named after its field in choices.Features.
+# Each is named after its field in hardware.Features.
 TRIALS = {"cudnn": cudnn, "varlen": varlen, "grouped_mm": grouped_mm}
 
 

@@ -31,7 +31,7 @@ from config_io import flatten, load_config, updated
 from data import Batch, Data
 from flatlm.common import hardware, provenance
 from flatlm.common.errors import UserError
-from loss import objective_class
+from flatlm.setup.resolve_config import resolve
 from pretrained import open_model
 from train import train
 
@@ -223,9 +223,7 @@ class Side:
         finally:
             for checkpoint in run.glob("checkpoint-*"):  # a night's would fill the disk
                 shutil.rmtree(checkpoint, ignore_errors=True)
-        resolved = load_config(run / "config.yaml")
-        objective_class(resolved)  # a custom objective declares the form of its data
-        if scans and (data := Data(resolved, tokenizer)).rows_per_epoch:
+        if scans and (data := Data(resolve(config)[0], tokenizer)).rows_per_epoch:
             if hasattr(data, "plan"):  # of sources' weights over the run, which older revisions lack
                 data.plan(summary["steps"])
             data.start()

@@ -21,6 +21,7 @@ from flatlm.common import named
 from flatlm.common.errors import UserError
 from flatlm.layers.kv_cache import KVCache
 from flatlm.models.building import flops_per_token, non_embedding_parameters, training_only
+from model import Transformer
 from train import train
 
 SPEEDRUN = {
@@ -126,6 +127,16 @@ def test_a_model_that_loops_at_random_has_the_flops_of_its_mean_depth(loops):
     before = torch.get_rng_state()
     assert flops_per_token(config) == flops_per_token(config) == pytest.approx(flops_per_token(unrolled), rel=0.05)
     assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_loop_that_is_written_into_model_py_counts_too(monkeypatch):
+    config, unrolled, once = (
+        random_model().config,
+        flops_per_token(random_model(n_layers=4).config),
+        Transformer.run_blocks,
+    )
+    monkeypatch.setattr(Transformer, "run_blocks", lambda self, x, run: once(self, once(self, x, run), run))
+    assert flops_per_token(config) == unrolled
 
 
 def test_flops_that_depend_on_the_data_are_unknown_and_the_model_trains(capsys):

@@ -17,6 +17,8 @@ from flatlm.common.console import warn
 from flatlm.common.errors import UserError, first_line, suggest
 from flatlm.common.seeding import seeded
 from flatlm.layers import seams
+from flatlm.layers.block_runner import BlockRunner, Where
+from flatlm.layers.masks import Visible
 from model import MLP, Attention, Block, Transformer
 
 STANDARD = {"architecture": Transformer, "block": Block, "attention": Attention, "mlp": MLP}
@@ -138,12 +140,20 @@ def block_passes(model: Transformer) -> list[float]:
 
     for index, block in enumerate(model.blocks):
         block.forward = functools.partial(count, index)
+    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
+    forward = functools.partial(model, ids)
+    if (
+        type(model) is Transformer
+    ):  # its run_blocks may have been edited. A whole pass would slow each launch by a second
+        where, x = Where(Visible(), None, ids, None, ids, {}), torch.empty(1, 2, model.config.d_model, device="meta")
+        run = BlockRunner(model.blocks, where, [Visible()] * len(passes), None, recomputes=False)
+        forward = functools.partial(model.run_blocks, x, run)
     totals = []
     with seeded(0), torch.random.fork_rng([]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         for draws in range(1, RANDOM_DRAWS + 1):
             before = sum(passes)
-            model(torch.zeros(1, 2, dtype=torch.long, device="meta"))
+            forward()
             totals.append(round(sum(passes) - before, 3))
             if draws == FIXED_DRAWS and len(set(totals)) == 1:
                 break
@@ -159,9 +169,9 @@ def flops_per_token(model: ModelConfig) -> float:
     if stated := getattr(built, "flops_per_token", None):
         return stated()
     try:
-        passes = block_passes(built) if model.architecture != "standard" else [1.0] * len(built.blocks)
+        passes = [1.0] * len(built.blocks) if model.transformers else block_passes(built)
     except Exception as error:  # whatever the user's code raises on tensors that have no values
-        problem = f"the FLOPs of {model.architecture} cannot be counted without data ({first_line(error)})"
+        problem = f"the FLOPs of {type(built).__name__} cannot be counted without data ({first_line(error)})"
         warn(f"{problem}, so they are reported as nan. Give it a method flops_per_token()")
         return math.nan
     total: float = 6 * (model.vocab_size or 0) * model.d_model

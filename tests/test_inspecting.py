@@ -99,7 +99,7 @@ def test_an_item_is_found_under_any_column_names(name):
     items, mark = [words(15, seed) for seed in range(3)], "," if name == "b.csv" else "\t"
     rows = "".join(f"{i}{mark}{item}\n" for i, item in enumerate(items))
     wrapped = json.dumps({"name": "b", "examples": [{"Aufgabe": item} for item in items]})
-    Path(name).write_text(wrapped if name == "b.json" else f"Nr{mark}Aufgabe\n{rows}", encoding="utf-8")
+    Path(name).write_text(wrapped if name == "b.json" else "Nr,Aufgabe\n" * (name == "b.csv") + rows, encoding="utf-8")
     found, count = overlap.find_overlap(name, small(f"data.path={jsonl('a.jsonl', items[1:2])}"))
     assert ([item.start for item, _, _ in found], count) == ([items[1][:50]], 3)
 

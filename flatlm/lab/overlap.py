@@ -107,7 +107,9 @@ def read_rows(path: str, config: Config) -> list[Record]:
     try:
         records = list(sources.read_records(source, known, cache))
     except NoHeaderError:
-        return list(sources.read_records(source, AnyName(), cache))
+        records = list(sources.read_records(source, AnyName(), cache))
+        sentences = [name for record in records[:1] for name in record.fields if len(name.split()) > 3]
+        return [Record({"text": sentences}, f"{path}, line 1"), *records] if sentences else records  # it had no header
     if len(records) == 1 and not names_any(records[0].fields, known):  # perhaps a wrapper, as in {"examples": [...]}
         lists = (rows for rows in records[0].fields.values() if rows and isinstance(rows, list))
         if rows := next((rows for rows in lists if all(isinstance(row, dict) for row in rows)), None):

@@ -26,10 +26,10 @@ from flatlm.lab.scaling.law_report import describe, describe_gains, plot_laws
 from flatlm.lab.scaling.laws import FORMS, Fit, why_no_fit
 from flatlm.lab.scaling.points import Point, parse_count, read_points, row_of
 from flatlm.lab.sweeps.comparison import choose_metric
-from flatlm.lab.sweeps.grid import folder_named, parse_axis, refuse_too_many, variants_of
 from flatlm.lab.sweeps.outcomes import Variant
 from flatlm.lab.sweeps.reports import as_csv, set_aside
 from flatlm.lab.sweeps.sweep import Sweep, file_name
+from flatlm.lab.sweeps.variants import folder_named, parse_axis, refuse_too_many, variants_of
 from flatlm.setup.resolve_config import resolve
 
 FIT_FILES = ["fit.json", "scaling.p??", "best*.yaml"]

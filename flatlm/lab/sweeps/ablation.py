@@ -17,11 +17,17 @@ from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError, first_line
 from flatlm.lab.sweeps.comparison import choose_metric, report, verdicts, with_baselines
 from flatlm.lab.sweeps.figures import as_numbers
-from flatlm.lab.sweeps.finished_runs import read_variants
-from flatlm.lab.sweeps.grid import folder_named, parse_axis, refuse_too_many, share_settings, variants_of
 from flatlm.lab.sweeps.outcomes import FAILED, Variant, as_columns, label
 from flatlm.lab.sweeps.reports import new_folder
 from flatlm.lab.sweeps.sweep import Job, Sweep, plan_of
+from flatlm.lab.sweeps.variants import (
+    folder_named,
+    parse_axis,
+    read_variants,
+    refuse_too_many,
+    share_settings,
+    variants_of,
+)
 from flatlm.lab.verdicts import ledger
 from flatlm.lab.verdicts.costs import equal_budget
 from flatlm.models import checkpoint

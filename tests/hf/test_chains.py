@@ -4,12 +4,13 @@ import contextlib
 import functools
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from helpers import ROOT, file_server, hub_settings, jsonl, last_tensors, python, small
+from helpers import file_server, hub_settings, jsonl, last_tensors, python, small
 from servers import Hub, commit
 from test_evaluation import scores
 from test_qlora import in_four_bits
@@ -231,7 +232,7 @@ def test_qloras_adapters_name_their_base_on_the_hub_and_open_on_it_rounded(tmp_p
         for family in ("llama", "gpt2", "olmo2"):
             save_random(family, family, hidden_size=64)
             commit(server.folder, f"our/{family}", {file.name: file.read_bytes() for file in Path(family).iterdir()})
-        python("-c", ON_THE_HUB, env=hub_settings(server) | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"})
+        python("-c", ON_THE_HUB, env=hub_settings(server) | {"PYTHONPATH": os.pathsep.join(sys.path)})
     assert len(list(Path().glob("adapter-*/flatlm.json"))) == 3 and not list(Path().glob("adapter-*/base"))
 
 

@@ -26,7 +26,7 @@ from flatlm.common.hardware import send
 from flatlm.dataset import held_out
 from flatlm.dataset.corpora import hold_out, load_corpus
 from flatlm.dataset.examples import NEW_ANSWER, NEW_SEQUENCE, TRAINED, Example, from_bytes, to_bytes
-from flatlm.dataset.mixture import Feed, Mixture, StreamFeed
+from flatlm.dataset.mixture import Feed, Mixture
 from flatlm.dataset.packing import Pick, lay_out, shuffled
 from flatlm.layers.head import IGNORE
 from flatlm.sources import sources
@@ -51,6 +51,14 @@ class CachedFeed(Feed):
         epoch, index = divmod(self.position["row"], len(self.rows))
         self.skip(1)
         return Pick(self.rows, shuffled(index, len(self.rows), self.config.seed, epoch))
+
+
+def make_feed(source: Source, config: Config, tokenizer: Tokenizer) -> Feed:
+    if not source.streaming:
+        return CachedFeed(source, config, tokenizer)
+    from flatlm.dataset.streaming import StreamFeed
+
+    return StreamFeed(source, config, tokenizer)
 
 
 def shifted(example: Example) -> tuple[np.ndarray, np.ndarray]:
@@ -148,10 +156,7 @@ class Data(Mixture):
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         training = {str(source.name): source for source in sources.training_sources(config.data)}
-        feeds: dict[str, Feed] = {
-            name: (StreamFeed if source.streaming else CachedFeed)(source, config, tokenizer)
-            for name, source in training.items()
-        }
+        feeds = {name: make_feed(source, config, tokenizer) for name, source in training.items()}
         self.validation, self.test = hold_out(feeds, config, tokenizer)
         self.tokenizer = tokenizer
         tokenizer.chats |= any("chats" in feed.rows.corpus.facts["counts"] for feed in feeds.values())

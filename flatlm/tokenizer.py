@@ -40,12 +40,11 @@ def escape(text: str, markers: re.Pattern[str]) -> str:
     return markers.sub(lambda marker: marker[0][0] + ESCAPE + marker[0][1:], text)
 
 
-def utf8(text: str, where: str = "") -> bytes:
+def utf8(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError as error:
-        problem = f"{text[error.start]!a} is half of a character. Fix or remove that row"
-        raise UserError(f"{where}: {problem}" if where else problem) from None
+        raise UserError(f"{text[error.start]!a} is half of a character. Fix or remove that row") from None
 
 
 def decodes_bytes(backend: tokenizers.Tokenizer) -> bool:
@@ -76,9 +75,11 @@ class Tokenizer:
         self.settings: dict[str, Any] = {}  # see SETTINGS
         self.added = {token.content: i for i, token in backend.get_added_tokens_decoder().items()}
         self.special_ids = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
+        self.special_texts = [text for text, i in self.added.items() if i in self.special_ids]
+        self.markers = marker_pattern(self.special_texts)
 
     def with_tokens(self, tokens: Iterable[str], special: bool = True) -> "Tokenizer":
-        """A copy in which each of these has one id. Named and stop tokens stay special."""
+        """Return a copy in which each of these has one id. Named and stop tokens stay special."""
         backend, tokens = self.backend, list(dict.fromkeys(tokens))
         lacking = [token for token in tokens if backend.token_to_id(token) is None]
         fixed = {*self.special.values(), *map(backend.id_to_token, self.stop_ids)}
@@ -128,12 +129,10 @@ class Tokenizer:
 
     @functools.cached_property
     def _starts_with_space(self) -> np.ndarray:
-        table = np.zeros(self.size, bool)
-        table[[i for token, i in self.backend.get_vocab().items() if token.startswith(("▁", "Ġ"))]] = True
-        return table
+        return np.array([(self.backend.id_to_token(i) or "").startswith(("▁", "Ġ")) for i in range(self.size)])
 
     def byte_counts(self, ids: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """For bits per byte: how many of the file's bytes each target stands for. A negative one is not scored."""
+        """Count the file's bytes that each target stands for, for bits per byte. A negative one is not scored."""
         is_scored, known = targets >= 0, targets.clip(min=0)
         counts, has_space = self.token_bytes[known], self._starts_with_space[known]
         fallback = [self.backend.token_to_id(f"<0x{byte:02X}>") for byte in "▁".encode()]
@@ -146,14 +145,6 @@ class Tokenizer:
         if self.adds_space:  # the space before a document is not in the file
             counts -= has_space & np.isin(ids, self.start()[-1:])
         return counts * is_scored
-
-    @functools.cached_property
-    def special_texts(self) -> list[str]:
-        return [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
-
-    @functools.cached_property
-    def markers(self) -> re.Pattern[str]:
-        return marker_pattern(self.special_texts)
 
     @functools.cached_property
     def adds_space(self) -> bool:
@@ -178,10 +169,10 @@ class Tokenizer:
             table[ord(token)] = i
         return table
 
-    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
-        """Ids with nothing added. Characters and bytes need no search for merges, so numpy maps them."""
-        if self.kind in ("char", "byte"):
-            return [self._look_up(text) for text in texts]
+    def encode_batch(self, texts: list[str], places: list[str] | None = None) -> list[np.ndarray]:
+        """Return each text's ids with nothing added. `places` say where each came from, for an error."""
+        if self.kind in ("char", "byte"):  # These need no search for merges, so numpy maps them.
+            return list(map(self._look_up, texts, places or [""] * len(texts)))
         return [np.array(ids, np.int32) for ids in self.merge_all(texts)]
 
     def merge_all(self, texts: list[str]) -> list[list[int]]:
@@ -191,10 +182,10 @@ class Tokenizer:
             for text, encoding in zip(texts, encodings, strict=True)
         ]
 
-    def _look_up(self, text: str) -> np.ndarray:
+    def _look_up(self, text: str, where: str) -> np.ndarray:
         for token in sorted(self.added, key=len, reverse=True):
             if token in text:
-                parts = [np.append(self._look_up(part), self.added[token]) for part in text.split(token)]
+                parts = [np.append(self._look_up(part, where), self.added[token]) for part in text.split(token)]
                 return np.concatenate(parts)[:-1]
         text = text.replace(ESCAPE, "")
         if self.kind == "byte":
@@ -202,8 +193,8 @@ class Tokenizer:
         ids = self._id_of_character[np.frombuffer(text.encode("utf-32-le"), np.uint32)]
         if (ids < 0).any():
             raise UserError(
-                f"the character {text[int(ids.argmin())]!r} is not in this model's character vocabulary. "
-                "Remove it, or train with data.tokenizer=byte, which reads any text"
+                f"{where and f'{where}: '}the character {text[int(ids.argmin())]!r} is not in this model's character "
+                "vocabulary. Remove it, or train with data.tokenizer=byte, which reads any text"
             )
         return ids
 
@@ -214,7 +205,7 @@ class Tokenizer:
         return self.backend.decode([int(i) for i in ids], skip_special_tokens=not special)
 
     def encode_inside(self, text: str) -> list[int]:
-        """The ids of text that goes on from other text, so without the space that a start would get."""
+        """Return the ids of text that goes on from other text, so without the space that a start would get."""
         for anchor in "\n0" if self.adds_space else "":
             head = self.encode(anchor)
             whole = self.encode(anchor + text)
@@ -223,7 +214,7 @@ class Tokenizer:
         return self.encode(text)
 
     def spell(self, ids: Iterable[int], inside: bool = False, special: bool = False) -> Iterator[str]:
-        """The text as its ids come, holding back a character until all its bytes are there.
+        """Yield the text as its ids come, holding back a character until all its bytes are there.
 
         `inside` says that other text came before. `tokenizers.DecodeStream` raises on bytes that are not UTF-8,
         which any model may sample.
@@ -248,7 +239,7 @@ class Tokenizer:
         return (ids if ids[: len(self.bos)] == self.bos else self.bos + ids) or self.start()
 
     def start(self) -> list[int]:
-        """A stand-in for the empty prompt: what precedes a document."""
+        """Return a stand-in for the empty prompt: what precedes a document."""
         line_break = self.backend.token_to_id("\n")
         return self.bos or [self.eos if self.eos is not None else line_break or 0]
 
@@ -276,7 +267,7 @@ class Tokenizer:
 
 
 def load_tokenizer(name: str | Path, model: str | None = None) -> Tokenizer:
-    """From a checkpoint, a Transformers folder or a hub id. `model` has the stop tokens, if `name` does not."""
+    """Load from a checkpoint, a Transformers folder or a hub id. `model` has the stop tokens, if `name` does not."""
     folder = hub.folder(name, FILES)
     config = hub.read_json(folder, "tokenizer_config.json")
     # Transformers keeps keys that it does not know, ours too, and always adds model_max_length when it saves.
@@ -302,7 +293,7 @@ def load_tokenizer(name: str | Path, model: str | None = None) -> Tokenizer:
 
 
 def from_checkpoint(folder: Path, config: dict[str, Any]) -> Tokenizer:
-    """Exactly what was saved, whatever Transformers would make of it today."""
+    """Load exactly what was saved, whatever Transformers would make of it today."""
     state = config["flatlm"]
     special = {role: config[role] for role in ROLES if role in config} | config.get("extra_special_tokens", {})
     tokenizer = Tokenizer(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), state["kind"], special)

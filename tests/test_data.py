@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from data import Loader, Splitter, stack
 from flatlm.common.errors import UserError
-from flatlm.dataset import plain_text
+from flatlm.dataset import documents
 from flatlm.dataset.examples import Example
 from flatlm.dataset.packing import shuffled
 from flatlm.tokenizer import bpe_tokenizer, byte_tokenizer, char_tokenizer
@@ -44,7 +44,7 @@ def test_an_unknown_character_is_an_error():
 def test_a_long_text_in_pieces_gives_the_ids_of_the_whole(name):
     text = Path(shared(name)).read_text(encoding="utf-8") if name else "\n\n".join(sentences(2000))
     tokenizer = bpe_tokenizer([text[:50_000]], 600)
-    parts = plain_text.cut(text, tokenizer)
+    parts = documents.cut(text, tokenizer)
     ids = np.concatenate(tokenizer.encode_batch(parts)).tolist()
     assert len(parts) > 3 and ids == tokenizer.backend.encode(text).ids and tokenizer.decode(ids) == text
 

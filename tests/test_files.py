@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import functools
 import gzip
 import io
 import json
@@ -54,7 +55,8 @@ def tokens(path, *overrides, **options):
 
 
 def fields(path, wanted=("text",)):
-    return [record.fields for record in readers.read_file(Path(path), Source(text_field="text"), wanted)]
+    rows = readers.read_file(Path(path), Source(text_field="text"), wanted)
+    return [record.fields for record in records.whole_records(rows)]
 
 
 COLUMN = ["text", *(text.replace('"', '""') for text in TEXTS)]
@@ -183,21 +185,21 @@ def test_a_huge_field_is_read():
         ("a.jsonl", '"a"\n"' + "x" * 1001 + '"'),
         ("a.json", '["a",\n"' + "x" * 1001 + '"]'),
         ("a.csv", "text\n" + "x" * 1001),
-        ("a.csv", 'text\n"' + "x\n" * 501 + '"'),
     ],
     ids=lambda value: value[:7],
 )
 def test_a_row_past_the_limit_is_refused(name, content, monkeypatch):
     monkeypatch.setattr(records, "MAX_ROW", 1000)
+    monkeypatch.setattr(json_files, "MAX_ROW", 1000)
     Path(name).write_text(content)
     with pytest.raises(UserError, match="line 2: a row holds at most 1,000"):
         fields(name)
 
 
-def test_an_unclosed_quote_is_refused_before_the_file_ends(monkeypatch):
-    monkeypatch.setattr(tables, "MAX_QUOTED", 100)
+def test_an_unclosed_quote_is_refused_before_the_file_ends(request):
+    request.addfinalizer(functools.partial(csv.field_size_limit, csv.field_size_limit(100)))
     Path("a.csv").write_bytes(b'id,text\n1,a\n2,"b\n' + b"3,c\n" * 100_000 + b"\xff")
-    with pytest.raises(UserError, match="line 3: a quotation mark is not closed within 100 characters"):
+    with pytest.raises(UserError, match='line 3: .*limit .100.*"quotes"'):
         fields("a.csv")
 
 
@@ -248,7 +250,7 @@ def test_a_tsvs_quoting_is_told_from_its_start(monkeypatch):
 )
 def test_a_bad_row_costs_its_own_lines(name, content, lost, streaming):
     Path(name).write_bytes(content)
-    rows = list(readers.read_file(Path(name), Source(text_field="text", streaming=streaming), ["text"], True))
+    rows = list(readers.read_file(Path(name), Source(text_field="text", streaming=streaming), ["text"]))
     assert [row.fields["text"] for row in rows if not row.problem] == ["a", "b"]
     assert [row.where for row in rows if row.problem] == [f"{name}, line {line}" for line in lost]
 

@@ -39,7 +39,7 @@ def trained(path, *overrides):
 
 def read(path, *overrides):
     [source] = sources.training_sources(small(f"data.path={path}", *overrides).data)
-    return list(map(str, sources.all_files(source, Path("cache"), text_counts=True)))
+    return list(map(str, sources.local_files(source, text_counts=True)))
 
 
 def make(names):
@@ -128,8 +128,8 @@ def test_settings_libraries_and_notebooks_do_not_stop_a_folder_of_code():
     for name, text in {"package.json": package, "config.dev.json": '{"debug": 1}', "a.ipynb": notebook}.items():
         Path("set", name).write_text(text)
     Path("set/a.so").write_bytes(b"\x7fELF" + bytes(99))
-    assert trained("set") == sorted([*code, package, '{"debug": 1}', notebook])
-    assert "passed over 1 files" in notes("set") and not sources.validation_sources(small("data.path=set").data)
+    assert trained("set") == sorted([*code, notebook])
+    assert "passed over 3 files" in notes("set") and not sources.validation_sources(small("data.path=set").data)
 
 
 def test_documents_beside_rows_are_refused_with_a_glob_for_each():

@@ -116,7 +116,7 @@ def corpus_of(documents, folder):
     keys = [random.Random(str(ids)).randbytes(8) for ids in documents]
     pieces = [Piece(np.array(ids), len(ids), key, key) for ids, key in zip(documents, keys, strict=True)]
     folder.mkdir(exist_ok=True)
-    token_cache.write_corpus(folder, pieces, 2**16, Tally(), None)
+    token_cache.write_corpus(folder, pieces, 2**16, Tally().facts)
     return token_cache.open_corpus(folder)
 
 
@@ -180,16 +180,16 @@ def test_bpe_learns_nothing_from_held_out_text(kind, monkeypatch):
 
 
 @pytest.mark.parametrize("join", [None, " "])
-def test_bpe_stops_reading_at_its_limit(join, monkeypatch, tmp_path):
+def test_bpe_stops_reading_at_its_limit(join, monkeypatch):
     monkeypatch.setattr(corpora, "BPE_BYTES", 2000)
     monkeypatch.setattr(corpora, "BPE_DOCUMENTS", 20)
-    monkeypatch.setattr("flatlm.dataset.plain_text.PIECE", 500)
+    monkeypatch.setattr("flatlm.dataset.documents.PIECE", 500)
     texts = [f"This is document number {n} of many." for n in range(5000)]
     source = {"path": jsonl("a.jsonl", texts), "join": join}
     config = open_data(changes={"data.sources": [source]})[0].config
     records = corpora.records_of(corpora.sources.training_sources(config.data)[0], config)
     monkeypatch.setattr(corpora, "records_of", lambda *_: records)
-    assert 1500 < sum(map(len, corpora.bpe_texts(config, tmp_path))) < 2000
+    assert 1500 < sum(map(len, corpora.bpe_texts(config))) < 2000
     assert len(list(records)) > 4500
 
 

@@ -40,8 +40,8 @@ from config import Source
 from flatlm.common import network
 from flatlm.common.errors import RunError, UnreachableError, UserError, redact
 from flatlm.dataset.mixture import Mixture
-from flatlm.dataset.streaming import BlockStart, first_blocks
-from flatlm.sources import sources, urls
+from flatlm.dataset.streaming import BlockReader, BlockStart
+from flatlm.sources import remote, sources
 from flatlm.sources.columnar import read_columnar
 from flatlm.training.resume import refuse_changes
 from train import train
@@ -62,7 +62,7 @@ def site(tmp_path_factory):
 def server(site, tmp_path):
     """Serves the test's own folder."""
     site.folder, site.faults, site.sent, site.requests = tmp_path, [], [], []
-    urls._silent_since.clear()
+    remote._silent_since.clear()
     return site
 
 
@@ -124,15 +124,15 @@ def test_a_download_waits_out_a_bad_server_and_leaves_no_part_behind(server, mon
     monkeypatch.setattr(network, "TIMEOUT", 0.5)
     monkeypatch.setattr("tenacity.nap.time", type("Clock", (), {"sleep": waits.append}))
     server.faults = [(429, {"Retry-After": 9}), 503, "stall", "drop"]
-    copy = urls.download(f"{server.url}/a.jsonl", Path("cache"))
+    copy = remote.download(f"{server.url}/a.jsonl", Path("cache"))
     assert copy.read_bytes() == Path("a.jsonl").read_bytes() and waits[0] == 9 and len(waits) == 4
     server.faults = ["drop"] * network.TRIES
     with pytest.raises(UnreachableError):
-        urls.download(f"{server.url}/a.jsonl", Path("other"))
+        remote.download(f"{server.url}/a.jsonl", Path("other"))
     assert not [path for path in Path("other").rglob("*") if path.is_file()]
     server.requests.clear()
     with pytest.raises(UnreachableError, match="404"):
-        urls.download(f"{server.url}/missing.jsonl", Path("cache"))
+        remote.download(f"{server.url}/missing.jsonl", Path("cache"))
     assert len(server.requests) == 1
 
 
@@ -203,8 +203,8 @@ def test_any_rows_in_any_format_are_the_same_streamed_or_not(site, tmp_path_fact
         local = Source(str(path), text_field="text")
         streamed = Source(f"{site.url}/a.{name}", text_field="text", streaming=True)
         assert [record.fields for record in sources.read_records(local, ["text"], site.folder)] == expected
-        assert [record.fields for block in first_blocks(streamed, config) for record in block] == expected
-        [shard] = sources.shards(local, ["text"], site.folder, print, False)  # as on a resume
+        assert [record.fields for block in BlockReader(streamed, config).first_blocks() for record in block] == expected
+        [shard] = sources.shards(local, ["text"], site.folder, print)  # as on a resume
         assert [record.fields for record in shard(block_rows)] == expected[block_rows:]
 
 
@@ -233,7 +233,7 @@ def streamed(server, kind):
 
 @pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz", "parquet"])
 def test_a_stream_gives_the_same_rows_through_a_failing_server(server, kind, capsys, monkeypatch):
-    monkeypatch.setattr(urls, "BLOCK_BYTES", 2**13)
+    monkeypatch.setattr(remote, "BLOCK_BYTES", 2**13)
     settings = streamed(server, kind) | {"data.layout": "documents", "data.seq_len": 256}
     data, _ = open_data("data.cache_dir=a", changes=settings)
     per_epoch = 75 - len(data.validation["web"])
@@ -256,13 +256,13 @@ def local_stream(*settings, path="a.jsonl"):
 def test_the_next_block_is_ready_before_it_is_asked_for():
     jsonl("a.jsonl", sentences(30))
     [stream] = local_stream("data.block_rows=20").streams
-    _, following = stream.block(BlockStart())
+    following = BlockStart(*stream.block(BlockStart()).facts["next"])
     stream.wait()
-    stream.reader.cursor = None
+    stream.reader.cursor.clear()
     Path("a.jsonl").unlink()
-    corpus, after = stream.block(following)
+    corpus = stream.block(following)
     assert len(corpus.documents()) == 10
-    assert after == BlockStart(epoch=1)
+    assert BlockStart(*corpus.facts["next"]) == BlockStart(epoch=1)
 
 
 BAD_LINES = [b"{oops", b'{"text": "caf\xe9"}', b'{"body": "a"}', b'{"text": "", "body": "a"}', b"7"]
@@ -402,7 +402,7 @@ def test_after_data_py_a_stream_trains_with_no_network(tmp_path):
 ROW_BYTES, GROUP_ROWS, GROUPS = 1000, 10_000, 15
 GROUP_BYTES = GROUP_ROWS * ROW_BYTES
 READ = """
-import sys, psutil, pyarrow.parquet, requests, fsspec
+import sys, psutil, flatlm.sources.remote
 from config import Source
 from flatlm.sources.sources import read_records
 before = peak = psutil.Process().memory_info().rss

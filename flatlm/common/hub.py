@@ -8,18 +8,17 @@ request failed. A file that was fetched once needs no network.
 import contextlib
 import fnmatch
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from flatlm.common import network
-from flatlm.common.errors import UserError, first_line
+from flatlm.common.errors import UnreachableError, UserError, first_line
 
 _commits: dict[str, str] = {}  # by names such as models/owner/name@main
 
 
 def pinned() -> dict[str, str]:
-    """The commit of each name that this process has used, for a run to store."""
+    """Return the commit of each name that this process has used, for a run to store."""
     return dict(_commits)
 
 
@@ -27,23 +26,27 @@ def pin(commits: dict[str, str]) -> None:
     _commits.update(commits)
 
 
-def limit_stalls(request: Any) -> None:
-    """huggingface_hub's API calls have no timeout, and most take no argument for one."""
-    limits = request.extensions["timeout"]
-    request.extensions["timeout"] = {phase: limit or 2 * network.TIMEOUT for phase, limit in limits.items()}
-
-
-def ask(call: Callable[[], network.Result], name: str) -> network.Result:
-    """A call to the hub, through rate limits, outages and stalls."""
+def ask(call: Callable[[], Any], name: str | Path, kind: str = "model") -> Any:
+    """Make a call to the hub about a model or a dataset, through rate limits, outages and stalls."""
     from huggingface_hub import get_session
 
-    def attempt() -> network.Result:
+    from flatlm.common import network  # which a run on local files does not import
+
+    def attempt() -> Any:
         hooks = get_session().event_hooks["request"]  # the session is replaced after a failed connection
-        if limit_stalls not in hooks:
-            hooks.append(limit_stalls)
+        if network.limit_stalls not in hooks:
+            hooks.append(network.limit_stalls)
         return call()
 
-    return network.retried(attempt, name)
+    try:
+        return network.retried(attempt, str(name))
+    except Exception as error:  # `datasets`, the hub, the HTTP client and the network each have their own
+        if kind == "dataset":
+            raise UnreachableError(str(name), error) from error
+        raise UserError(
+            f"{name} is not a folder, and the hub did not give its files ({first_line(error)}). "
+            "Check the name, the network and your login. If the cache holds the whole model, set HF_HUB_OFFLINE=1"
+        ) from None
 
 
 def commit_of(repo: str, revision: str | None, kind: str = "model") -> str:
@@ -55,63 +58,31 @@ def commit_of(repo: str, revision: str | None, kind: str = "model") -> str:
 
     key = f"{kind}s/{repo}@{revision or 'main'}"
     if key not in _commits and kind == "model":
-        with contextlib.suppress(errors.RevisionResolutionError):
+        with contextlib.suppress(errors.RevisionResolutionError, errors.HFValidationError):
             _commits[key] = resolve(cached=True)
     if key not in _commits:
-        _commits[key] = ask(lambda: resolve(cached=False), repo)
+        _commits[key] = ask(lambda: resolve(cached=False), repo, kind)
     return _commits[key]
 
 
-@contextlib.contextmanager
-def advice(name: str | Path, wanted: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the hub, the HTTP client and the network each have their own
-        raise UserError(
-            f"{name} is not a folder, and the hub did not give its {wanted} ({first_line(error)}). "
-            "Check the name, the network and your login. If the cache holds the whole model, set HF_HUB_OFFLINE=1"
-        ) from None
-
-
 def locate(name: str | Path) -> tuple[str, str | None]:
-    """A repository and its commit, or a folder and None: the first argument and `revision` of `from_pretrained`."""
+    """Return a repository and its commit, or a folder and None, as `from_pretrained` takes them."""
     if (path := Path(name).expanduser()).is_dir():
         return str(path), None
     repo, _, revision = str(name).partition("@")
-    with advice(name, "commit"):
-        return repo, commit_of(repo, revision or None)
+    return repo, commit_of(repo, revision or None)
 
 
-def snapshot(repo: str, commit: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(repo, revision=commit, local_files_only=True, allow_patterns=[]))
-
-
-def files_in(path: Path) -> list[str]:
-    return sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
-
-
-def list_files(name: str | Path) -> list[str]:
-    repo, commit = locate(name)
-    if commit is None:
-        return files_in(Path(repo))
+def list_files(repo: str, commit: str) -> list[str]:
     from huggingface_hub import errors, get_cached_repo_tree, is_offline_mode, list_repo_files, snapshot_download
 
-    def cached() -> list[str]:
-        with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
-            return [file.path for file in get_cached_repo_tree(repo, revision=commit)]
-        return []
-
-    def fetch() -> list[str]:
-        # A download stores the list. It hides a failure if the cache has any file, and then the plain call raises it.
-        snapshot_download(repo, revision=commit, allow_patterns=["*config.json"], ignore_patterns=["*/*"])
-        return cached() or list_repo_files(repo, revision=commit)
-
-    with advice(name, "list of files"):
-        return cached() or (files_in(snapshot(repo, commit)) if is_offline_mode() else ask(fetch, repo))
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in get_cached_repo_tree(repo, revision=commit)]
+    # A download stores the list. It hides a failure if the cache has any file, and then the plain call raises it.
+    root = Path(snapshot_download(repo, revision=commit, allow_patterns=["*config.json"], ignore_patterns=["*/*"]))
+    if is_offline_mode():
+        return [file.relative_to(root).as_posix() for file in root.rglob("*") if file.is_file()]
+    return list_repo_files(repo, revision=commit)
 
 
 def find_file(name: str | Path, file: str) -> Path | None:
@@ -122,26 +93,26 @@ def find_file(name: str | Path, file: str) -> Path | None:
 
     if known := try_to_load_from_cache(repo, file, revision=commit):
         return Path(known) if isinstance(known, str) else None  # the cache also remembers what is absent
-    if file not in list_files(name):
+    if file not in ask(lambda: list_files(repo, commit), name):
         return None
-    with advice(name, file):
-        return Path(ask(lambda: hf_hub_download(repo, file, revision=commit), repo))
+    return Path(ask(lambda: hf_hub_download(repo, file, revision=commit), name))
 
 
 def folder(name: str | Path, patterns: list[str]) -> Path:
-    """A local folder that holds at least the model's files that match these glob patterns."""
+    """Return a local folder that holds at least the model's files that match these glob patterns."""
     repo, commit = locate(name)
     if commit is None:
         return Path(repo)
-    for file in list_files(name):
+    from huggingface_hub import snapshot_download
+
+    for file in ask(lambda: list_files(repo, commit), name):
         if any(fnmatch.fnmatch(file, pattern) for pattern in patterns):
             find_file(name, file)
-    with advice(name, " or ".join(patterns)):
-        return snapshot(repo, commit)
+    return Path(ask(lambda: snapshot_download(repo, revision=commit, local_files_only=True, allow_patterns=[]), name))
 
 
 def read_json(name: str | Path, file: str) -> dict[str, Any]:
-    """The file's content, or nothing if the model has no such file."""
+    """Return the file's content, or nothing if the model has no such file."""
     path = find_file(name, file)
     try:
         return json.loads(path.read_bytes()) if path else {}

@@ -3,7 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import httpx2
+import requests
 import tenacity
+from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from flatlm.common.console import warn
 from flatlm.common.errors import first_line
@@ -29,22 +33,16 @@ def response_of(error: BaseException) -> Any:
 
 def is_transient(error: BaseException) -> bool:
     """Whether the server was busy, or the connection failed. A wrong name or a missing login will not pass."""
-    import httpx2
-    import requests
-
     if (response := response_of(error)) is not None:
         return response.status_code in (408, 429) or response.status_code >= 500
-    from huggingface_hub.errors import OfflineModeIsEnabled
-
     *_, first = causes(error)
     broken = (ConnectionError, TimeoutError, requests.RequestException, httpx2.TransportError)
     return any(isinstance(cause, broken) for cause in causes(error)) and not isinstance(first, OfflineModeIsEnabled)
 
 
-def pause(error: BaseException, failures: int) -> float:
-    """Seconds to wait: what the server asks for, or else exponential backoff."""
-    from huggingface_hub.utils import parse_ratelimit_headers
-
+def pause(state: Any) -> float:
+    """Return the seconds to wait after a failure: what the server asks for, or else exponential backoff."""
+    error, failures = state.outcome.exception(), state.attempt_number
     backoff = min(FIRST_WAIT * 2 ** min(failures - 1, 20), 60)
     if (response := response_of(error)) is None:
         return backoff if failures >= TRIES else backoff / 5  # a machine with no network should soon be told so
@@ -55,13 +53,16 @@ def pause(error: BaseException, failures: int) -> float:
 
 
 def retried(call: Callable[[], Result], what: str, **policy: Any) -> Result:
-    """`call()`, tried again while it fails in passing. `policy` overrides arguments of tenacity.Retrying."""
-
-    def wait(state: Any) -> float:
-        return pause(state.outcome.exception(), state.attempt_number)
+    """Call `call` again while its failure is transient. `policy` overrides arguments of tenacity.Retrying."""
 
     def report(state: Any) -> None:
         warn(f"{what}: {first_line(state.outcome.exception())}; trying again in {state.upcoming_sleep:.2g} s")
 
     policy = {"retry": tenacity.retry_if_exception(is_transient), "stop": tenacity.stop_after_attempt(TRIES)} | policy
-    return tenacity.Retrying(wait=wait, before_sleep=report, reraise=True, **policy)(call)
+    return tenacity.Retrying(wait=pause, before_sleep=report, reraise=True, **policy)(call)
+
+
+def limit_stalls(request: Any) -> None:
+    """Give a request a timeout. huggingface_hub's API calls have none, and most take no argument for one."""
+    limits = request.extensions["timeout"]
+    request.extensions["timeout"] = {phase: limit or 2 * TIMEOUT for phase, limit in limits.items()}

@@ -61,7 +61,7 @@ class Decompressed(io.RawIOBase):
 
 @contextlib.contextmanager
 def open_bytes(path: File) -> Iterator[io.BufferedReader]:
-    """The file's bytes, decompressed if they are gzip, xz, bzip2 or zstd."""
+    """Yield the file's bytes, decompressed if they are gzip, xz, bzip2 or zstd."""
     with contextlib.ExitStack() as files:
         with read_errors(path):
             raw = files.enter_context(path.open("rb"))
@@ -82,7 +82,7 @@ def head_of(file: io.BufferedReader, encoding: str | None) -> str | None:
 
 
 def text_head(path: File, encoding: str | None = None) -> str | None:
-    """The file's first characters, or None if it is not text."""
+    """Return the file's first characters, or None if it is not text."""
     with open_bytes(path) as file:
         return head_of(file, encoding)
 

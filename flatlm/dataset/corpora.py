@@ -2,18 +2,17 @@
 
 import dataclasses
 import difflib
+import functools
 import itertools
 import json
 import math
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from config import Config, DataConfig, Source
 from flatlm.common.errors import UserError
-from flatlm.common.textfiles import Note
-from flatlm.dataset import held_out, stats, streaming, token_cache
+from flatlm.dataset import held_out, stats, token_cache
 from flatlm.dataset.documents import make_encoder, token_file_pieces
 from flatlm.dataset.examples import Piece
 from flatlm.dataset.held_out import HeldOut
@@ -21,9 +20,7 @@ from flatlm.dataset.mixture import Feed
 from flatlm.dataset.packing import Rows, lay_out
 from flatlm.dataset.token_cache import Corpus
 from flatlm.sources import sources
-from flatlm.sources.folders import TOKEN_FILES
-from flatlm.sources.readers import COMPRESSED, suffix
-from flatlm.sources.records import Record, digest, shortened
+from flatlm.sources.records import Record, digest
 from flatlm.tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_tokenizer
 
 BPE_BYTES = 100_000_000  # of each source, from which the merges are learned
@@ -32,23 +29,10 @@ BPE_DOCUMENTS = 1000  # so many tell where a whole source's held-out end begins,
 BPE_LEAST_FRACTION = 0.05  # but only roughly, so a smaller held-out fraction counts as this
 
 
-def token_files(source: Source, root: Path, note: Note = sources.ignore) -> list[Path]:
-    """The source's files if they hold token ids, and otherwise none."""
-    names = [*sources.paths(source), *sources.file_stats(source)]
-    if not any(extension in name.lower() for name in names for extension in TOKEN_FILES):
-        return []
-    files = sources.all_files(source, root, text_counts=True, note=note)
-    if not all(suffix(path) in TOKEN_FILES for path in files):
-        return []
-    if packed := [path for path in files if path.suffix.lower() in COMPRESSED]:
-        raise UserError(f"{packed[0]} holds token ids, which are read in place. Decompress it")
-    return files
-
-
 def records_of(source: Source, config: Config) -> Iterator[Record]:
-    """For learning a vocabulary. What is doubtful or broken is reported later, when the source is tokenized."""
+    """Read a source to learn a vocabulary. What is doubtful or broken is reported when it is tokenized."""
     root = sources.cache_folder(config.data)
-    if config.form == "text" and token_files(source, root):
+    if config.form == "text" and sources.token_files(source, root):
         raise UserError(f"{source.path} holds ids, not text. Set data.tokenizer to the one that made it")
     return sources.read_records(source, make_encoder(source, config).wanted, root, sources.ignore, keep_broken=True)
 
@@ -72,10 +56,8 @@ def learn_characters(every: list[Source], config: Config) -> Tokenizer:
     return char_tokenizer(characters, with_end=several)
 
 
-def as_bytes(
-    records: Iterable[Record], source: Source, config: Config, scratch: Path, enough: float = math.inf
-) -> Corpus:
-    """A corpus of the first BPE_BYTES. Until it has `enough` documents, later ones are in its index with no text."""
+def as_bytes(records: Iterable[Record], source: Source, config: Config, enough: float = math.inf) -> Corpus:
+    """Return a corpus of the first BPE_BYTES. Until it has `enough` documents, later ones are listed with no text."""
 
     def pieces() -> Iterator[Piece]:
         room, documents, open_size = BPE_BYTES, 0, 0
@@ -92,13 +74,13 @@ def as_bytes(
     # What is held out of a single long text is its end.
     may_stop_inside = enough < math.inf and max(len(sources.paths(source)), len(sources.file_stats(source))) == 1
     encoder = make_encoder(source, config)
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    token_cache.write_corpus(folder, pieces(), 256, encoder.tally, source.name)
-    return token_cache.open_corpus(folder)
+    write = functools.partial(token_cache.write_corpus, pieces=pieces(), vocab_size=256, facts=encoder.tally.facts)
+    with token_cache.entry_or_temporary(None, write) as folder:
+        return token_cache.open_corpus(folder)
 
 
 def safely_before(corpus: Corpus, fraction: float) -> int:
-    """A position that lies before the held-out end, which cannot be known exactly until there is a tokenizer."""
+    """Return a position that lies before the held-out end, which cannot be known exactly until there is a tokenizer."""
     if not (fraction and len(corpus)):
         return len(corpus)
     size = corpus.sizes[-1] * (1 - fraction) ** 2  # about twice the fraction
@@ -108,37 +90,34 @@ def safely_before(corpus: Corpus, fraction: float) -> int:
     return int(min(inside, corpus.ends[document], at_an_edge.stop))
 
 
-def bpe_texts(config: Config, scratch: Path) -> Iterator[str]:
-    """The start of each training source, less all that will be held out."""
+def bpe_texts(config: Config) -> Iterator[str]:
+    """Yield the start of each training source, less all that will be held out."""
     data = config.data
     training = []
     held = HeldOut(byte_tokenizer(), [], [])
     for source in sources.training_sources(data):
         fraction = sources.val_fraction(source, data) + (data.test_fraction or 0)
         if source.streaming:  # its held-out part comes from its first block
-            blocks = streaming.first_blocks(source, config)
-            corpus = as_bytes(next(blocks), source, config, scratch)
+            from flatlm.dataset.streaming import BlockReader
+
+            blocks = BlockReader(source, config).first_blocks()
+            corpus = as_bytes(next(blocks), source, config)
             later = itertools.islice(itertools.chain.from_iterable(blocks), BPE_STREAM_ROWS)
-            training.append(as_bytes(later, source, config, scratch))
+            training.append(as_bytes(later, source, config))
         else:
-            corpus = as_bytes(records_of(source, config), source, config, scratch, BPE_DOCUMENTS if fraction else 0)
+            corpus = as_bytes(records_of(source, config), source, config, BPE_DOCUMENTS if fraction else 0)
             if fraction and len(corpus) >= BPE_BYTES:
                 fraction = max(fraction, BPE_LEAST_FRACTION)
         at = safely_before(corpus, fraction)
         training.append(dataclasses.replace(corpus, stop=at))
         held.fractions.append(dataclasses.replace(corpus, start=at))
     for source in named_held_out(data):
-        if not token_files(source, sources.cache_folder(data)):
-            held.whole_sources.append(as_bytes(records_of(source, config), source, config, scratch))
+        if not sources.token_files(source, sources.cache_folder(data)):
+            held.sources.append(as_bytes(records_of(source, config), source, config))
     for corpus in map(held.removed_from, training) if data.decontaminate else training:
         for text in map(corpus.document, corpus.documents()):
             for start in range(0, len(text), 2**20):
                 yield text[start : start + 2**20].astype("uint8").tobytes().decode(errors="ignore")
-
-
-def learn_bpe(config: Config, scratch: Path) -> Tokenizer:
-    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
-        return bpe_tokenizer(bpe_texts(config, Path(folder)), config.data.bpe_vocab_size)
 
 
 def named_held_out(data: DataConfig) -> list[Source]:
@@ -146,7 +125,7 @@ def named_held_out(data: DataConfig) -> list[Source]:
 
 
 def make_tokenizer(config: Config) -> Tokenizer:
-    """The tokenizer of a model that starts from scratch."""
+    """Return the tokenizer of a model that starts from scratch."""
     data, name = config.data, config.data.tokenizer or "byte"
     if name == "byte":
         return byte_tokenizer()
@@ -161,7 +140,8 @@ def make_tokenizer(config: Config) -> Tokenizer:
     every = sources.training_sources(data) + named_held_out(data)
 
     def build(folder: Path) -> None:
-        (learn_characters(every, config) if name == "char" else learn_bpe(config, folder)).save(folder)
+        size = data.bpe_vocab_size
+        (learn_characters(every, config) if name == "char" else bpe_tokenizer(bpe_texts(config), size)).save(folder)
 
     settings: list[Any] = [name, config.form, data.row_rules]
     if name == "bpe":
@@ -173,41 +153,32 @@ def make_tokenizer(config: Config) -> Tokenizer:
     return load_tokenizer(token_cache.entry(root / "tokenizers" / key, build))
 
 
-def cached_corpus(
-    source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool, limit: int | None = None
-) -> Corpus:
+def cached_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool, limit: int | None) -> Corpus:
     encoder, root = make_encoder(source, config), sources.cache_folder(config.data)
-    is_text = encoder.form == "text"
+    is_text, note = encoder.form == "text", encoder.tally.remarks.append
 
     def build(folder: Path) -> None:
-        notes: list[str] = []
         pieces: Iterator[Piece]
-        if is_text and (files := token_files(source, root, notes.append)):
+        if is_text and (files := sources.token_files(source, root, note)):
             pieces = (piece for path in files for piece in token_file_pieces(path, source, tokenizer))
         else:
-            records = sources.read_records(source, encoder.wanted, root, notes.append, keep_broken=True)
+            records = sources.read_records(source, encoder.wanted, root, note, keep_broken=True)
             pieces = encoder.pieces(itertools.islice(records, limit), tokenizer)
-        token_cache.write_corpus(
-            folder, pieces, tokenizer.size, encoder.tally, source.name, shuffle, lambda: shortened(notes)
-        )
+        token_cache.write_corpus(folder, pieces, tokenizer.size, encoder.tally.facts, str(source.name), shuffle)
 
     mark = sources.fingerprint(source, is_text, root)
-    key = digest(token_cache.VERSION, mark, encoder.settings(tokenizer), shuffle, *([limit] if limit else []))
+    key = digest(token_cache.VERSION, mark, encoder.settings(tokenizer), shuffle, limit)
     return token_cache.open_corpus(token_cache.entry(root / "corpora" / key, build), tokenizer.eos)
-
-
-def held_out_facts(config: Config, tokenizer: Tokenizer) -> Iterator[tuple[dict[str, Any], Source]]:
-    """Read only for a refusal, so that the launch which follows its advice is not refused for these sources."""
-    for source in named_held_out(config.data):
-        yield cached_corpus(source, config, tokenizer, shuffle=False).facts, source
 
 
 def load_corpus(
     source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool = True, limit: int | None = None
 ) -> Corpus:
-    """With a `limit`, only the first so many records are read."""
+    """Return the source's tokens, if the config allows what was dropped. A `limit` reads only so many records."""
     corpus = cached_corpus(source, config, tokenizer, shuffle, limit)
-    stats.check_dropped(corpus.facts, source, config.data, others=held_out_facts(config, tokenizer))
+    # These are read only for a refusal, so that the launch which follows its advice is not refused for them.
+    others = ((cached_corpus(s, config, tokenizer, False, None).facts, s) for s in named_held_out(config.data))
+    stats.check_dropped(corpus.facts, source, config.data, others=others)
     if len(corpus) < (2 if config.form == "text" else 1):
         why = json.dumps(corpus.facts["counts"]) if corpus.facts["counts"] else "no rows"
         advice = "Check the file and its field names"
@@ -218,37 +189,30 @@ def load_corpus(
 
 
 def hold_out(feeds: dict[str, Feed], config: Config, tokenizer: Tokenizer) -> tuple[dict[str, Rows], dict[str, Rows]]:
-    """The validation rows and the test rows, by source. Their copies leave every feed, and the test's leave both."""
+    """Return the validation and test rows by source. Their copies leave every feed, and the test's leave both."""
 
     def load(named: list[Source]) -> dict[str, Corpus]:
         return {str(source.name): load_corpus(source, config, tokenizer, shuffle=False) for source in named}
 
-    def laid_out(corpora: dict[str, Corpus]) -> dict[str, Rows]:
-        rows = {name: lay_out(corpus, config, training=False) for name, corpus in corpora.items()}
-        for name in (name for name in rows if not len(rows[name])):
-            raise UserError(
-                f"{name} is too small to split, or all test text. Add data, or set data.val_path or data.val_fraction=0"
-            )
-        return rows
-
-    data = config.data
+    data, root = config.data, sources.cache_folder(config.data)
     val_parts = {name: feed.held_out for name, feed in feeds.items() if feed.held_out is not None}
     test_parts = {name: feed.sealed for name, feed in feeds.items() if feed.sealed is not None}
     val_sources, test_sources = load(sources.validation_sources(data)), load(sources.test_sources(data))
-    from_validation = from_training = HeldOut(tokenizer, [], [])
+    tested = held = HeldOut(tokenizer, [], [])
     if data.decontaminate:
-        from_validation = HeldOut(tokenizer, [*test_parts.values()], [*test_sources.values()])
-        from_training = HeldOut(
-            tokenizer, [*val_parts.values(), *test_parts.values()], [*val_sources.values(), *test_sources.values()]
-        )
-    root = sources.cache_folder(data)
-    validation = {name: from_validation.removed_from(c, root) for name, c in (val_parts | val_sources).items()}
-    result = laid_out(validation), laid_out(test_parts | test_sources)
+        tested = HeldOut(tokenizer, [*test_parts.values()], [*test_sources.values()])
+        held = HeldOut(tokenizer, [*val_parts.values(), *tested.fractions], [*val_sources.values(), *tested.sources])
+    validated = {name: tested.removed_from(corpus, root) for name, corpus in (val_parts | val_sources).items()}
+    validation = {name: lay_out(corpus, config, training=False) for name, corpus in validated.items()}
+    test = {name: lay_out(corpus, config, training=False) for name, corpus in (test_parts | test_sources).items()}
+    if empty := [name for name, rows in [*validation.items(), *test.items()] if not len(rows)]:
+        advice = "Add data, or set data.val_path or data.val_fraction=0"
+        raise UserError(f"{empty[0]} is too small to split, or all test text. {advice}")
     for name, feed in feeds.items():
-        feed.leave_out(from_training)
+        feed.leave_out(held)
         if not len(feed.rows):
             raise UserError(
                 f"nothing of {name} is left to train on: its validation or test text is a copy of it, or it only "
                 "repeats itself. Hold out other text with data.val_path, or none with data.val_fraction=0"
             )
-    return result
+    return validation, test

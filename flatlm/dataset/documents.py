@@ -1,6 +1,11 @@
-"""A source's records to tokenized documents. flatlm/posttrain/chat/encoder.py does the same for conversations."""
+"""Turns a source's records into tokenized documents. A document of any length is read in linear time.
+
+flatlm/posttrain/chat/encoder.py does the same for conversations.
+"""
 
 import hashlib
+import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,10 +16,17 @@ from config import Config, Source
 from flatlm import extensions
 from flatlm.common.errors import UserError
 from flatlm.dataset import stats
-from flatlm.dataset.examples import Piece
-from flatlm.dataset.plain_text import BATCH, PlainText, within
-from flatlm.sources.records import Record, setting
-from flatlm.tokenizer import Tokenizer, byte_tokenizer
+from flatlm.dataset.examples import Piece, without_spaces
+from flatlm.sources.readers import COMPRESSED
+from flatlm.sources.records import MissingColumnError, Record, listed, setting
+from flatlm.tokenizer import END, Tokenizer, byte_tokenizer, escape, utf8
+
+PIECE = 2**14  # characters in one text given to the tokenizer
+BATCH = 256  # texts in one parallel call
+FILE_PIECE = 2**20  # ids of a token file that are checked together
+NEAR = 64  # characters on each side of a cut that are looked at
+BOUNDARY = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\S)|(?<=\w)(?=[^\w\s'])")
+ANYWHERE = re.compile("")
 
 
 class Encoder:
@@ -24,24 +36,121 @@ class Encoder:
     own_characters = ""  # that it writes around the data, and that a character vocabulary must therefore have
 
     def __init__(self, source: Source, config: Config) -> None:
-        self.tally = stats.Tally()
-        self.plain = PlainText(source, config.data.control_tokens == "text", self.tally)
+        self.source, self.tally = source, stats.Tally()
+        self.literal = config.data.control_tokens == "text"  # whether markers such as <|endoftext|> stay text
         must_fit = config.data.layout == "documents" and stats.too_long(source, config.data) != "cut"
         self.longest_text = config.data.row_length if must_fit else None
         self.wanted = {str(source.text_field).lower()}  # the columns by which a reader knows a header or a row
 
     def settings(self, tokenizer: Tokenizer) -> list[Any]:
-        """All that decides the result, besides the source."""
-        return [self.form, tokenizer.identity, self.plain.literal, [self.longest_text]]
+        """Return all that decides the tokens, besides the source."""
+        return [self.form, tokenizer.identity, self.literal, self.longest_text]
 
-    def pieces(self, records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Piece]:
-        pieces = self.plain.pieces(records, tokenizer)
-        return within(pieces, self.longest_text, self.tally) if self.longest_text else pieces
+    def text_of(self, record: Record) -> str:
+        if record.problem:
+            raise UserError(record.problem)
+        name = str(self.source.text_field)
+        found = [name] if name in record.fields else [n for n in record.fields if n.strip().lower() == name.lower()]
+        if len(found) > 1:
+            raise UserError(f"two fields are named {name}. Rename one")
+        if not found:
+            longest = max(record.fields, key=lambda own: len(str(record.fields[own])), default=name)
+            raise MissingColumnError(
+                f"there is no field {name}, only: {listed(record.fields)}. Leave the file out with a glob, or to train "
+                "on chats set objective=sft. If every row has its text in another field, name that, as in "
+                f"{setting(self.source, 'text_field', longest)} (in eval.py, --text-field)"
+            )
+        text = record.fields[found[0]]
+        if not isinstance(text, str | None):
+            raise UserError(f"{name} is {text!r:.40}, not text. Fix the row, or set data.text_field")
+        self.tally.unused |= record.fields.keys() - {found[0], ""}
+        utf8(text or "")  # refuses half a character
+        return text or ""
+
+    def texts(self, records: Iterable[Record]) -> Iterator[tuple[str, bool, str]]:
+        """Yield each run of text, whether it ends a document, and where that document starts."""
+        join = self.source.join
+        inside = is_file = False
+        where = ""
+        for record in records:
+            self.tally.rows += not record.continues
+            try:
+                text = self.text_of(record)
+            except UserError as error:
+                self.tally.fail(error, record)
+                self.tally.refuse_if_hopeless(self.source)
+                continue
+            where = where if inside else record.where
+            if join is not None and not record.continues:
+                yield join + text if inside else text, False, where
+                inside = True
+            elif inside or (text and not text.isspace()):
+                self.tally.keep(record)
+                yield text, not record.continues, where
+                inside = record.continues
+            elif not (record.continues or is_file):  # a text file that is blank loses nothing
+                self.tally.skip(stats.EMPTY, record)
+            is_file = record.continues
+        if inside:
+            yield "", True, where
 
     def vocabulary_pieces(self, records: Iterable[Record]) -> Iterator[Piece]:
-        """All that a vocabulary must be able to spell. A piece's ids are its text's UTF-8 bytes."""
-        for text, where, size, key, fingerprint in self.plain.stretches(records, byte_tokenizer()):
-            yield Piece(np.frombuffer(text.encode(), np.uint8), size, key, fingerprint, where)
+        """Yield all that a vocabulary must be able to spell."""
+        return self.byte_pieces(records, byte_tokenizer())
+
+    def byte_pieces(self, records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Piece]:
+        """Yield the text in pieces that the tokenizer can take one by one. A piece's ids are its UTF-8 bytes."""
+        texts = self.texts(records)
+        for first in texts:
+            uncut = bytearray()  # text in which no cut was found, set aside so that it is not searched again
+            rest, size = "", 0
+            key, fingerprint = hashlib.blake2b(digest_size=8), hashlib.blake2b(digest_size=8)
+            for text, ends, where in itertools.chain([first], texts):
+                key.update(encoded := text.encode())
+                fingerprint.update(without_spaces(encoded))
+                size += len(encoded)
+                *parts, rest = cut(rest + text, tokenizer)
+                for part in parts:
+                    yield Piece(np.frombuffer(uncut + part.encode(), np.uint8), 0, None, where=where)
+                    uncut.clear()
+                if ends:
+                    break
+                if len(rest) > PIECE + 2 * NEAR:
+                    uncut += rest[: -PIECE - NEAR].encode()
+                    rest = rest[-PIECE - NEAR :]
+            yield Piece(np.frombuffer(uncut + rest.encode(), np.uint8), size, key.digest(), fingerprint.digest(), where)
+
+    def tokenized(self, records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Piece]:
+        """Yield the pieces as tokens. A document gets its begin and end tokens, unless its text has them."""
+        starts_document, pieces = True, self.byte_pieces(records, tokenizer)
+        while batch := list(itertools.islice(pieces, BATCH)):
+            texts = [piece.ids.tobytes().decode() for piece in batch]
+            texts = [escape(text, tokenizer.markers) for text in texts] if self.literal else texts
+            encoded = tokenizer.encode_batch(texts, [piece.where for piece in batch])
+            for piece, text, ids in zip(batch, texts, encoded, strict=True):
+                if markers := tokenizer.markers.findall(text):
+                    self.tally.add(stats.MARKERS, piece.where, len(markers))
+                if starts_document and ids[: len(tokenizer.bos)].tolist() != tokenizer.bos:
+                    ids = np.append(tokenizer.bos, ids)
+                if piece.key and tokenizer.eos is not None and ids[-1:].tolist() != [tokenizer.eos]:
+                    ids = np.append(ids, tokenizer.eos)
+                yield piece._replace(ids=ids)
+                starts_document = bool(piece.key)
+
+    def pieces(self, records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Piece]:
+        """Yield the tokenized pieces, less the documents that have to fit in a row and do not."""
+        if not self.longest_text:
+            yield from self.tokenized(records, tokenizer)
+            return
+        document, length = [], -1  # its last token is only a target
+        for piece in self.tokenized(records, tokenizer):
+            length += len(piece.ids)
+            document = [*document, piece] if length <= self.longest_text else []
+            if piece.key:
+                yield from document
+                if not document:
+                    self.tally.add_long(piece.where, length)
+                document, length = [], -1
 
 
 def make_encoder(source: Source, config: Config) -> Encoder:
@@ -49,8 +158,32 @@ def make_encoder(source: Source, config: Config) -> Encoder:
     return (chats.ChatEncoder if chats else Encoder)(source, config)
 
 
+def can_cut(left: str, right: str, skip: int, tokenizer: Tokenizer) -> bool:
+    if tokenizer.kind in ("char", "byte"):
+        return not skip and END not in left[-len(END) :] + right[: len(END)]
+    return tokenizer.encode(left) + tokenizer.encode(right[skip:]) == tokenizer.encode(left + right)
+
+
+def cut(text: str, tokenizer: Tokenizer) -> list[str]:
+    """Cut a long text into parts, only where the tokenizer is seen to give the same ids either way."""
+    boundary = ANYWHERE if tokenizer.kind in ("char", "byte") else BOUNDARY
+    parts, start, at = [], 0, PIECE
+    while (found := boundary.search(text, at)) and found.start() < len(text) - NEAR:
+        at = found.start()
+        left, right = text[at - NEAR : at], text[at : at + NEAR]
+        for skip in [0, 1] if right.startswith(" ") else [0]:  # SentencePiece puts the space back by itself
+            if can_cut(left, right, skip, tokenizer):
+                parts.append(text[start:at])
+                start, at = at + skip, at + PIECE
+                break
+        at += NEAR
+    return [*parts, text[start:]]
+
+
 def token_file_pieces(path: Path, source: Source, tokenizer: Tokenizer) -> Iterator[Piece]:
-    """Ids that were tokenized elsewhere: nanoGPT's and llm.c's .bin, or .npy."""
+    """Yield ids that were tokenized elsewhere: nanoGPT's and llm.c's .bin, or .npy."""
+    if path.suffix.lower() in COMPRESSED:
+        raise UserError(f"{path} holds token ids, which are read in place. Decompress it")
     try:
         if path.suffix.lower() == ".npy":
             ids = np.load(path, mmap_mode="r", allow_pickle=False).reshape(-1)
@@ -60,8 +193,8 @@ def token_file_pieces(path: Path, source: Source, tokenizer: Tokenizer) -> Itera
     except (ValueError, EOFError) as error:
         raise UserError(f"{path} is not an array of token ids ({error}). Check the source's `dtype`") from None
     hasher = hashlib.blake2b(digest_size=8)
-    for start in range(0, len(ids), BATCH):
-        part = ids[start : start + BATCH]
+    for start in range(0, len(ids), FILE_PIECE):
+        part = ids[start : start + FILE_PIECE]
         if ids.dtype.kind not in "iu" or part.min() < 0 or part.max() >= tokenizer.size:
             raise UserError(
                 f"{path} holds {ids.dtype} values up to {part.max()}, but the tokenizer has {tokenizer.size} ids. "
@@ -71,5 +204,5 @@ def token_file_pieces(path: Path, source: Source, tokenizer: Tokenizer) -> Itera
             advice = setting(source, "dtype", "uint32")
             raise UserError(f"every second id in {path} is 0, as if it held uint32. Say so: {advice}")
         hasher.update(part := part.astype(np.int32))
-        key = hasher.digest() if start + BATCH >= len(ids) else None
+        key = hasher.digest() if start + FILE_PIECE >= len(ids) else None
         yield Piece(part, len(part), key, hasher.digest(), str(path))

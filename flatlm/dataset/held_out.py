@@ -33,21 +33,17 @@ INVERSE = pow(BASE, -1, 2**64)
 COPIES = "copies of held-out text removed"
 
 
-class Split(NamedTuple):
-    train: Corpus
-    validation: Corpus | None
-    test: Corpus | None
-
-
-def split(corpus: Corpus, data: DataConfig, val_fraction: float | None, whole_documents: bool = False) -> Split:
-    """The test part is the corpus's end, so that it does not move with the validation part, which precedes it."""
+def split(
+    corpus: Corpus, data: DataConfig, val_fraction: float, whole_documents: bool = False
+) -> tuple[Corpus, Corpus | None, Corpus | None]:
+    """Return the training, validation and test parts. The test part is last, so that val_fraction does not move it."""
     validation = test = None
     test_fraction = data.test_fraction or 0
     if test_fraction:
         corpus, test = cut_off(corpus, test_fraction, whole_documents)
     if val_fraction:
         corpus, validation = cut_off(corpus, min(1, val_fraction / (1 - test_fraction)), whole_documents)
-    return Split(corpus, validation, test)
+    return corpus, validation, test
 
 
 def cut_off(corpus: Corpus, fraction: float, whole_documents: bool) -> tuple[Corpus, Corpus]:
@@ -85,34 +81,27 @@ class HeldOut:
 
     tokenizer: Tokenizer
     fractions: list[Corpus]  # that were split from training sources
-    whole_sources: list[Corpus]  # that the config names for validation or test
+    sources: list[Corpus]  # that the config names for validation or test
 
     def removed_from(self, corpus: Corpus, cache: Path | None = None) -> Corpus:
-        """With a `cache`, the new index is written there, and the search is made only once."""
-        if not (len(corpus) and (self.fractions or self.whole_sources)):
-            return corpus
-        if cache is None:
+        """Return the corpus without its copies of this text. With a `cache`, the search is made only once."""
+
+        def write_index(folder: Path) -> None:
             copies = self.find_copies(corpus)
-            if not (count := count_touched(corpus, copies)):
-                return corpus
-            index = token_cache.joined(token_cache.summed(remainder(corpus, copies)))
-        else:
-            kinds = self.fractions, self.whole_sources
-            parts = [[(part.facts["digest"], part.start, part.stop) for part in kind] for kind in kinds]
-            key = digest(corpus.folder.name, corpus.start, corpus.stop, parts)
-            folder = token_cache.entry(cache / "indexes" / key, lambda aside: self.write_index(aside, corpus))
+            if count := sum(int((copies.touching(chunk)[1] > 0).sum()) for chunk in index_chunks(corpus)):
+                token_cache.write_index(folder, remainder(corpus, copies))
+            (folder / "copies.json").write_text(json.dumps(count), encoding="utf-8")
+
+        if not (len(corpus) and (self.fractions or self.sources)):
+            return corpus
+        parts = [[(p.facts["digest"], p.start, p.stop) for p in kind] for kind in (self.fractions, self.sources)]
+        key = digest(corpus.folder.name, corpus.start, corpus.stop, parts)
+        with token_cache.entry_or_temporary(cache and cache / "indexes" / key, write_index) as folder:
             if not (count := json.loads((folder / "copies.json").read_bytes())):
                 return corpus
             index = token_cache.open_index(folder)
         facts = corpus.facts | {"counts": corpus.facts["counts"] | {COPIES: count}}
         return dataclasses.replace(corpus, **index, facts=facts, start=0, stop=int(index["ends"][-1:].sum()))  # type: ignore[arg-type]
-
-    def write_index(self, folder: Path, corpus: Corpus) -> None:
-        copies = self.find_copies(corpus)
-        count = count_touched(corpus, copies)
-        if count:
-            token_cache.write_index(folder, remainder(corpus, copies))
-        (folder / "copies.json").write_text(json.dumps(count), encoding="utf-8")
 
     def find_copies(self, corpus: Corpus) -> "Spans":
         found = []
@@ -127,7 +116,7 @@ class HeldOut:
 
     @functools.cached_property
     def lines(self) -> list["Lines"]:
-        if not (texts := [source.tokens for source in self.whole_sources if not len(source.flags)]):
+        if not (texts := [source.tokens for source in self.sources if not len(source.flags)]):
             return []
         spelled = self.tokenizer.backend.decode_batch([[i] for i in range(self.tokenizer.size)])
         is_break = np.array([not text or "\n" in text for text in spelled])  # special tokens are spelled as nothing
@@ -138,12 +127,12 @@ class HeldOut:
         """Of the documents that are held out whole."""
         inner = [(part, inner_documents(part)) for part in self.fractions]
         found = [part.fingerprints[documents.start : documents.stop] for part, documents in inner]
-        return HashSet(np.concatenate(found + [source.fingerprints for source in self.whole_sources]).view(np.uint64))
+        return HashSet(np.concatenate(found + [source.fingerprints for source in self.sources]).view(np.uint64))
 
     @functools.cached_property
     def passages(self) -> "Passages":
         """Of the named sources, and of any document that was cut in two."""
-        texts = [(source, document) for source in self.whole_sources for document in source.documents()]
+        texts = [(source, document) for source in self.sources for document in source.documents()]
         for part in filter(len, self.fractions):
             outer = {part.documents()[0], part.documents()[-1]}
             texts += [(part, document) for document in outer if document not in inner_documents(part)]
@@ -291,10 +280,6 @@ def index_chunks(corpus: Corpus) -> Iterator[Index]:
             "lengths": ends.clip(max=corpus.stop) - kept_begins,
             "sizes": np.diff(chunk["sizes"], prepend=corpus.sizes[first - 1] if first else 0),
         }
-
-
-def count_touched(corpus: Corpus, spans: Spans) -> int:
-    return sum(int((spans.touching(chunk)[1] > 0).sum()) for chunk in index_chunks(corpus)) if len(spans.starts) else 0
 
 
 def remainder(corpus: Corpus, spans: Spans) -> Iterator[Index]:

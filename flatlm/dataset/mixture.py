@@ -1,4 +1,4 @@
-"""Several sources as one: which gives the next row, and where each stands."""
+"""Mixes several sources into one: decides which gives the next row, and keeps the position of each."""
 
 import bisect
 import itertools
@@ -10,22 +10,18 @@ from typing import Any
 import numpy as np
 
 from config import Config, Source
-from flatlm.common.console import say, warn
+from flatlm.common.console import say
 from flatlm.common.errors import UserError
-from flatlm.dataset import stats
-from flatlm.dataset.held_out import HeldOut, split
-from flatlm.dataset.packing import Pick, Rows, lay_out, shuffled
-from flatlm.dataset.streaming import BlockStart, Stream
+from flatlm.dataset.held_out import HeldOut
+from flatlm.dataset.packing import Pick, Rows
 from flatlm.dataset.token_cache import Corpus
-from flatlm.sources import sources
 from flatlm.sources.records import digest
-from flatlm.tokenizer import Tokenizer
 
 Weights = dict[str, float]  # by source
 
 
 class Feed:
-    """One source's rows, forever."""
+    """One source's rows, forever. data.py has the feed of a cached source, and streaming.py that of a stream."""
 
     rows: Rows
     position: dict[str, Any]  # JSON, for checkpoints
@@ -49,75 +45,8 @@ class Feed:
         raise NotImplementedError
 
 
-class StreamFeed(Feed):
-    """A stream: its shards in a new order each epoch, and the rows of each block shuffled.
-
-    Its position holds the block, the row within it, the block's digest, and `seen`: how many rows the blocks before
-    it had and dropped. That is None once a whole epoch has kept within data.max_dropped.
-    """
-
-    def __init__(self, source: Source, config: Config, tokenizer: Tokenizer) -> None:
-        self.source, self.config = source, config
-        self.stream = Stream(source, config, tokenizer)
-        self.extent = self.stream.extent
-        corpus = self.stream.sample()
-        stats.check_dropped(corpus.facts, source, config.data)
-        if not len(corpus):
-            raise UserError(f"the first rows of {source.name} hold nothing to train on. Check its field names")
-        val_fraction = sources.val_fraction(source, config.data)
-        train, self.held_out, self.sealed = split(corpus, config.data, val_fraction, whole_documents=True)
-        self.stream.excluded = set(corpus.keys[train.documents().stop :].tolist())
-        self.rows = lay_out(corpus, config, training=True)  # stands for the stream in statistics
-        self.position = {"place": list(BlockStart()), "row": 0, "digest": None, "seen": [0, 0]}
-        self.loaded: tuple[list[int], Rows, dict[str, Any]] | None = None  # a block, and the position after it
-
-    def leave_out(self, held: HeldOut) -> None:
-        self.held = held
-
-    def epochs(self, position: dict[str, Any]) -> float:
-        return BlockStart(*position["place"]).epoch
-
-    def skip(self, count: int) -> None:
-        for _ in range(count):
-            next(self)
-
-    def skip_epochs(self, count: int) -> None:
-        if count:
-            place = BlockStart(epoch=self.position["place"][0] + count)
-            self.position = {"place": list(place), "row": 0, "digest": None, "seen": [0, 0]}
-
-    def load_block(self) -> tuple[list[int], Rows, dict[str, Any]]:
-        start = BlockStart(*self.position["place"])
-        corpus, following = self.stream.block(start)
-        if self.position["digest"] not in (None, corpus.facts["digest"]):
-            raise UserError(
-                f"{self.source.name} has changed since the checkpoint. Give it the same files or `revision`"
-            )
-        seen = before = self.position.get("seen", [0, 0])
-        if before:
-            seen = list(stats.check_dropped(corpus.facts, self.source, self.config.data, tuple(before)))
-            if before[0] and seen[1].bit_length() > before[1].bit_length():  # each time the count doubles
-                warn(f"{self.source.name}: {seen[1]:,} of {seen[0]:,} rows dropped. {'. '.join(corpus.facts['notes'])}")
-        after = {"place": list(following), "row": 0, "digest": None}
-        after["seen"] = seen if following.epoch == start.epoch else None
-        return list(start), lay_out(self.held.removed_from(corpus), self.config, training=True), after
-
-    def __next__(self) -> Pick:
-        first_epoch = self.epochs(self.position)
-        while self.epochs(self.position) < first_epoch + 2:
-            start, row = self.position["place"], self.position["row"]
-            if not self.loaded or self.loaded[0] != start:
-                self.loaded = self.load_block()
-            _, rows, after = self.loaded
-            if row < len(rows):
-                self.position = self.position | {"row": row + 1, "digest": rows.corpus.facts["digest"]}
-                return Pick(rows, shuffled(row, len(rows), self.config.seed, *start))
-            self.position = after
-        raise UserError(f"nothing of {self.source.name} is left to train on: all of it is held out, or dropped")
-
-
 def stages_of(source: Source) -> list[list[float]]:
-    """Pairs of a share of the run and the weight that holds from there on."""
+    """Return pairs of a share of the run and the weight that holds from there on."""
     stages = source.weight if isinstance(source.weight, list) else [[0, source.weight]]
     is_pairs = stages and all(len(stage) == 2 and 0 <= stage[1] < math.inf for stage in stages)
     starts = [stage[0] for stage in stages if is_pairs]
@@ -130,7 +59,7 @@ def stages_of(source: Source) -> list[list[float]]:
 
 
 def weight_schedule(named_sources: dict[str, Source]) -> dict[float, Weights]:
-    """All the sources' weights, from each share of the run at which any changes."""
+    """Return all the sources' weights, from each share of the run at which any changes."""
     stages = {name: stages_of(source) for name, source in named_sources.items()}
     schedule = {}
     for share in sorted({start for own in stages.values() for start, _ in own}):
@@ -142,10 +71,8 @@ def weight_schedule(named_sources: dict[str, Source]) -> dict[float, Weights]:
 
 class Mixture:
     def __init__(self, config: Config, named_sources: dict[str, Source], feeds: dict[str, Feed]) -> None:
-        self.config = config
-        self.sources = named_sources
-        self.feeds = feeds
-        self.streams = [feed.stream for feed in feeds.values() if isinstance(feed, StreamFeed)]
+        self.config, self.sources, self.feeds = config, named_sources, feeds
+        self.streams: list[Any] = [feeds[name] for name, source in named_sources.items() if source.streaming]
         self.schedule = weight_schedule(named_sources)
         self.stage_starts = [0]  # in rows of the run. `plan` adds those of later stages
         self.row = 0  # of the run
@@ -153,14 +80,14 @@ class Mixture:
         self.givers: weakref.WeakKeyDictionary[Rows, str] = weakref.WeakKeyDictionary()
         self.set_weights(self.schedule[0])
         shares = {name: share for name, share in self.shares().items() if share}
-        is_endless = any(isinstance(feeds[name], StreamFeed) for name in shares)
+        is_endless = any(named_sources[name].streaming for name in shares)
         self.rows_per_epoch = None if is_endless else sum(len(feeds[name].rows) for name in shares)
         # A run's length in tokens must not move by a rounding, so constant weights are used as they were given.
         mean = self.weights if len(self.schedule) == 1 else shares
         self.tokens_per_row = sum(mean.values()) / sum(self.rates_of(mean).values())
 
     def shares(self) -> dict[str, float]:
-        """Each source's share of the tokens, over the whole run."""
+        """Return each source's share of the tokens, over the whole run."""
         lengths = np.diff([*self.schedule, 1]).tolist()
         stages = list(zip(lengths, self.schedule.values(), strict=True))
         return {name: sum(length * w[name] / sum(w.values()) for length, w in stages) for name in self.feeds}
@@ -176,11 +103,11 @@ class Mixture:
         self.picks = dict.fromkeys(self.feeds, 0)
 
     def plan(self, steps: int) -> None:
-        """Places the stages of the weights in a run of this many optimizer steps."""
+        """Place the stages of the weights in a run of this many optimizer steps."""
         self.stage_starts = [round(share * steps) * self.config.train.batch_size for share in self.schedule]
 
     def enter_stage(self) -> list[int]:
-        """Sets the weights that hold at the current row, and returns the rows at which later stages start."""
+        """Set the weights that hold at the current row, and return the rows at which later stages start."""
         assert len(self.stage_starts) == len(self.schedule), "a schedule of weights needs `plan`"
         stage = bisect.bisect_right(self.stage_starts, self.row) - 1
         if (weights := list(self.schedule.values())[stage]) != self.weights:
@@ -188,7 +115,7 @@ class Mixture:
         return self.stage_starts[stage + 1 :]
 
     def stretches(self, count: int) -> Iterator[int]:
-        """Moves the run `count` rows on, in stretches that each lie within one stage."""
+        """Move the run `count` rows on, in stretches that each lie within one stage."""
         end = self.row + count
         while self.row < end:
             stop = min([end, *self.enter_stage()])
@@ -196,7 +123,7 @@ class Mixture:
             self.row = stop
 
     def next_source(self) -> str:
-        """The source that is furthest behind its share. No randomness, so shares are exact at every length."""
+        """Pick the source that is furthest behind its share. Nothing is random, so shares are exact at any length."""
         name = min(self.rates, key=lambda name: (self.picks[name] + 0.5) / self.rates[name])
         self.picks[name] += 1
         return name
@@ -215,7 +142,7 @@ class Mixture:
         return self.givers[pick.rows]
 
     def skip(self, count: int) -> None:
-        """Passes over rows at the current weights. Cached sources jump; a stream's rows are read."""
+        """Pass over rows at the current weights. Cached sources jump; a stream's rows are read."""
         before, total = self.picks, sum(self.picks.values()) + count
         # Each source gets its share of all but the last few picks at once. The usual rule makes those few.
         sure = max(0, total - len(self.rates)) / sum(self.rates.values())
@@ -226,7 +153,7 @@ class Mixture:
             feed.skip(self.picks[name] - before[name])
 
     def advance(self, count: int) -> None:
-        """To where `take(count)` would leave the rows. Their tokens are not counted."""
+        """Move to where `take(count)` would leave the rows. Their tokens are not counted."""
         for length in self.stretches(count):
             self.skip(length)
 
@@ -274,36 +201,24 @@ class Mixture:
 
         `step` serves for a checkpoint whose data state does not hold it.
         """
-        claims = self.recognise(saved)
-        for name, old in list(claims.items()):
-            if old.get("extent") not in (None, self.feeds[name].extent):  # its place is among other shards
-                if not is_branch:
-                    raise UserError(
-                        f"the files of {name} have changed since the checkpoint, so it would go on with other rows. "
-                        "Give it the same files or `revision`, or branch a new run with --from"
-                    )
-                del claims[name]
+        unclaimed, claims = list(saved), {}
+        for name, new in zip(self.feeds, self.state_dict(), strict=True):
+            if old := next((old for old in unclaimed if old["identity"] == new["identity"]), None):
+                unclaimed.remove(old)
+            if old and old.get("extent") in (None, new["extent"]):
+                claims[name] = old
+                self.feeds[name].position, self.tokens[name] = old["position"], old["tokens"]
+            elif old and not is_branch:  # its place is among other shards
+                raise UserError(
+                    f"the files of {name} have changed since the checkpoint, so it would go on with other rows. "
+                    "Give it the same files or `revision`, or branch a new run with --from"
+                )
+            else:
+                say(f"{name} starts from its beginning: the checkpoint was not trained on these same rows")
         self.row = round(saved[0].get("step", step) * self.config.train.batch_size)
         if [claims.get(name) for name in self.feeds] == saved:  # if the weights have changed, the next row sets them
             self.set_weights({name: old["weight"] for name, old in claims.items()})
             self.picks = {name: old["picks"] for name, old in claims.items()}
-        for name, feed in self.feeds.items():
-            if name in claims:
-                old = claims[name]
-                feed.position = old["position"]
-                self.tokens[name] = old["tokens"]
-            else:
-                say(f"{name} starts from its beginning: the checkpoint was not trained on these same rows")
-
-    def recognise(self, saved: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """The saved state of each source that has one, in the mixture's order."""
-        unclaimed = list(saved)
-        claims = {}
-        for new in self.state_dict():
-            if old := next((old for old in unclaimed if old["identity"] == new["identity"]), None):
-                unclaimed.remove(old)
-                claims[new["name"]] = old
-        return claims
 
     def progress_at(self, state: list[dict[str, Any]]) -> dict[str, float]:
         """The epoch is counted in rows; with a stream in the mixture, it is the least that any source has reached."""

@@ -14,6 +14,7 @@ UNUSABLE = "unusable rows dropped"
 EMPTY = "empty rows skipped"
 NOTHING_TO_LEARN = "rows with nothing to learn skipped"
 TOO_LONG = "long rows dropped"
+MARKERS = "markers read as control tokens (data.control_tokens=text keeps them as text)"
 PLACES = 3  # that are named for each kind
 HOPELESS = 1000  # if so many rows open a source and none is usable, the rest are not read
 STREAM_SHARE, STREAM_ROWS = 0.01, 10  # a stream cannot look ahead, so by default it may drop the larger of these
@@ -40,12 +41,12 @@ def filled_columns(record: Record) -> tuple[str, ...]:
 class Tally:
     rows: int = 0
     counts: Counter[str] = dataclasses.field(default_factory=Counter)
-    places: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    places: dict[Any, list[str]] = dataclasses.field(default_factory=dict)
     unused: set[str] = dataclasses.field(default_factory=set)  # columns
+    remarks: list[str] = dataclasses.field(default_factory=list)  # on the source's files
     fitting_length: int = 0  # the data.seq_len at which no row would be too long
     kept_columns: Counter[str] = dataclasses.field(default_factory=Counter)  # how many usable rows fill each
     skipped: Counter[Skipped] = dataclasses.field(default_factory=Counter)
-    first_skipped: dict[Skipped, str] = dataclasses.field(default_factory=dict)
 
     def keep(self, record: Record) -> None:
         self.kept_columns.update(filled_columns(record))
@@ -54,7 +55,7 @@ class Tally:
         """Count a row that holds nothing to learn in the columns that were `read`. Its others are judged at the end."""
         group = Skipped(what, tuple(name for name in filled_columns(record) if name not in read), lack)
         self.skipped[group] += 1
-        self.first_skipped.setdefault(group, record.where)
+        self.locate(group, [record.where])
 
     def fail(self, error: Exception, record: Record) -> None:
         """Count a row that cannot be read. One that lacks a column may only be empty: JSON often leaves out a null."""
@@ -69,7 +70,7 @@ class Tally:
         for group, count in self.skipped.items():
             skipped_columns.update(dict.fromkeys(group.columns, count))
         for group, count in self.skipped.items():
-            where = self.first_skipped[group]
+            where = self.places.pop(group)[0]
             strays = [name for name in group.columns if skipped_columns[name] > self.kept_columns[name]]
             if strays or (group.lack and not self.kept_columns):
                 problem = f"the row has nothing to train on, unless that is in these columns: {listed(strays)}"
@@ -87,7 +88,7 @@ class Tally:
         self.add(TOO_LONG, where)
         self.fitting_length = max(self.fitting_length, fitting_length)
 
-    def locate(self, what: str, places: list[str]) -> None:
+    def locate(self, what: str | Skipped, places: list[str]) -> None:
         self.places[what] = list(dict.fromkeys(self.places.get(what, []) + places))[:PLACES]
 
     def merge(self, other: "Tally") -> None:
@@ -96,8 +97,6 @@ class Tally:
         self.unused |= other.unused
         self.kept_columns.update(other.kept_columns)
         self.skipped.update(other.skipped)
-        for group, where in other.first_skipped.items():
-            self.first_skipped.setdefault(group, where)
         self.fitting_length = max(self.fitting_length, other.fitting_length)
         for what, places in other.places.items():
             self.locate(what, places)
@@ -110,21 +109,18 @@ class Tally:
             self.settle_skipped()
             raise UserError(f"{self.places[UNUSABLE][0]} (none of the first {self.rows:,} rows can be used)")
 
-    def notes(self) -> list[str]:
+    def facts(self, **more: Any) -> dict[str, Any]:
+        """Return what is stored with the tokens, so that a launch with a warm cache can be judged as the first was."""
+        self.settle_skipped()
         notes = [f"{self.counts[what]:,} {what}, first at {'; '.join(places)}" for what, places in self.places.items()]
         if self.unused:
             notes.append(f"these columns are not used: {listed(sorted(self.unused))}")
-        return sorted(notes)
-
-    def facts(self) -> dict[str, Any]:
-        """What is stored with the tokens, so that a launch with a warm cache can be judged as the first was."""
-        self.settle_skipped()
-        return {
+        return more | {
             "rows": self.rows,
             "counts": {what: count for what, count in self.counts.items() if count},
             "first": {what: places[0] for what, places in self.places.items()},
             "fitting_length": self.fitting_length,
-            "notes": self.notes(),
+            "notes": [*dict.fromkeys(self.remarks), *sorted(notes)],
         }
 
 
@@ -145,9 +141,9 @@ def check_dropped(
     before: tuple[int, int] = (0, 0),
     others: Iterable[tuple[dict[str, Any], Source]] = (),
 ) -> tuple[int, int]:
-    """Refuses a source that loses more rows than the config allows. Its advice suffices for the `others` too.
+    """Refuse a source that loses more rows than the config allows. Its advice suffices for the `others` too.
 
-    Returns how many rows were read and how many dropped. A stream passes those on, as `before`, to its next block.
+    Return how many rows were read and how many dropped. A stream passes those on, as `before`, to its next block.
     """
     bad, long = losses(facts, source, data)
     rows = before[0] + facts["rows"]

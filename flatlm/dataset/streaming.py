@@ -1,4 +1,4 @@
-"""A streamed source as numbered blocks of records, each tokenized and shuffled like a small corpus.
+"""Reads a streamed source as numbered blocks of records, each tokenized and shuffled like a small corpus.
 
 A block is named by its start: epoch, shard and first record. So a broken connection, a resume and a cached block all
 give the same records. `datasets`' own shuffle buffer would not: its contents are lost on resume.
@@ -6,10 +6,7 @@ give the same records. `datasets`' own shuffle buffer would not: its contents ar
 While one block is trained on, a thread prepares the next.
 """
 
-import contextlib
 import itertools
-import json
-import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent import futures
@@ -20,19 +17,20 @@ import tenacity
 
 from config import Config, Source
 from flatlm.common import network
-from flatlm.common.errors import RunError, UnreachableError, first_line
-from flatlm.dataset import token_cache
+from flatlm.common.console import warn
+from flatlm.common.errors import RunError, UnreachableError, UserError, first_line
+from flatlm.dataset import stats, token_cache
 from flatlm.dataset.documents import make_encoder
 from flatlm.dataset.examples import Piece
-from flatlm.dataset.packing import shuffled
+from flatlm.dataset.held_out import HeldOut, split
+from flatlm.dataset.mixture import Feed
+from flatlm.dataset.packing import Pick, Rows, lay_out, shuffled
+from flatlm.dataset.token_cache import Corpus
 from flatlm.sources import sources
-from flatlm.sources.hub_datasets import Shard
-from flatlm.sources.records import Record, digest, shortened
+from flatlm.sources.records import Record, Shard, digest
 from flatlm.tokenizer import Tokenizer
 
-
-class StreamError(RunError):
-    """A stream broke in mid-run, and retrying did not bring it back."""
+IN_ORDER = -1  # an epoch whose shards are not shuffled
 
 
 class BlockStart(NamedTuple):
@@ -41,156 +39,177 @@ class BlockStart(NamedTuple):
     record: int = 0
 
 
-IN_ORDER = -1  # an epoch whose shards are not shuffled
-
-
-def sample_start(config: Config) -> BlockStart:
-    """Of the block that validation and test text are cut from. It is the same for every seed."""
-    return BlockStart(IN_ORDER if config.data.row_rules > 1 else 0)
-
-
 class BlockReader:
-    """The records of any block, through broken connections."""
+    """Reads the records of any block, through broken connections."""
 
     def __init__(self, source: Source, config: Config) -> None:
         self.source, self.config = source, config
+        # Validation and test text are cut from this block. It is the same for every seed.
+        self.sample_start = BlockStart(IN_ORDER if config.data.row_rules > 1 else 0)
         self.in_training = False  # until then, data that is not there fails quickly
         self.stop_retrying = threading.Event()
         self.notes: list[str] = []
         self.shards: list[Shard] = []
-        self.cursor: tuple[BlockStart, Iterator[Record]] | None = None
+        self.cursor: dict[BlockStart, Iterator[Record]] = {}  # the open shard, under the block that it has reached
 
-    def read(self, start: BlockStart, retry: bool = True) -> tuple[list[Record], BlockStart]:
-        """The block's records, and where the next block starts."""
-        records: list[Record] = []
-        following = None if retry else self.read_into(records, start)
-        while following is None:
-            following = self.make_progress(records, start)
-            if following and following.epoch == IN_ORDER and not records:  # an empty shard is no sample
-                start, following = following, None
-        return records, following
+    def read_once(self, start: BlockStart) -> tuple[list[Record], BlockStart]:
+        """Return the block's records, and where the next block starts."""
+        if not self.shards:
+            wanted, cache = make_encoder(self.source, self.config).wanted, sources.cache_folder(self.config.data)
+            self.shards = sources.shards(self.source, wanted, cache, self.notes.append)
+        epoch, shard, first = start
+        index = shard if epoch == IN_ORDER else shuffled(shard, len(self.shards), self.config.seed, epoch)
+        remaining = self.cursor.pop(start, None) or self.shards[index](first)  # after a failure it is opened again
+        records = list(itertools.islice(remaining, self.config.data.block_rows))
+        if len(records) == self.config.data.block_rows:
+            following = BlockStart(epoch, shard, first + len(records))
+            self.cursor = {following: remaining}
+            return records, following
+        return records, BlockStart(epoch, shard + 1) if shard + 1 < len(self.shards) else BlockStart(epoch + 1)
 
-    def make_progress(self, records: list[Record], start: BlockStart) -> BlockStart | None:
-        """Tries until the block is whole, or until more of it has arrived (None), which renews the patience."""
-        had = len(records)
-
-        def attempt() -> BlockStart | None:
-            try:
-                return self.read_into(records, start)
-            except ConnectionError:
-                if len(records) == had:
-                    raise
-                return None
+    def read(self, start: BlockStart) -> tuple[list[Record], BlockStart]:
+        """Do the same with retries: a few at a launch, and for data.retry_minutes in training."""
 
         def sleep(seconds: float) -> None:
             if self.stop_retrying.wait(seconds):
                 raise ConnectionError("the run is stopping")
 
-        path = sources.paths(self.source)[0]
-        policy: dict[str, Any] = {}
-        if self.in_training:  # a file that was there at the start may come back, whatever the server says now
-            patience = tenacity.stop_after_delay(60 * self.config.data.retry_minutes)
-            policy["stop"] = tenacity.stop_all(tenacity.stop_after_attempt(network.TRIES), patience)
-            policy["retry"] = tenacity.retry_if_exception_type((ConnectionError, UnreachableError))
-        else:
-            policy["retry"] = tenacity.retry_if_exception(
-                lambda error: isinstance(error, ConnectionError) and network.is_transient(error)
-            )
+        def may_pass(error: BaseException) -> bool:
+            if self.in_training:  # a file that was there at the start may come back, whatever the server says now
+                return isinstance(error, ConnectionError | UnreachableError)
+            return isinstance(error, ConnectionError) and network.is_transient(error)
+
+        patience = tenacity.stop_after_delay(60 * self.config.data.retry_minutes if self.in_training else 0)
+        policy = {"retry": tenacity.retry_if_exception(may_pass), "sleep": sleep}
+        policy["stop"] = tenacity.stop_after_attempt(network.TRIES) & patience
         try:
-            return network.retried(attempt, str(self.source.name), sleep=sleep, **policy)
+            records, following = network.retried(lambda: self.read_once(start), str(self.source.name), **policy)
         except (ConnectionError, UnreachableError) as error:
+            path = sources.paths(self.source)[0]
             if self.in_training:
-                raise StreamError(f"{path} is out of reach ({first_line(error)})") from None
+                raise RunError(f"{path} is out of reach ({first_line(error)})") from None
             raise error if isinstance(error, UnreachableError) else UnreachableError(path, error) from None
+        is_empty_sample = following.epoch == IN_ORDER and not records  # then the next shard gives the sample
+        return self.read(following) if is_empty_sample else (records, following)
 
-    def read_into(self, records: list[Record], start: BlockStart) -> BlockStart:
-        epoch, shard, first = start
-        if not self.shards:
-            wanted, cache = make_encoder(self.source, self.config).wanted, sources.cache_folder(self.config.data)
-            self.shards = sources.shards(self.source, wanted, cache, self.notes.append, keep_broken=True)
-        size, reached = self.config.data.block_rows, first + len(records)
-        cursor, self.cursor = self.cursor, None  # it would name the wrong record if this block were cut short
-        if cursor and cursor[0] == (epoch, shard, reached):
-            remaining = cursor[1]
-        else:
-            index = shard if epoch == IN_ORDER else shuffled(shard, len(self.shards), self.config.seed, epoch)
-            remaining = self.shards[index](reached)
-        for record in itertools.islice(remaining, size - len(records)):
-            records.append(record)  # one by one, so that a failure keeps those that arrived
-        if len(records) == size:
-            self.cursor = BlockStart(epoch, shard, first + size), remaining
-            return self.cursor[0]
-        return BlockStart(epoch, shard + 1) if shard + 1 < len(self.shards) else BlockStart(epoch + 1)
+    def first_blocks(self) -> Iterator[list[Record]]:
+        """Yield the records of one epoch, block by block, from the sample on."""
+        start = self.sample_start
+        while start.epoch == self.sample_start.epoch:
+            records, start = self.read(start)
+            yield records
 
 
-def first_blocks(source: Source, config: Config) -> Iterator[list[Record]]:
-    """The records of one epoch, block by block, from the sample on."""
-    reader = BlockReader(source, config)
-    start = first = sample_start(config)
-    while start.epoch == first.epoch:
-        records, start = reader.read(start)
-        yield records
+class StreamFeed(Feed):
+    """A stream: its shards in a new order each epoch, and the rows of each block shuffled.
 
+    Its position holds the block, the row within it, the block's digest, and `seen`: how many rows the blocks before
+    it had and dropped. That is None once a whole epoch has kept within data.max_dropped.
+    """
 
-class Stream:
     def __init__(self, source: Source, config: Config, tokenizer: Tokenizer) -> None:
         self.source, self.config, self.tokenizer = source, config, tokenizer
         self.reader = BlockReader(source, config)
-        self.keep_blocks = False
+        self.keep_blocks = False  # whether they go into the cache
         self.excluded: set[int] = set()  # keys of the documents that were held out from the sample
         self.worker = futures.ThreadPoolExecutor(1)
-        self.ahead: dict[BlockStart, futures.Future[tuple[token_cache.Corpus, BlockStart]]] = {}  # one block at most
-        data, encoder = config.data, make_encoder(source, config)
-        cache = sources.cache_folder(data)
+        self.ahead: dict[BlockStart, futures.Future[Corpus]] = {}  # one block at most
+        self.loaded: tuple[list[int], Rows, dict[str, Any]] | None = None  # a block, and the position after it
+        self.position = start_of(BlockStart(), [0, 0])
+
+        data, encoder, cache = config.data, make_encoder(source, config), sources.cache_folder(config.data)
         fingerprint = sources.fingerprint(source, encoder.form == "text", cache)
         url_sizes, file_sizes, commits = fingerprint["extent"]
         is_shuffled = commits or len(url_sizes + file_sizes) > 1  # then a position means nothing under another seed
         self.extent = digest(fingerprint["extent"], config.seed if is_shuffled else None)
-        settings = [config.seed, sources.val_fraction(source, data), data.test_fraction, data.block_rows]
-        name = digest(token_cache.VERSION, fingerprint, encoder.settings(tokenizer), settings, sample_start(config))
-        self.folder = cache / "streams" / name
+        val_fraction, start = sources.val_fraction(source, data), self.reader.sample_start
+        settings = [config.seed, val_fraction, data.test_fraction, data.block_rows, start, encoder.settings(tokenizer)]
+        self.folder = cache / "streams" / digest(token_cache.VERSION, fingerprint, settings)
 
-    def sample(self) -> token_cache.Corpus:
-        """The first block of the first shard, with nothing excluded. Cached, so other ranks need not fetch it."""
-        return token_cache.open_corpus(
-            token_cache.entry(self.folder / "sample", lambda aside: self.write_block(aside, sample_start(self.config)))
-        )
+        sample = self.tokenized(start, self.folder / "sample")  # It is cached, so that other ranks need not fetch it.
+        stats.check_dropped(sample.facts, source, data)
+        if not len(sample):
+            raise UserError(f"the first rows of {source.name} hold nothing to train on. Check its field names")
+        train, self.held_out, self.sealed = split(sample, data, val_fraction, whole_documents=True)
+        self.excluded = set(sample.keys[train.documents().stop :].tolist())
+        self.rows = lay_out(sample, config, training=True)  # stands for the stream in statistics
 
-    def block(self, start: BlockStart) -> tuple[token_cache.Corpus, BlockStart]:
-        """The block that starts at `start`, and where the next one starts."""
-        corpus, following = self.take_ahead(start) or self.prepare(start)
-        if not self.reader.stop_retrying.is_set():
-            # One quiet try: the run may end before it needs this block. If it does need it, `prepare` tries again.
-            self.ahead[following] = self.worker.submit(self.prepare, following, retry=False)
-        return corpus, following
+    def tokenized(self, start: BlockStart, folder: Path | None, retry: bool = True) -> Corpus:
+        """Return a block from this cache entry, or with None from temporary files. Its facts name the next block."""
 
-    def take_ahead(self, start: BlockStart) -> tuple[token_cache.Corpus, BlockStart] | None:
+        def build(aside: Path) -> None:
+            records, following = (self.reader.read if retry else self.reader.read_once)(start)
+            encoder = make_encoder(self.source, self.config)
+            encoder.tally.remarks += self.reader.notes
+            pieces = without(encoder.pieces(records, self.tokenizer), self.excluded)
+            token_cache.write_corpus(aside, pieces, self.tokenizer.size, lambda: encoder.tally.facts(next=following))
+
+        with token_cache.entry_or_temporary(folder, build) as built:
+            return token_cache.open_corpus(built)
+
+    def block(self, start: BlockStart) -> Corpus:
+        """Return the block, and have the thread begin on the next one."""
+
+        def prepare(start: BlockStart, retry: bool) -> Corpus:
+            folder = self.folder / "-".join(map(str, start))
+            return self.tokenized(start, folder if self.keep_blocks or folder.exists() else None, retry)
+
         self.wait()
-        ahead = self.ahead.get(start)
-        self.ahead.clear()
-        return ahead.result() if ahead and not ahead.exception() else None
+        ahead, self.ahead = self.ahead.get(start), {}
+        corpus = ahead.result() if ahead and not ahead.exception() else prepare(start, retry=True)
+        if not self.reader.stop_retrying.is_set():  # It gets one quiet try, since the run may end before it needs it.
+            following = BlockStart(*corpus.facts["next"])
+            self.ahead[following] = self.worker.submit(prepare, following, retry=False)
+        return corpus
 
     def wait(self) -> None:
-        """Until the thread is idle. It shares the reader, so nothing else may read meanwhile."""
+        """Wait until the thread is idle. It shares the reader, so nothing else may read meanwhile."""
         futures.wait(self.ahead.values())
 
-    def prepare(self, start: BlockStart, retry: bool = True) -> tuple[token_cache.Corpus, BlockStart]:
-        folder = self.folder / "-".join(map(str, start))
-        with contextlib.ExitStack() as cleanup:
-            if self.keep_blocks or folder.exists():
-                token_cache.entry(folder, lambda aside: self.write_block(aside, start, retry))
-            else:  # its files are unlinked at once, and live on while they are mapped
-                folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-                self.write_block(folder, start, retry)
-            return token_cache.open_corpus(folder), BlockStart(*json.loads((folder / "next.json").read_bytes()))
+    def leave_out(self, held: HeldOut) -> None:
+        self.held = held
 
-    def write_block(self, folder: Path, start: BlockStart, retry: bool = True) -> None:
-        records, following = self.reader.read(start, retry)
-        encoder = make_encoder(self.source, self.config)
-        pieces = without(encoder.pieces(records, self.tokenizer), self.excluded)
-        notes = shortened(self.reader.notes)
-        token_cache.write_corpus(folder, pieces, self.tokenizer.size, encoder.tally, None, doubts=lambda: notes)
-        (folder / "next.json").write_text(json.dumps(following), encoding="utf-8")
+    def epochs(self, position: dict[str, Any]) -> float:
+        return BlockStart(*position["place"]).epoch
+
+    def skip(self, count: int) -> None:
+        for _ in range(count):
+            next(self)
+
+    def skip_epochs(self, count: int) -> None:
+        if count:
+            self.position = start_of(BlockStart(epoch=self.position["place"][0] + count), [0, 0])
+
+    def load_block(self) -> tuple[list[int], Rows, dict[str, Any]]:
+        start, name = BlockStart(*self.position["place"]), self.source.name
+        corpus = self.block(start)
+        if self.position["digest"] not in (None, corpus.facts["digest"]):
+            raise UserError(f"{name} has changed since the checkpoint. Give it the same files or `revision`")
+        seen = before = self.position.get("seen", [0, 0])
+        if before:
+            seen = list(stats.check_dropped(corpus.facts, self.source, self.config.data, tuple(before)))
+            if before[0] and seen[1].bit_length() > before[1].bit_length():  # each time the count doubles
+                warn(f"{name}: {seen[1]:,} of {seen[0]:,} rows dropped. {'. '.join(corpus.facts['notes'])}")
+        following = BlockStart(*corpus.facts["next"])
+        after = start_of(following, seen if following.epoch == start.epoch else None)
+        return list(start), lay_out(self.held.removed_from(corpus), self.config, training=True), after
+
+    def __next__(self) -> Pick:
+        first_epoch = self.epochs(self.position)
+        while self.epochs(self.position) < first_epoch + 2:
+            start, row = self.position["place"], self.position["row"]
+            if not self.loaded or self.loaded[0] != start:
+                self.loaded = self.load_block()
+            _, rows, after = self.loaded
+            if row < len(rows):
+                self.position = self.position | {"row": row + 1, "digest": rows.corpus.facts["digest"]}
+                return Pick(rows, shuffled(row, len(rows), self.config.seed, *start))
+            self.position = after
+        raise UserError(f"nothing of {self.source.name} is left to train on: all of it is held out, or dropped")
+
+
+def start_of(block: BlockStart, seen: list[int] | None) -> dict[str, Any]:
+    return {"place": list(block), "row": 0, "digest": None, "seen": seen}
 
 
 def without(pieces: Iterator[Piece], keys: set[int]) -> Iterator[Piece]:

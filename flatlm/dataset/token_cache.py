@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,8 @@ from flatlm.common import files
 from flatlm.common.console import is_heard, say, warn
 from flatlm.common.lock import locked
 from flatlm.dataset.examples import Piece
-from flatlm.dataset.stats import Tally
 
-VERSION = 4  # part of every entry's name. Raise it when a change to the code changes the tokens
+VERSION = 5  # part of every entry's name. Raise it when a change to the code changes the tokens
 SIZES = ".sizes"  # of an entry's other files
 INDEX = ("offsets", "ends", "sizes", "keys", "fingerprints", "note_offsets", "note_lengths")  # a file each
 
@@ -103,15 +103,9 @@ class Corpus:
 
 
 def write_corpus(
-    folder: Path,
-    pieces: Iterable[Piece],
-    vocab_size: int,
-    tally: Tally,
-    label: str | None,
-    shuffle: bool = True,
-    doubts: Callable[[], list[str]] = list,
+    folder: Path, pieces: Iterable[Piece], vocab_size: int, facts: Callable, label: str = "", sort: bool = True
 ) -> None:
-    """`tally` and the readers' `doubts` are read once the pieces are spent. A `label` shows progress."""
+    """Write the pieces, and then what `facts` returns. A `label` shows progress, and `sort` orders by the keys."""
     dtype = np.dtype(np.uint16 if vocab_size <= 2**16 else np.uint32)
     entries = array.array("q")
     offset = length = size = 0
@@ -144,34 +138,23 @@ def write_corpus(
     index = dict(zip(("lengths", "sizes", "keys", "fingerprints", "note_lengths"), columns, strict=True))
     index["offsets"] = index["lengths"].cumsum() - index["lengths"]
     index["note_offsets"] = index["note_lengths"].cumsum() - index["note_lengths"]
-    order = index["keys"].argsort(kind="stable") if shuffle else np.arange(len(index["keys"]))
+    order = index["keys"].argsort(kind="stable") if sort else np.arange(len(index["keys"]))
     chunks = np.array_split(order, len(order) // 2**20 + 1)
     write_index(folder, ({name: column[chunk] for name, column in index.items()} for chunk in chunks))
-    facts: dict[str, Any] = tally.facts() | {"dtype": dtype.name, "digest": f"{content:x}"}
-    facts["notes"] = list(dict.fromkeys(doubts() + facts["notes"]))
-    (folder / "facts.json").write_text(json.dumps(facts), encoding="utf-8")
-
-
-def summed(chunks: Iterable[Index]) -> Iterator[Index]:
-    """Turns each document's own `lengths` and `sizes` into the index's running sums."""
-    end = size = 0
-    for chunk in chunks:
-        yield chunk | {"ends": end + chunk["lengths"].cumsum(), "sizes": size + chunk["sizes"].cumsum()}
-        end += chunk["lengths"].sum()
-        size += chunk["sizes"].sum()
-
-
-def joined(chunks: Iterable[Index]) -> Index:
-    chunks = list(chunks)
-    return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in INDEX}
+    stored = facts() | {"dtype": dtype.name, "digest": f"{content:x}"}
+    (folder / "facts.json").write_text(json.dumps(stored), encoding="utf-8")
 
 
 def write_index(folder: Path, chunks: Iterable[Index]) -> None:
+    """Write the index, in which each document's own `lengths` and `sizes` become running sums."""
+    end = size = 0
     with contextlib.ExitStack() as stack:
         columns = {name: stack.enter_context(open(folder / name, "wb")) for name in INDEX}
-        for chunk in summed(chunks):
+        for chunk in chunks:
+            sums = {"ends": end + chunk["lengths"].cumsum(), "sizes": size + chunk["sizes"].cumsum()}
+            end, size = end + chunk["lengths"].sum(), size + chunk["sizes"].sum()
             for name, file in columns.items():
-                file.write(chunk[name].tobytes())
+                file.write((chunk | sums)[name].tobytes())
 
 
 def mapped(path: Path, dtype: Any) -> np.ndarray:
@@ -205,7 +188,7 @@ def is_whole(folder: Path) -> bool:
 
 
 def entry(folder: Path, build: Callable[[Path], object]) -> Path:
-    """The cache entry `folder`, built first if it is missing or damaged. Of runs that want it at once, one builds."""
+    """Return the cache entry, built first if it is missing or damaged. Of runs that want it at once, one builds."""
     if is_whole(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -227,3 +210,14 @@ def entry(folder: Path, build: Callable[[Path], object]) -> Path:
             build(aside)
             (aside / SIZES).write_text(json.dumps(file_sizes(aside)), encoding="utf-8")
     return folder
+
+
+@contextlib.contextmanager
+def entry_or_temporary(folder: Path | None, build: Callable[[Path], object]) -> Iterator[Path]:
+    """Yield the cache entry, or with None a temporary folder, whose files live on for as long as they are mapped."""
+    if folder:
+        yield entry(folder, build)
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        build(Path(name))
+        yield Path(name)

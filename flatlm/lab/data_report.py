@@ -17,7 +17,8 @@ from data import Data
 from flatlm.common.console import say, table, warn
 from flatlm.common.errors import UserError
 from flatlm.dataset.examples import TRAINED, Example
-from flatlm.dataset.mixture import Feed, StreamFeed
+from flatlm.dataset.mixture import Feed
+from flatlm.dataset.streaming import StreamFeed
 from flatlm.dataset.token_cache import Corpus
 from flatlm.lab.overlap import overlap_report
 from flatlm.lab.step_report import EXCERPT, step_report

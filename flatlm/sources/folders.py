@@ -19,13 +19,13 @@ from pathlib import Path
 from flatlm.common.errors import UserError
 from flatlm.common.textfiles import CHUNK, Note, text_head
 from flatlm.sources.json_files import read_json
-from flatlm.sources.readers import COMPRESSED, JSON_START, NOTEBOOK, READERS, ROW_FILES, Reader, read_text, suffix
+from flatlm.sources.readers import COMPRESSED, JSON_START, NOTEBOOK, READERS, ROW_FILES, suffix
 from flatlm.sources.records import CompletedSource, key_of, listed, names_any, setting
 
 Splits = dict[str | None, list[str]]  # files by the split that they are named for, or None
 
 DOCUMENTS, ROWS, TOKEN_IDS = KINDS = "documents", "rows", "token ids"
-METADATA = "metadata"  # it does not decide a folder's kind, and is read only as one document among others
+README, SETTINGS = "readme", "settings"  # These do not decide a folder's kind. A licence counts as a README.
 UNREADABLE = "unreadable"  # it holds text that no reader can get at
 
 TOKEN_FILES = (".bin", ".npy")
@@ -73,9 +73,7 @@ def in_order(files: Iterable[str]) -> list[str]:
 
 
 def every_file(path: Path) -> list[str]:
-    if path.is_dir():
-        return list(walk(str(path), set()))
-    found = in_order(matches(str(path)))
+    found = [str(path)] if path.is_dir() else in_order(matches(str(path)))
     files = [file for match in found for file in (walk(match, set()) if os.path.isdir(match) else [match])]
     return list(dict.fromkeys(files))
 
@@ -103,6 +101,15 @@ def split_name(word: str) -> str:
     return SPLITS.get(word.lower(), word.lower())
 
 
+def split_word(asked: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({re.escape(asked.lower())}|{'|'.join(SPLITS)})(?:set)?(?![a-z])")
+
+
+def named_for(names: list[str], word: re.Pattern[str]) -> str | None:
+    """Return the split whose word is in a path's `names`. The file's own counts first, then the innermost folder's."""
+    return next((split_name(found[1]) for found in map(word.search, reversed(names)) if found), None)
+
+
 def saved_splits(path: Path) -> Splits:
     """Return the files of a dataset that `datasets`' save_to_disk wrote, or nothing for any other path."""
     if (path / "dataset_dict.json").exists():
@@ -122,29 +129,18 @@ def by_split(path: Path, asked: str | None) -> Splits:
     files = [file for file in files if not BACKUP.search(file)] or files
     root = f"{root_of(path)}{os.sep}"
     names = {file: file.removeprefix(root).lower().split(os.sep) for file in files}
-    plain = {file for file in files if extension(file) in PLAIN_TEXT}
-    word = re.compile(rf"(?<![a-z])({re.escape((asked or 'train').lower())}|{'|'.join(SPLITS)})(?:set)?(?![a-z])")
-
-    def by_whole_name(file: str) -> str | None:
-        top, *below = names[file]
-        if not below and file not in plain:
-            return None
-        found = word.fullmatch(top if below else top.partition(".")[0])
-        return found and split_name(found[1])
-
-    def by_pattern(file: str) -> str | None:
-        """The file's own name counts first, then its folders from the innermost."""
-        found = next(filter(None, map(word.search, reversed(names[file]))), None)
-        return found and split_name(found[1])
-
+    word = split_word(asked or "train")
     # wiki.train.raw and wiki.test.raw are splits, since no text beside them has another sort of name.
-    texts = [file for file in files if file in plain and not is_about(file)]
-    patterned = set(texts) if all(map(by_pattern, texts)) and "train" in map(by_pattern, texts) else set()
-    patterned.update(filter(is_named_as_rows, set(files) - plain))
+    texts = {file for file in files if extension(file) in PLAIN_TEXT and not is_about(file)}
+    in_texts = {named_for(names[file], word) for file in texts}
     splits: Splits = {}
-    for file in files:
-        name_of = by_pattern if file in patterned else by_whole_name
-        splits.setdefault(name_of(file), []).append(file)
+    for file, (top, *below) in names.items():
+        if is_named_as_rows(file) or (file in texts and "train" in in_texts and None not in in_texts):
+            name = named_for(names[file], word)
+        else:
+            whole = word.fullmatch(top if below else top.partition(".")[0] if file in texts else "")
+            name = split_name(whole[1]) if whole else None
+        splits.setdefault(name, []).append(file)
     return splits
 
 
@@ -168,7 +164,7 @@ def kind_of(file: str, source: CompletedSource, text_counts: bool = True) -> str
     if not (os.path.isfile(file) and os.path.getsize(file)):
         return None
     if is_about(file) or is_settings(file, source):
-        return METADATA
+        return README if is_about(file) else SETTINGS
     if ending in ROW_FILES or ending in TOKEN_FILES:
         return ROWS if ending in ROW_FILES else TOKEN_IDS
     if (head := text_head(Path(file), source.encoding)) is None:
@@ -180,15 +176,13 @@ def kind_of(file: str, source: CompletedSource, text_counts: bool = True) -> str
 def named_splits(path: Path, source: CompletedSource) -> set[str]:
     """Return the splits that a folder or glob is divided into, or none if all its data is of one."""
     splits = by_split(path, None)
-
-    def holding_data(groups: Iterable[tuple[str | None, Iterable[str]]]) -> list[str | None]:
-        return [name for name, files in groups if any(kind_of(file, source) in KINDS for file in files)]
-
     if len(splits) < 2:
         return set()
-    parts = holding_data((name, filter(is_named_as_rows, files)) for name, files in splits.items())
-    parts = parts or holding_data(splits.items())
-    return {name for name in parts if name} if len(parts) > 1 else set()
+    for is_candidate in (is_named_as_rows, bool):  # Beside rows, a folder such as test/ with scripts is no split.
+        kinds = {name: (kind_of(file, source) for file in splits[name] if is_candidate(file)) for name in splits}
+        if parts := [name for name in splits if any(kind in KINDS for kind in kinds[name])]:
+            return {name for name in parts if name and len(parts) > 1}
+    return set()
 
 
 def list_files(path: Path, split: str | None) -> list[str]:
@@ -199,8 +193,8 @@ def list_files(path: Path, split: str | None) -> list[str]:
     return in_order(file for name, files in splits.items() if name not in others for file in files)
 
 
-def glob_of(root: Path, files: list[str], others: list[str]) -> str:
-    """Write a glob for the files' extensions, less any that the other files have too."""
+def glob_of(root: Path, files: list[str]) -> str:
+    """Write a glob for the extensions of these files. The numbers of shards become [0-9]."""
 
     def ending(file: str) -> str:
         name = os.path.basename(file)
@@ -208,46 +202,34 @@ def glob_of(root: Path, files: list[str], others: list[str]) -> str:
         pattern = f"*{glob.escape(name[start:])}" if extension(file) else glob.escape(name)
         return re.sub(r"\d{3,}", lambda digits: "[0-9]" * len(digits[0]), re.sub("[{,}]", "?", pattern))
 
-    endings = sorted(set(map(ending, files)) - set(map(ending, others)) or set(map(ending, files)))
+    endings = sorted(set(map(ending, files)))
     return os.path.join(glob.escape(str(root)), "**", endings[0] if len(endings) == 1 else f"{{{','.join(endings)}}}")
-
-
-def refuse_several_kinds(path: Path, source: CompletedSource, by_kind: dict[str | None, list[str]]) -> None:
-    present = [kind for kind in KINDS if kind in by_kind]
-    lines = [f"{path} holds {' and '.join(present)}. Choose which to read:"]
-    for kind in present:
-        files = by_kind[kind] + (by_kind.get(METADATA, []) if kind == DOCUMENTS else [])
-        pattern = glob_of(root_of(path), files, by_kind.get(ROWS, []) if kind == DOCUMENTS else [])
-        is_one_of_several = not isinstance(source.path, str) and len(source.path) > 1  # a setting would replace all
-        advice = shlex.quote(pattern) if is_one_of_several else setting(source, "path", pattern)
-        lines.append(f"  the {kind} ({len(by_kind[kind]):,} files, such as {by_kind[kind][0]}): {advice}")
-    if UNREADABLE in by_kind:
-        lines.append(f"No choice reads these, which must first be converted or unpacked: {listed(by_kind[UNREADABLE])}")
-    raise UserError("\n".join(lines))
 
 
 def readable(path: Path, source: CompletedSource, by_kind: dict[str | None, list[str]], text_counts: bool) -> set[str]:
     """Return the files of the one kind that the folder holds. A glob that chooses its files may match several kinds."""
     root = root_of(path)
-    present = [kind for kind in (KINDS if text_counts else [ROWS]) if kind in by_kind]
-    if TOKEN_IDS in present and root / "train" in (Path(file).with_suffix("") for file in by_kind[TOKEN_IDS]):
-        return set(by_kind[TOKEN_IDS])  # as nanoGPT leaves them, beside the script and the text that they came from
+    present = {kind: by_kind[kind] for kind in (KINDS if text_counts else [ROWS]) if kind in by_kind}
+    if root / "train" in (Path(file).with_suffix("") for file in present.get(TOKEN_IDS, [])):
+        return set(present[TOKEN_IDS])  # as nanoGPT leaves them, beside the script and the text that they came from
+    unreadable = f"neither text nor rows: {listed(by_kind.get(UNREADABLE, []))}. Convert or unpack them"
     if len(present) > 1 and path.relative_to(root).as_posix() in (".", "*", "**", "**/*"):
-        refuse_several_kinds(path, source, by_kind)
+        lines = [f"{path} holds {' and '.join(present)}. Choose which to read:"]
+        for kind, files in present.items():
+            pattern = glob_of(root, files)
+            is_one_of_several = not isinstance(source.path, str) and len(source.path) > 1  # --set would replace all
+            advice = shlex.quote(pattern) if is_one_of_several else setting(source, "path", pattern)
+            lines.append(f"  the {kind} ({len(files):,} files, such as {files[0]}): {advice}")
+        lines += [f"No choice reads the files that are {unreadable}"] if UNREADABLE in by_kind else []
+        raise UserError("\n".join(lines))
     if UNREADABLE in by_kind and source.odd_files != "allow":
-        raise UserError(
-            f"{path} holds files that are neither text nor rows: {listed(by_kind[UNREADABLE])}. "
-            f"Convert or unpack them. To train without them, set {key_of(source, 'odd_files')}=allow"
-        )
-    metadata = by_kind.get(METADATA, [])
-    if present:
-        return {file for kind in present for file in by_kind[kind]}
-    if objects := {file for file in metadata if not is_about(file)}:  # their reader names the column that they lack
-        return objects
-    if text_counts and by_kind.keys() == {METADATA}:
-        return set(metadata)
-    unread = "".join(f", only such as {files[0]}" for files in list(by_kind.values())[-1:])
-    raise UserError(f"{path} holds no data files that this objective can read{unread}. Check or unpack it")
+        advice = f"To train without them, set {key_of(source, 'odd_files')}=allow"
+        raise UserError(f"{path} holds files that are {unreadable}. {advice}")
+    # With nothing else, settings are read as rows, so that the error names the column that they lack.
+    files = [*itertools.chain(*present.values())] or by_kind.get(SETTINGS, [])
+    if not files and not (text_counts and by_kind.keys() == {README}):
+        raise UserError(f"{path} holds no data files that this objective can read. Check or unpack it")
+    return set(files or by_kind[README])
 
 
 def splits_to_read(path: Path, source: CompletedSource, present: Splits) -> list[str | None] | None:
@@ -271,11 +253,8 @@ def splits_to_read(path: Path, source: CompletedSource, present: Splits) -> list
     raise UserError(f"{path} has no split {asked or name}. Name a file, or set {advice}")
 
 
-def data_files(path: Path, source: CompletedSource, text_counts: bool, note: Note) -> dict[str, Reader | None]:
-    """Return the files to read, with the reader of any that its extension would misread.
-
-    `text_counts` says whether the objective can use plain text.
-    """
+def data_files(path: Path, source: CompletedSource, text_counts: bool, note: Note) -> list[str]:
+    """Return the files to read. `text_counts` says whether the objective can use plain text."""
     splits = by_split(path, source.split)
     kinds = {file: kind_of(file, source, text_counts) for file in in_order(itertools.chain(*splits.values()))}
     by_kind: dict[str | None, list[str]] = {}
@@ -286,10 +265,10 @@ def data_files(path: Path, source: CompletedSource, text_counts: bool, note: Not
     found = {file for name in splits_to_read(path, source, present) or splits for file in splits[name]}
     kept = found & data
     if any(kinds[file] == DOCUMENTS and not file.lower().endswith(COMPRESSED) for file in kept):
-        kept |= found.intersection(by_kind.get(METADATA, []))
+        kept |= found.intersection(by_kind.get(README, []))
 
     if (outside := in_order(data - found)) and split_name(source.split or "train") not in ("validation", "test"):
         note(f"{path}: {len(outside):,} files are outside the training split: {listed(outside[:5])}")
     if passed := [os.path.basename(file) for file in in_order(found - kept) if not is_about(file)]:
         note(f"{path}: passed over {len(passed):,} files that hold no data for this objective: {listed(passed[:5])}")
-    return {file: None if file in data else read_text for file in in_order(kept)}
+    return in_order(kept)

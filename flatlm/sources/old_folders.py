@@ -5,7 +5,6 @@ It stands in for folders.py, so that the run resumes on the same data. It refuse
 
 import itertools
 import os
-import re
 from pathlib import Path
 
 from flatlm.common.textfiles import Note, text_head
@@ -20,15 +19,14 @@ def by_split(path: Path, asked: str) -> folders.Splits:
     if saved := folders.saved_splits(path):
         return saved
     root, files = folders.root_of(path), folders.every_file(path)
-    word = re.compile(rf"(?<![a-z])({re.escape(asked.lower())}|{'|'.join(SPLITS)})(?:set)?(?![a-z])")
+    word = folders.split_word(asked)
     has_split_folders = (root / "train").is_dir()
     splits: folders.Splits = {}
     for file in [file for file in files if not folders.BACKUP.search(file)] or files:
         names = file.removeprefix(f"{root}{os.sep}").lower().split(os.sep)
         if extension(file) not in (*ROW_FILES, *TOKEN_FILES, *PLAIN_TEXT):
             names = names[:-1] if has_split_folders else []
-        found = next(filter(None, map(word.search, reversed(names))), None)
-        splits.setdefault(found and split_name(found[1]), []).append(file)
+        splits.setdefault(folders.named_for(names, word), []).append(file)
     return splits
 
 
@@ -50,7 +48,7 @@ def list_files(path: Path, split: str | None) -> list[str]:
     return splits.get(split_name(asked), splits.get(None, []))
 
 
-def data_files(path: Path, source: CompletedSource, text_counts: bool, note: Note) -> dict[str, None]:
+def data_files(path: Path, source: CompletedSource, text_counts: bool, note: Note) -> list[str]:
     """Rows were read together with .txt and .md files, and displaced all other text."""
     found = [file for file in list_files(path, source.split) if os.path.isfile(file)]
     token_files = [file for file in found if extension(file) in TOKEN_FILES]
@@ -65,5 +63,5 @@ def data_files(path: Path, source: CompletedSource, text_counts: bool, note: Not
     readable = [file for file in found if file in texts or file in rows]
     kept = [file for file in readable if not is_about(file)]
     if text_counts and token_files and (not kept or any(Path(file).stem in SPLITS for file in token_files)):
-        return dict.fromkeys(token_files)
-    return dict.fromkeys(readable if all(map(is_about, found)) or loose.intersection(kept) else kept)
+        return token_files
+    return readable if all(map(is_about, found)) or loose.intersection(kept) else kept

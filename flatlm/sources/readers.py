@@ -1,4 +1,4 @@
-"""One file to records: text, JSON Lines, JSON, CSV, TSV, Parquet or Arrow. Each record knows its file and line.
+"""Reads one file into records: text, JSON Lines, JSON, CSV, TSV, Parquet or Arrow. Each knows its file and line.
 
 The same readers parse local, downloaded and streamed files, so all three give the same documents.
 """
@@ -10,12 +10,11 @@ from collections.abc import Callable, Collection, Iterator
 from config import Source
 from flatlm.common.errors import UserError
 from flatlm.common.textfiles import CHUNK, File, open_text, text_head
-from flatlm.sources.columnar import read_columnar
 from flatlm.sources.json_files import read_json, read_json_lines
 from flatlm.sources.records import Record, key_of, names_any, setting
 from flatlm.sources.tables import read_table
 
-Reader = Callable[[File, Source, Collection[str], bool], Iterator[Record]]
+Reader = Callable[[File, Source, Collection[str]], Iterator[Record]]
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 NOTEBOOK = ".ipynb"  # JSON, but one document
@@ -24,8 +23,8 @@ JSON_START = re.compile(r'\s*(\[[\s\[]*\{\s*|\{ ?)"')
 JSON_KEY = re.compile(r'"([^"]*)"\s*:')
 
 
-def read_text(path: File, source: Source, wanted: Collection[str], keep_broken: bool = False) -> Iterator[Record]:
-    """One document, in chunks. A file of nothing but spaces is no row, as a blank line is none."""
+def read_text(path: File, source: Source, wanted: Collection[str]) -> Iterator[Record]:
+    """Yield one document, in chunks. A file of nothing but spaces is no row, as a blank line is none."""
     field = str(source.text_field)
     with open_text(path, source.encoding) as file:
         first = file.read(CHUNK)
@@ -47,56 +46,40 @@ ROW_FILES = COLUMNAR | {extension for extension, reader in READERS.items() if re
 
 
 def suffix(path: File | str) -> str:
-    """The extension that says what a file holds: .jsonl for a.jsonl.gz.1. A string is a file's name."""
+    """Return the extension that says what a file holds: .jsonl for a.jsonl.gz.1. A string is a file's name."""
     name = path if isinstance(path, str) else path.name
     extensions = [f".{part}" for part in name.lower().strip(".").split(".")[1:]]
     return next((e for e in reversed(extensions) if e not in COMPRESSED and not COPY.fullmatch(e)), "")
 
 
 def choose_reader(path: File, source: Source, wanted: Collection[str]) -> Reader:
-    """By the extension. Where that says nothing, JSON rows are known by their start, and all else is text."""
+    """Choose by the extension. Where that says nothing, JSON rows are known by their start, and all else is text."""
     extension = suffix(path)
     if extension in ROW_FILES:
         return READERS[extension]
     head = text_head(path, source.encoding) or ""
     cells = [cell.strip('"') for cell in re.split("[,;\t]", head.partition("\n")[0].strip())]
-    if JSON_START.match(head) and extension != NOTEBOOK:
+    if is_json := JSON_START.match(head) and extension != NOTEBOOK:
         may_be_text = str(source.text_field).lower() in wanted
-        has_columns = names_any(JSON_KEY.findall(head), wanted)
-        if not may_be_text or not extension or (has_columns and extension not in READERS):
+        if not may_be_text or not extension or (extension not in READERS and names_any(JSON_KEY.findall(head), wanted)):
             return read_json_lines
-        looks_like, name = "JSON", ".jsonl"
-    elif len(cells) > 1 and names_any(cells, wanted):
-        looks_like, name = "a table", ".csv or .tsv"
-    else:
-        return read_text
-    if source.odd_files != "allow":
+    if (is_json or (len(cells) > 1 and names_any(cells, wanted))) and source.odd_files != "allow":
         raise UserError(
-            f"{path} starts like {looks_like}, but is named like plain text. If it holds rows, name it {name}. "
-            f"To train on it as it stands, set {key_of(source, 'odd_files')}=allow"
+            f"{path} starts like {'JSON' if is_json else 'a table'}, but is named like plain text. If it holds rows, "
+            f"name it .jsonl, .csv or .tsv. To train on it as it stands, set {key_of(source, 'odd_files')}=allow"
         )
-    return read_text
-
-
-def refuse_unstreamable(path: File, source: Source, wanted: Collection[str]) -> None:
-    if source.streaming and suffix(path) not in ROW_FILES and choose_reader(path, source, wanted) is read_text:
+    if source.streaming:
         raise UserError(
             f"{path} is one document, and only files of rows can be streamed. "
             f"Leave it out with a glob, or use {setting(source, 'streaming', False)}"
         )
+    return read_text
 
 
-def read_file(
-    path: File,
-    source: Source,
-    wanted: Collection[str],
-    keep_broken: bool = False,
-    start: int = 0,
-    reader: Reader | None = None,
-) -> Iterator[Record]:
-    """The records from number `start` on. `wanted` are the lower-case names of the columns that the objective reads."""
+def read_file(path: File, source: Source, wanted: Collection[str], start: int = 0) -> Iterator[Record]:
+    """Yield the records from number `start` on. `wanted` has the lower-case names of the objective's columns."""
     if suffix(path) in COLUMNAR:
+        from flatlm.sources.columnar import read_columnar
+
         return read_columnar(path, start)
-    refuse_unstreamable(path, source, wanted)
-    reader = reader or choose_reader(path, source, wanted)
-    return itertools.islice(reader(path, source, wanted, keep_broken), start, None)
+    return itertools.islice(choose_reader(path, source, wanted)(path, source, wanted), start, None)

@@ -1,10 +1,10 @@
-"""One entry of a data file, where it came from, and how large it may be."""
+"""What all readers share: a record of a data file, its size limit, and the advice that errors give about a source."""
 
 import dataclasses
 import hashlib
 import json
 import shlex
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 from config import DataConfig, Source
@@ -12,9 +12,9 @@ from flatlm.common.errors import UserError, abridged
 from flatlm.common.textfiles import File
 
 MAX_ROW = 2**28  # characters in one record; a plain text file has no limit
-MAX_NESTING = 200
-MAX_NOTES = 8  # of one source: a folder can hold thousands of files that are doubtful alike
+MAX_NESTING = 200  # levels of lists and objects in one record
 MAX_LISTED = 20  # names in one message
+OR_ONLY = "?"  # ends a split that the user did not name: a hub dataset that has just one split gives that one
 
 
 class MissingColumnError(UserError):
@@ -52,11 +52,15 @@ class Record(NamedTuple):
     problem: str | None = None  # why the row could not be parsed. It then has no fields
 
 
-def broken(where: str, problem: str, keep: bool) -> Record:
-    """A row that cannot be parsed is an error, unless the caller counts such rows against data.max_dropped."""
-    if not keep:
-        raise UserError(f"{where}: {problem}")
-    return Record({}, where, problem=problem)
+Shard = Callable[[int], Iterator[Record]]  # yields a file's records, from the given number on
+
+
+def whole_records(records: Iterable[Record]) -> Iterator[Record]:
+    """Pass the records on, and raise the problem of any that could not be parsed."""
+    for record in records:
+        if record.problem:
+            raise UserError(f"{record.where}: {record.problem}")
+        yield record
 
 
 def numbered(rows: Iterable[dict[str, Any]], where: object, start: int = 0) -> Iterator[Record]:
@@ -67,37 +71,16 @@ def too_large(where: str) -> UserError:
     return UserError(f"{where}: a row holds at most {MAX_ROW:,} characters, {MAX_NESTING} levels deep. Split it")
 
 
-def check_size(characters: int, where: str) -> None:
-    if characters > MAX_ROW:
-        raise too_large(where)
-
-
-def check_nesting(value: Any, text: str, where: str) -> None:
-    if text.count("[") + text.count("{") <= MAX_NESTING:
-        return
-    level = [value]
-    for _ in range(MAX_NESTING):
-        level = [x for v in level if isinstance(v, list | dict) for x in (v.values() if isinstance(v, dict) else v)]
-    if level:
-        raise too_large(where)
-
-
 def lines_of(file: IO[str], path: File) -> Iterator[str]:
-    """Refuses an endless line before it fills the memory."""
+    """Yield the file's lines, and refuse an endless one before it fills the memory."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), 1):
         if len(line) > MAX_ROW and not line.endswith("\n"):
             raise too_large(f"{path}, line {number}")
         yield line
 
 
-def shortened(notes: list[str]) -> list[str]:
-    notes = list(dict.fromkeys(notes))
-    more = [f"{len(notes) - MAX_NOTES:,} more notes on this source's files are not shown"]
-    return notes if len(notes) <= MAX_NOTES else notes[:MAX_NOTES] + more
-
-
 def listed(names: Collection[str]) -> str:
-    """Names for a message, which stays short however many there are."""
+    """Join names for a message, which stays short however many there are."""
     shown = ", ".join(abridged(str(name)) for name in list(names)[:MAX_LISTED])
     return shown + (f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else "")
 

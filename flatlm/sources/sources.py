@@ -1,8 +1,9 @@
-"""A source to records, wherever it lives: files, folders, globs, URLs, saved or hub datasets, and built-in data."""
+"""Lists a config's sources, and reads each into records: files, folders, globs, URLs, hub datasets, built-in data."""
 
 import contextlib
 import dataclasses
 import functools
+import importlib
 import itertools
 import os
 import re
@@ -14,22 +15,30 @@ from types import ModuleType
 from typing import Any
 
 from config import DataConfig, Source, source_names
+from flatlm.common import hub
 from flatlm.common.console import warn
-from flatlm.common.errors import UserError, redact, suggest
-from flatlm.common.textfiles import File, Note
-from flatlm.sources import folders, hub_datasets, old_folders, urls
+from flatlm.common.errors import UserError, suggest
+from flatlm.common.textfiles import Note
+from flatlm.sources import folders
 from flatlm.sources.builtin_data import BUILTIN
 from flatlm.sources.folders import ALL, TOKEN_FILES
-from flatlm.sources.hub_datasets import Shard
-from flatlm.sources.readers import READERS, ROW_FILES, Reader, read_file, refuse_unstreamable, suffix
-from flatlm.sources.records import CompletedSource, Record, numbered
-from flatlm.sources.urls import is_url
+from flatlm.sources.readers import READERS, ROW_FILES, choose_reader, read_file, suffix
+from flatlm.sources.records import OR_ONLY, CompletedSource, Record, Shard, numbered, whole_records
 
 NOT_CONTENT = ("name", "keys", "weight", "too_long", "max_dropped")  # keys of a source that do not change its records
 
 
 def ignore(note: str) -> None:
     pass
+
+
+def is_url(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def remote() -> ModuleType:
+    """Return the module for URLs and the hub, which a run on local files does not import."""
+    return importlib.import_module("flatlm.sources.remote")
 
 
 def paths(source: Source) -> list[str]:
@@ -68,7 +77,8 @@ def is_divisible(path: str) -> bool:
 
 
 def folder_rules(source: Source) -> ModuleType:
-    return old_folders if isinstance(source, CompletedSource) and source.row_rules < 3 else folders
+    is_stored_run = isinstance(source, CompletedSource) and source.row_rules < 3
+    return importlib.import_module("flatlm.sources.old_folders") if is_stored_run else folders
 
 
 def named_splits(path: str, source: Source) -> set[str]:
@@ -84,7 +94,7 @@ def training_sources(data: DataConfig) -> list[Source]:
 
 
 def folder_parts(data: DataConfig, split: str) -> list[Source]:
-    """That split of each training folder which has one, under the training source's name."""
+    """Return that split of each training folder which has one, under the training source's name."""
     parts = []
     for given, source in zip(configured(data), training_sources(data), strict=True):
         is_for_training = not given.split and data.folder_split in (None, "train")
@@ -94,14 +104,14 @@ def folder_parts(data: DataConfig, split: str) -> list[Source]:
 
 
 def held_out_sources(given: list[Source], data: DataConfig, split: str, key: str = "data.val_path") -> list[Source]:
-    """Of a hub dataset, or a folder that is divided into splits, that split is meant."""
+    """Complete validation or test sources. Of a hub dataset or a divided folder, that split is meant."""
     folder_split = ALL if data.folder_split == ALL else None
     found = []
     for source in complete(given, dataclasses.replace(data, folder_split=folder_split), key):
         is_divided = any(named_splits(path, source) for path in paths(source))
         own_split = source.split or (split if is_divided else None)
         if not own_split and data.row_rules > 1 and any(map(is_hub_name, paths(source))):
-            own_split = split + hub_datasets.OR_ONLY
+            own_split = split + OR_ONLY
         found.append(dataclasses.replace(source, split=own_split, streaming=False))
     return found
 
@@ -137,7 +147,7 @@ def is_hub_name(path: str) -> bool:
 
 
 def kind_of(path: str) -> str:
-    """Which of builtin, url, local or hub a path is. One that can be none of them is an error."""
+    """Return which of builtin, url, local or hub a path is. One that can be none of them is an error."""
     local = Path(path).expanduser()
     if path.startswith("builtin:"):
         if path.removeprefix("builtin:") not in BUILTIN:
@@ -161,19 +171,22 @@ def local_paths(source: Source) -> list[Path]:
     return [Path(path).expanduser() for path in of_kind(source, "local")]
 
 
-def local_files(source: Source, text_counts: bool, note: Note) -> Iterator[tuple[Path, Reader | None]]:
+def local_files(source: Source, text_counts: bool, note: Note = ignore) -> Iterator[Path]:
     for path in local_paths(source):
-        files = {path: None} if path.is_file() else folder_rules(source).data_files(path, source, text_counts, note)
-        yield from ((Path(file), reader) for file, reader in files.items())
+        files = [path] if path.is_file() else folder_rules(source).data_files(path, source, text_counts, note)
+        yield from map(Path, files)
 
 
-def all_files(source: Source, cache: Path, text_counts: bool, note: Note = ignore) -> list[Path]:
-    downloads = [urls.download(url, cache) for url in of_kind(source, "url")]
-    return downloads + [file for file, _ in local_files(source, text_counts, note)]
+def token_files(source: Source, cache: Path, note: Note = ignore) -> list[Path]:
+    """Return the source's files if they hold token ids, and otherwise none."""
+    if not any(ending in name.lower() for name in [*paths(source), *file_stats(source)] for ending in TOKEN_FILES):
+        return []
+    files = [*(remote().download(url, cache) for url in of_kind(source, "url")), *local_files(source, True, note)]
+    return files if all(suffix(path) in TOKEN_FILES for path in files) else []
 
 
 def file_stats(source: Source) -> dict[str, os.stat_result]:
-    """Of each local file that may be data. None is opened, so a launch is quick however many there are."""
+    """Stat each local file that may be data. None is opened, so a launch is quick however many there are."""
     stats = {}
     for path in local_paths(source):
         for file in [str(path)] if path.is_file() else folder_rules(source).list_files(path, source.split):
@@ -183,21 +196,15 @@ def file_stats(source: Source) -> dict[str, os.stat_result]:
 
 
 def fingerprint(source: Source, text_counts: bool, cache: Path) -> dict[str, Any]:
-    """What changes when the source's records may have, found without reading them.
+    """Return what changes when the source's records may have, found without reading them.
 
     Its `extent` is the part that stays the same when the files are moved or copied.
     """
-
-    def url_version(url: str) -> dict[str, Any]:
-        if source.streaming:
-            return urls.version(url, cache)
-        stat = urls.download(url, cache).stat()
-        return {"size": stat.st_size, "stamp": stat.st_mtime_ns}
-
+    urls = of_kind(source, "url")
     with ThreadPoolExecutor(8) as threads:
-        versions = list(threads.map(url_version, of_kind(source, "url")))
+        versions = list(threads.map(lambda url: remote().url_version(url, cache, source.streaming), urls))
     stats = file_stats(source)
-    commits = [hub_datasets.commit_of(name, source) for name in of_kind(source, "hub")]
+    commits = [hub.commit_of(name, source.revision, "dataset") for name in of_kind(source, "hub")]
     return {
         "settings": {key: value for key, value in dataclasses.asdict(source).items() if key not in NOT_CONTENT},
         "text_counts": text_counts,
@@ -209,36 +216,33 @@ def fingerprint(source: Source, text_counts: bool, cache: Path) -> dict[str, Any
     }
 
 
-def shards(source: Source, wanted: Collection[str], cache: Path, note: Note, keep_broken: bool) -> list[Shard]:
-    """Each of the source's files, as a function from a record's number to the records from there on."""
+def shards(source: Source, wanted: Collection[str], cache: Path, note: Note) -> list[Shard]:
+    """Return each of the source's files, as a function from a record's number to the records from there on."""
 
     def builtin(name: str, start: int) -> Iterator[Record]:
         rows = BUILTIN[name.removeprefix("builtin:")](source.split or "train")
         return numbered(itertools.islice(rows, start, None), name, start)
 
-    def local(file: Path, reader: Reader | None) -> Shard:
+    def local(file: Path) -> Shard:
         if not file.stat().st_size:  # it stays a shard, so that the others keep their order
             if suffix(file) in ROW_FILES:
                 note(f"{file} is empty")
             return lambda start: iter(())
-        refuse_unstreamable(file, source, wanted)  # now, and not when the run reaches it
-        return functools.partial(read_file, file, source, wanted, keep_broken, reader=reader)
+        if source.streaming and suffix(file) not in ROW_FILES:
+            choose_reader(file, source, wanted)  # which refuses a document now, and not when the run reaches it
+        return functools.partial(read_file, file, source, wanted)
 
-    files: list[File] = [
-        urls.RemoteFile(url, redact(url), functools.partial(urls.download, url, cache), source.streaming)
-        for url in of_kind(source, "url")
+    return [
+        *(remote().url_shard(url, source, wanted, cache) for url in of_kind(source, "url")),
+        *map(local, local_files(source, str(source.text_field).lower() in wanted, note)),
+        *(functools.partial(builtin, name) for name in of_kind(source, "builtin")),
+        *(shard for name in of_kind(source, "hub") for shard in remote().hub_shards(name, source, wanted, cache)),
     ]
-    found: list[Shard] = [functools.partial(read_file, file, source, wanted, keep_broken) for file in files]
-    found += itertools.starmap(local, local_files(source, str(source.text_field).lower() in wanted, note))
-    found += [functools.partial(builtin, name) for name in of_kind(source, "builtin")]
-    for name in of_kind(source, "hub"):
-        found += hub_datasets.shards(name, source, wanted, cache, keep_broken)
-    return found
 
 
 def read_records(
     source: Source, wanted: Collection[str], cache: Path, note: Note = warn, keep_broken: bool = False
 ) -> Iterator[Record]:
-    """With `keep_broken`, a row that cannot be parsed is a record with a `problem`, and not an error."""
-    for shard in shards(source, wanted, cache, note, keep_broken):
-        yield from shard(0)
+    """Yield all records. One that cannot be parsed is an error, or with `keep_broken` a record with a `problem`."""
+    records = (record for shard in shards(source, wanted, cache, note) for record in shard(0))
+    yield from records if keep_broken else whole_records(records)

@@ -13,7 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from config import Config, DataConfig, Source
 from export import export
 from flatlm.common.errors import UserError
-from flatlm.dataset import plain_text, stats
+from flatlm.dataset import documents, stats
 from flatlm.dataset.documents import make_encoder
 from flatlm.dataset.examples import Example
 from flatlm.posttrain.chat import loss_mask
@@ -34,7 +34,7 @@ def encoded(rows, objective="sft", tokenizer=None, name="a.jsonl", **data):
     encoder = encoder_for(objective, **data)
     records = [Record(row, f"{name}, line {number}") for number, row in enumerate(rows, 1)]
     pieces = list(encoder.pieces(records, tokenizer or templated(None)))
-    return [piece.ids.tolist() for piece in pieces], "\n".join(encoder.tally.notes())
+    return [piece.ids.tolist() for piece in pieces], "\n".join(encoder.tally.facts()["notes"])
 
 
 def sentencepiece():
@@ -111,9 +111,9 @@ def test_characters_are_spelled_once_and_whole_even_before_broken_bytes():
 @pytest.mark.parametrize("tokenizer", [byte_tokenizer(), bpe_tokenizer(["GATTACA" * 9], 270)], ids=["byte", "bpe"])
 def test_text_without_spaces_is_searched_once(tokenizer, monkeypatch):
     searched = []
-    cut = plain_text.cut
-    monkeypatch.setattr(plain_text, "PIECE", 256)
-    monkeypatch.setattr(plain_text, "cut", lambda text, tokenizer: searched.append(len(text)) or cut(text, tokenizer))
+    cut = documents.cut
+    monkeypatch.setattr(documents, "PIECE", 256)
+    monkeypatch.setattr(documents, "cut", lambda text, tokenizer: searched.append(len(text)) or cut(text, tokenizer))
     blocks = ["GATTACA" * 200] * 30 + [f"GA {END}" * 200]
     records = [Record({"text": block}, "", continues=i < 30) for i, block in enumerate(blocks)]
     ids = np.concatenate([piece.ids for piece in encoder_for("pretrain").pieces(records, tokenizer)])

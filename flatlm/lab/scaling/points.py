@@ -22,7 +22,7 @@ from flatlm.common.errors import UserError
 from flatlm.lab.sweeps.outcomes import Outcome, read_summary
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.sources.readers import READERS, read_text, suffix
-from flatlm.sources.records import Record
+from flatlm.sources.records import Record, whole_records
 from flatlm.sources.tables import NoHeaderError, read_table
 
 # For each quantity, the columns that may hold it. The later ones are ablate.py's.
@@ -96,7 +96,7 @@ def records_of(path: Path) -> Iterator[Record]:
         reader = READERS.get(suffix(path), read_text)
         wanted = [name for names in COLUMNS.values() for name in names]
         try:
-            yield from (read_table if reader is read_text else reader)(path, Source(), wanted, False)
+            yield from whole_records((read_table if reader is read_text else reader)(path, Source(), wanted))
         except NoHeaderError:
             raise UserError(f"{path} needs a header with the columns parameters, tokens and loss") from None
         return

@@ -20,7 +20,6 @@ import numpy as np
 from config import Config, DataConfig, Source
 from flatlm.common.errors import UserError
 from flatlm.dataset import stats
-from flatlm.dataset.corpora import token_files
 from flatlm.dataset.documents import Encoder
 from flatlm.dataset.examples import Piece, Sequence, flatten, without_spaces
 from flatlm.posttrain.chat import columns, formats, loss_mask, messages, template
@@ -60,7 +59,7 @@ class ChatEncoder(Encoder):
     def settings(self, tokenizer: Tokenizer) -> list[Any]:
         data = self.config.data
         own = [self.room, data.row_length, self.cuts, self.is_old, self.needs_prompt, data.allow_omissions]
-        return [self.form, tokenizer.identity, self.plain.literal, [*own, tokenizer.chat_template]]
+        return [self.form, tokenizer.identity, self.literal, [*own, tokenizer.chat_template]]
 
     def pieces(self, records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Piece]:
         def encode(chunk: list[Record]) -> tuple[list[Piece], stats.Tally, formats.Labels]:
@@ -161,7 +160,7 @@ class ChatEncoder(Encoder):
         prompt, answers, _ = exchange
         if self.is_old:
             answers = under_first_rules(answers, columns.renamed(record.fields, self.source), self.form, tokenizer)
-        if self.plain.literal and isinstance(prompt, str):  # In messages, control tokens always stay text.
+        if self.literal and isinstance(prompt, str):  # In messages, control tokens always stay text.
             prompt, *answers = [escape(text, tokenizer.markers) for text in (prompt, *answers)]
         if self.form == "prompts":
             turns = [[loss_mask.write_prompt(tokenizer, prompt)]]
@@ -336,7 +335,7 @@ def map_on_all_cores(function: Callable[[Any], Any], items: Iterator[Any]) -> It
 def form_of(data: DataConfig) -> str:
     """Return "text" if the first record has the text field, and otherwise the form that its columns suggest."""
     source, root = sources.training_sources(data)[0], sources.cache_folder(data)
-    if token_files(source, root):
+    if sources.token_files(source, root):
         return "text"
     first = next(sources.read_records(source, {*formats.COLUMNS, data.text_field.lower()}, root, sources.ignore), None)
     names = {name.lower() for name in first.fields} if first else set()

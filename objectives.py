@@ -28,7 +28,7 @@ from rewards import reward_head
 
 
 class SFT(NextToken):
-    """The same, on the answers in chats. Validation also says how often the likeliest token is the right one."""
+    """Cross-entropy on the answers in chats. Validation also says how often the likeliest token is the right one."""
 
     reads = "chats"
 
@@ -48,13 +48,13 @@ class SFT(NextToken):
 
 
 def by_answer(values: Tensor, batch: Batch, answers: int) -> Tensor:
-    """The sum of `values`, which are like the batch's ids, over each answer."""
+    """Sum `values`, which have the shape of the batch's ids, over each answer."""
     values = values.flatten().float()
     return values.new_zeros(max(answers, 1)).index_add(0, batch.answer.flatten(), values)
 
 
 def answer_lengths(example: Example) -> list[int]:
-    """How many tokens of each answer are trained."""
+    """Count the trained tokens of each answer."""
     assert example.flags is not None
     starts = np.flatnonzero(example.flags & NEW_ANSWER)
     return np.add.reduceat(example.flags & TRAINED, starts, dtype=np.int64).tolist()
@@ -145,7 +145,7 @@ class KTO(Objective):
         return len(batch.examples)
 
     def log_ratios(self, batch: Batch) -> Tensor:
-        """Of the policy to the reference, for each row."""
+        """Return each example's log-ratio of the policy to the reference."""
         with torch.no_grad():
             reference = self.log_probs(self.reference, batch)
         rows = self.count(batch)
@@ -153,7 +153,7 @@ class KTO(Objective):
 
     @torch.no_grad()
     def share_of_kl(self, batches: list[Batch]) -> Tensor:
-        """This rank's part of the baseline. That is a mean over the global batch, so its split does not matter."""
+        """Return this rank's part of the KL baseline, which is a mean over the global batch however that is split."""
         mine = [example for batch in batches for example in batch.examples]
         examples, rows = mismatched(mine, self.splitter, self.ranks.gather_shares, self.config.data.row_length + 1)
         sums = [self.log_ratios(batch.to(self.device)).sum() for batch in self.splitter.split(examples, rows)]
@@ -217,12 +217,9 @@ def notes(examples: list[Example], name: str) -> list[Any]:
 
 
 class GRPO(Objective):
-    """On groups that were sampled and scored beforehand. The reference stands in for the policy that sampled them."""
+    """Trains on groups that were scored beforehand. The reference stands in for the policy that sampled them."""
 
     reads = "groups"
-
-    def temperature(self) -> float:
-        return 1.0
 
     def old_log_probs(self, batch: Batch, reference: Any) -> Tensor:
         return reference
@@ -239,13 +236,13 @@ class GRPO(Objective):
         return {"tokens": batch.count, "answers": answers, "max_tokens": answers * longest}[self.config.loss.average]
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        settings = self.config.loss
+        settings, temperature = self.config.loss, self.config.rollout.temperature if self.samples else 1.0
         scored = batch.targets != IGNORE
         reference = None
         if self.needs_reference(self.config):
             with torch.no_grad():
-                reference = self.log_probs(self.reference, batch, temperature=self.temperature())
-        logp, entropy = self.log_probs(self.model, batch, temperature=self.temperature(), entropy=True)
+                reference = self.log_probs(self.reference, batch, temperature=temperature)
+        logp, entropy = self.log_probs(self.model, batch, temperature=temperature, entropy=True)
         groups = [advantages(rewards, settings.scale_advantages) for rewards in notes(batch.examples, "rewards")]
         of_answers = send(torch.from_numpy(np.concatenate([*groups, [0.0]], dtype=np.float32)), self.device)
         advantage = of_answers[batch.answer] * scored
@@ -277,9 +274,6 @@ class OnlineGRPO(Online, GRPO):
     def needs_reference(config: Config) -> bool:
         return config.loss.kl_weight > 0
 
-    def temperature(self) -> float:
-        return self.config.rollout.temperature
-
     def example(self, group: Group) -> Example | None:
         """A completion with no reward leaves the group. One that is cut off and skipped still counts in its mean."""
         if not (scored := group.scored):
@@ -307,7 +301,7 @@ class OnlineDPO(Online, DPO):
 
 
 def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    """Between two rows of logits: KL(teacher, student) at 0, the reverse at 1, and a Jensen-Shannon mix between."""
+    """Compare logits by KL(teacher, student) at beta 0, its reverse at 1, and a Jensen-Shannon mix in between."""
     q, p = student.log_softmax(-1), teacher.log_softmax(-1)
 
     def kl(a: Tensor, b: Tensor) -> Tensor:
@@ -396,7 +390,7 @@ class Distill(Taught, NextToken):
 
 @dataclasses.dataclass
 class OnlineDistill(Taught, Online):
-    """On one sample of the student's own for each prompt. There are no rewards."""
+    """Distils on one sample of the student's own for each prompt. There are no rewards."""
 
     score = "val_loss"
     higher_is_better = False

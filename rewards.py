@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from flatlm.common import hub
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import default_device, send
 from flatlm.models import checkpoint
-from flatlm.models.checkpoint import NOTES, SCORE_ROW
 from flatlm.posttrain.chat import loss_mask
 from pretrained import open_model
 
@@ -41,7 +41,7 @@ def time_limit() -> Any:
 
 
 def final_answer(text: str) -> list[Any]:
-    """As Math-Verify's `parse` gives it: [a SymPy expression, its text], or [] if there is none."""
+    """Return the answer as Math-Verify's `parse` does: [a SymPy expression, its text], or [] if there is none."""
     from math_verify import parse
 
     text = TAG_OR_CJK.sub(" ", text.rpartition("</think>")[2]).strip()
@@ -93,11 +93,11 @@ def length(completion_ids: list[list[int]], target: int = 0, **_: Any) -> list[f
 
 def reward_head(logits: Tensor, targets: Tensor) -> Tensor:
     """A reward model's linear head is one row of the language model's, so it needs no parameter of its own."""
-    return logits[:, SCORE_ROW]
+    return logits[:, checkpoint.SCORE_ROW]
 
 
 def reward_model(name: str) -> Callable[..., list[float]]:
-    """Of a run with objective=reward, or its export. A chat that outgrows its context loses its start."""
+    """Score with a run of objective=reward, or its export. A chat that outgrows its context loses its start."""
     pretrained, device = open_model(name), default_device()
     if not pretrained.is_reward_model:
         raise UserError(f"{name} is no reward model: it was not trained with objective=reward")
@@ -108,7 +108,7 @@ def reward_model(name: str) -> Callable[..., list[float]]:
         scores = []
         for prompt, completion in zip(prompts, completions, strict=True):
             ids = loss_mask.encode_prompt(pretrained.tokenizer, prompt + completion, is_whole=True)[-context:]
-            scores.append(model(send(torch.tensor([ids]), device), last=1)[0, 0, SCORE_ROW])
+            scores.append(model(send(torch.tensor([ids]), device), last=1)[0, 0, checkpoint.SCORE_ROW])
         return torch.stack(scores).tolist()
 
     return score
@@ -119,7 +119,7 @@ def classifier(model: str, label: str | None = None, with_prompt: bool = True) -
 
     `model` may also be a run of ours with objective=reward.
     """
-    if checkpoint.find(model) or hub.read_json(model, NOTES):
+    if checkpoint.find(model) or hub.read_json(model, checkpoint.NOTES):
         if label or not with_prompt:
             raise UserError(f"{model} gives one score to a whole chat. Remove `label` and `with_prompt`")
         return reward_model(model)
@@ -149,17 +149,13 @@ def classifier(model: str, label: str | None = None, with_prompt: bool = True) -
             text = f"{text_of(prompt)}\n{text_of(completion)}"
         return tokenizer(text, truncation=True)["input_ids"]
 
-    def padded(rows: list[list[int]], value: int) -> Tensor:
-        width = max(map(len, rows))
-        return torch.tensor([row + [value] * (width - len(row)) for row in rows], device=judge.device)
-
     @torch.no_grad()
     def score(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
         sequences, scores = list(map(encode, prompts, completions)), []
         for start in range(0, len(sequences), size):
-            rows = sequences[start : start + size]
-            mask = padded([[1] * len(row) for row in rows], 0)
-            logits = judge(input_ids=padded(rows, pad or 0), attention_mask=mask).logits.float()
+            rows = [torch.tensor(ids, device=judge.device) for ids in sequences[start : start + size]]
+            mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+            logits = judge(input_ids=pad_sequence(rows, True, pad or 0), attention_mask=mask).logits.float()
             scores += (logits if len(labels) == 1 else logits.softmax(-1))[:, labels.get(label, -1)].tolist()
         return scores
 

@@ -246,7 +246,7 @@ class Adapted(Stored):
 
     def merge(self) -> tuple[Any, lora.Adapters]:
         """Return the merged language model, and the LoRA adapters that went into its linear layers."""
-        peft, model = lora.import_peft(), self.load_base()
+        peft, model = nf4.required("peft"), self.load_base()
         try:
             adapted = peft.PeftModel.from_pretrained(model, self.weights.parent).eval().requires_grad_(False)
             adapters = {

@@ -30,14 +30,6 @@ OUR_NAMES |= {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")  # in which peft refuses to adapt out_proj
 
 
-def import_peft() -> Any:
-    try:
-        import peft
-    except ImportError:
-        raise UserError("LoRA needs `peft`: pip install peft") from None
-    return peft
-
-
 def linear_names(module: nn.Module) -> list[str]:
     names = (name.split(".")[-1] for name, layer in module.named_modules() if isinstance(layer, nn.Linear))
     return list(dict.fromkeys(names))
@@ -45,7 +37,7 @@ def linear_names(module: nn.Module) -> list[str]:
 
 def add_adapters(block: nn.Module, config: LoraConfig, in_any_block: Sequence[str] = ()) -> nn.Module:
     """The blocks of a hybrid model differ, so a target need only be among `in_any_block`."""
-    peft, linears = import_peft(), linear_names(block)
+    peft, linears = nf4.required("peft"), linear_names(block)
     known = list(in_any_block or linears)
     wanted = [name if name in known else OUR_NAMES.get(name, name) for name in config.targets or linears]
     if unknown := set(wanted) - {*linears, *known}:
@@ -108,18 +100,14 @@ def is_base(name: str, tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) and not is_adapter(name)
 
 
-def plain_name(name: str) -> str:
-    """A parameter's name as it would be without adapters."""
-    return name.replace(".base_layer.", ".")
-
-
 def base_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Return the tensors that the base model fills, by the names that they have there."""
-    return {plain_name(name): tensor for name, tensor in stored_tensors(model).items() if not is_adapter(name)}
+    tensors = stored_tensors(model).items()
+    return {name.replace(".base_layer.", "."): tensor for name, tensor in tensors if not is_adapter(name)}
 
 
 def without_adapters(model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """The starting model. By the adapters' scale: peft's own switch also freezes them, which confuses FSDP."""
+    """Return the starting model, by scaling the adapters to 0. peft's switch freezes them too, which confuses FSDP."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
     others = {buffer: buffer.clone() for buffer in model.buffers()}  # as they were at the start
 

@@ -9,8 +9,7 @@ Four bits are coarser than most of what an adapter learns. So the adapters of ea
 weights that are read, are taken out before the rounding and kept beside the packed weights, frozen.
 """
 
-import ctypes
-import platform
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -24,12 +23,12 @@ BYTES_PER_WEIGHT = 0.5 + 1 / 64 + 4 / (64 * 256)
 Adapter = tuple[Tensor, Tensor]  # `down` is (rank, in) and `up` is (out, rank). A weight gains up @ down
 
 
-def import_bitsandbytes() -> Any:
+def required(package: str) -> Any:
+    """Import a package that is installed only for LoRA or QLoRA."""
     try:
-        import bitsandbytes
+        return importlib.import_module(package)
     except ImportError:
-        raise UserError("weights in nf4 need `bitsandbytes`: pip install bitsandbytes") from None
-    return bitsandbytes
+        raise UserError(f"LoRA needs `peft`, and weights in nf4 need `bitsandbytes`: pip install {package}") from None
 
 
 def update_of(adapter: Adapter | None, device: torch.device) -> Tensor | float:
@@ -39,21 +38,20 @@ def update_of(adapter: Adapter | None, device: torch.device) -> Tensor | float:
 def pack(weight: Tensor, adapter: Adapter | None = None) -> tuple[Tensor, Any]:
     """Quantise the weight without the `adapter` that is merged into it. Returns the codes and their scales."""
     base = (weight.float() - update_of(adapter, weight.device)).contiguous()
-    return import_bitsandbytes().functional.quantize_4bit(
-        base, blocksize=64, compress_statistics=True, quant_type="nf4"
-    )
+    quantize = required("bitsandbytes").functional.quantize_4bit
+    return quantize(base, blocksize=64, compress_statistics=True, quant_type="nf4")
 
 
 def rounded(weight: Tensor, adapter: Adapter | None = None) -> Tensor:
     """Return the values that an NF4Linear computes with, once it is filled with this weight."""
     device = "cuda" if torch.cuda.is_available() else weight.device
-    base = import_bitsandbytes().functional.dequantize_4bit(*pack(weight.to(device), adapter))
+    base = required("bitsandbytes").functional.dequantize_4bit(*pack(weight.to(device), adapter))
     return base.to(weight.device) + update_of(adapter, weight.device)
 
 
 def unpack_saved(name: str, tensors: dict[str, Callable[[], Tensor]]) -> Tensor:
     """Read, in fp32, a weight that Transformers saved in four bits. Its scales are the tensors under its name."""
-    functional = import_bitsandbytes().functional
+    functional = required("bitsandbytes").functional
     scales = {key: read() for key, read in tensors.items() if key.startswith(f"{name}.")}
     state = functional.QuantState.from_dict(scales, torch.device("cpu"))
     state.dtype = torch.float32
@@ -65,7 +63,7 @@ class NF4Linear(nn.Module):
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.bias = linear.bias
-        self.matmul = import_bitsandbytes().matmul_4bit
+        self.matmul = required("bitsandbytes").matmul_4bit
         self.packed: Any = None
         self.state: Any = None  # the scales
         self.earlier: Adapter | None = None  # the frozen adapters of earlier stages
@@ -75,7 +73,7 @@ class NF4Linear(nn.Module):
         """For a model that multiplies by it itself, as Mamba does."""
         if self.packed is None:
             return torch.empty(self.out_features, self.in_features, device="meta")
-        base = import_bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
+        base = required("bitsandbytes").functional.dequantize_4bit(self.packed, self.state)
         return (base + update_of(self.earlier, base.device)).type_as(base)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -91,7 +89,7 @@ class NF4Linear(nn.Module):
 
 
 def linears(module: nn.Module) -> dict[str, nn.Linear]:
-    """Those that are quantised. Not an adapter's, nor a subclass that does more than ours, such as a router."""
+    """Return the layers to quantise: not an adapter's, nor a subclass that does more than ours, such as a router."""
     return {
         name: layer
         for name, layer in module.named_modules()
@@ -100,28 +98,14 @@ def linears(module: nn.Module) -> dict[str, nn.Linear]:
 
 
 def shrink(block: nn.Module) -> nn.Module:
-    """Its linear layers become empty ones, for `fill`."""
+    """Replace the block's linear layers with empty ones, for `fill`."""
     for name, layer in linears(block).items():
         block.set_submodule(name, NF4Linear(layer))
     return block
 
 
-def return_freed_memory() -> None:
-    """glibc's heap fragments by about a gigabyte in a step, which is what four bits save. This costs some speed."""
-    if platform.libc_ver()[0] == "glibc":
-        mmap_threshold = -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)
-
-
-def fill(
-    model: nn.Module,
-    read: Callable[[str, torch.Size], Tensor],
-    adapters: dict[str, Adapter],
-    device: torch.device | str,
-) -> None:
+def fill(model: nn.Module, read: Callable[..., Tensor], adapters: dict[str, Adapter], device: Any) -> None:
     """Quantise the model's weights as they are read, by name and shape. `adapters` are those merged into them."""
-    if torch.device(device).type == "cpu":
-        return_freed_memory()
     for path, layer in model.named_modules():
         if isinstance(layer, NF4Linear):
             name = f"{path.removesuffix('.base_layer')}.weight"
@@ -131,5 +115,5 @@ def fill(
 
 
 def count(model: nn.Module) -> int:
-    """The weights that are held in four bits, and so are not among its parameters."""
+    """Count the weights that are held in four bits, and so are not among its parameters."""
     return sum(layer.in_features * layer.out_features for layer in model.modules() if isinstance(layer, NF4Linear))

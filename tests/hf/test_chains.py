@@ -264,6 +264,8 @@ def test_a_classifier_and_its_adapters_open_with_their_own_score(family, is_tied
         for attempt in (lambda: stage("judge", "a"), lambda: scores("judge", "--data", jsonl("a.jsonl", ["a b c"]))):
             with pytest.raises(UserError, match="without a head that predicts tokens"):
                 attempt()
+        with pytest.raises(UserError, match="loss.teacher: .*without a head that predicts tokens"):
+            train(small("objective=distill", "loss.teacher=judge"), dry_run=True)
 
 
 def test_a_classifier_that_no_row_of_a_head_can_stand_for_is_refused():

@@ -229,11 +229,10 @@ def test_a_reward_that_scores_nothing_ends_the_run_even_across_a_resume():
         resumed.prepare(loader, 2)
 
 
-def test_the_warning_about_ties_shows_a_group(capsys):
+def test_a_step_in_which_every_group_is_tied_gets_a_warning(capsys):
     objective, loader = online(OnlineGRPO, returning([2] * 4))
     objective.prepare(loader, 1)
-    warning = capsys.readouterr().err
-    assert "rewards are tied" in warning and 'prompt: "Q"' in warning and warning.count("reward 2.0: ") == 4
+    assert "rewards are tied" in capsys.readouterr().err
 
 
 def test_rollout_rows_hold_what_was_said_and_paid():

@@ -78,7 +78,7 @@ def function_of(item: dict[str, Any]) -> dict[str, Any]:
 
 
 def call_in(part: dict[str, Any]) -> Any:
-    """The call is under a key of the part, or is the part itself."""
+    """Return the call in a content part. It is under a key of the part, or is the part itself."""
     itself = {name: value for name, value in part.items() if name != "type" and value is not None}
     return part.get("value") or part.get("tool_call") or itself
 

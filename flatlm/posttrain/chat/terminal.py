@@ -1,6 +1,7 @@
 """generate.py --chat: a conversation with a model, at a terminal or through a pipe."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,19 +21,13 @@ def read_tools(path: str) -> list[dict[str, Any]]:
     if not Path(path).is_file():
         raise UserError(f"--tools: there is no file {path}")
     with open_text(Path(path)) as file:
-        text = file.read()
-    try:
-        return as_list(text, "tools")
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+        return as_list(file.read(), f"tools in {path}")
 
 
 def typed_lines() -> Iterator[str]:
-    while True:
-        try:
+    with contextlib.suppress(EOFError):
+        while True:
             yield input("> " if sys.stdin.isatty() else "")
-        except EOFError:
-            return
 
 
 def converse(sampler: Sampler, args: argparse.Namespace, write_out: Callable[..., str]) -> None:

@@ -1,7 +1,6 @@
 """The base class of the online objectives: all data-parallel ranks sample groups together, and train on them."""
 
 import dataclasses
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,19 +45,6 @@ def describe(groups: list[Group]) -> Metrics:
         counts = [record[name] for group in groups for record in group.records if name in record]
         metrics[name] = sum(counts), len(counts)
     return metrics
-
-
-def show(group: Group) -> str:
-    """Describe a group briefly, and in JSON, so that what a model sampled cannot steer the terminal."""
-
-    def brief(value: Any) -> str:
-        text = json.dumps(value if isinstance(value, str) else value[-1].get("content"), ensure_ascii=False)
-        return text if len(text) <= 200 else f"{text[:100]} ... {text[-100:]}"
-
-    lines = [f"  prompt: {brief(record['prompt'])}" for record in group.records[:1]]
-    for reward, record in zip(group.rewards, group.records[:8], strict=False):
-        lines.append(f"  reward {reward}: {brief(record['completion'])}")
-    return "\n".join(lines)
 
 
 @dataclasses.dataclass
@@ -146,8 +132,8 @@ class Online(Objective):
                 raise UserError(f"{problem}, so nothing was learned. Check rollout.rewards and the columns it reads")
             warn(f"{problem}. If it should apply to these rows, check rollout.rewards and the columns it reads")
         if active and step in (1, TRIAL_STEPS) and all(len(set(group.scored.values())) < 2 for group in groups):
-            advice = "Check rollout.rewards, or raise rollout.temperature. One group:"
-            warn(f"step {step}: every group's rewards are tied, which teaches nothing. {advice}\n{show(groups[0])}")
+            advice = "Read the completions in rollouts.jsonl. Then check rollout.rewards, or raise rollout.temperature"
+            warn(f"step {step}: every group's rewards are tied, which teaches nothing. {advice}")
 
     def validate(self, batches: list[Batch], number: int) -> Metrics:
         """Sample one completion a prompt, with the same seeds at every validation. Its loss is minus its reward."""

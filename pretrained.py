@@ -16,8 +16,8 @@ from flatlm.common import hardware, hub
 from flatlm.common.errors import UserError
 from flatlm.common.files import atomic_write
 from flatlm.models import checkpoint, migrations, surgery
-from flatlm.models.building import new_model, outline, refuse_untrusted, stored_tensors
-from flatlm.models.probe_logits import refuse_changed_model
+from flatlm.models.building import new_model, outline, refuse_untrusted, stored_shapes, stored_tensors
+from flatlm.models.probe import refuse_changed_model
 from flatlm.tokenizer import Tokenizer, load_tokenizer
 from model import Transformer
 
@@ -58,23 +58,23 @@ class Pretrained:
         return value
 
     def fitted(self, name: str, shape: torch.Size, model: ModelConfig) -> Tensor:
-        """For a `model` that may have more tokens or positions, or a head of its own."""
+        """Return a weight for a `model` that may have more tokens or positions, or a head of its own."""
         value = self.read("embedding.weight" if name == "head.weight" and self.config.tie_embeddings else name)
         return surgery.fitted(name, value, shape, model)
 
     def as_their_class(self) -> "Pretrained":
         """Reopen a model from Transformers as its own class, even if model.py can express it."""
-        return extensions.load("flatlm.hf.opening", self.name).open_transformers(self.stored, as_theirs=True)
+        return extensions.load("flatlm.hf.opening", self.name).open_folder(self.name, as_theirs=True)
 
     def fingerprint(self) -> str:
-        """Of every weight. It tells whether adapters, or a student, still have the model that they began with."""
+        """Return a checksum of every weight, by which adapters or a student recognise their starting model."""
         if self.saved:  # whose files are already summed
             own = self.saved.state["files"][self.file]
             return f"{own:08x}{self.base.fingerprint() if self.base else ''}"
         if self.stored and self.stored.is_whole and (commit := hub.locate(self.name)[1]):
             return commit
         value = 0
-        for name in sorted(stored_tensors(outline(self.config))):
+        for name in sorted(stored_shapes(self.config)):
             value = zlib.crc32(self.read(name).flatten().contiguous().view(torch.uint8).numpy().data, value)
         return f"{value:08x}"
 
@@ -100,7 +100,7 @@ class Pretrained:
     def load(
         self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32, quantize: bool = False
     ) -> Transformer:
-        """The model, ready for inference. `quantize` keeps the blocks' linear layers in four bits."""
+        """Return the model, ready for inference. `quantize` keeps the blocks' linear layers in four bits."""
         config, nf4 = self.config, extensions.load("flatlm.posttrain.nf4", "nf4") if quantize else None
         if quantize or config.transformers or holds_more_than_weights(outline(config)):
             # Such a model may compute tensors that are not stored, so it is really built.
@@ -155,10 +155,8 @@ def open_model(name: str, weights: str | None = None, trust_code: Trust = False)
     if saved := checkpoint.find(name):
         return open_checkpoint(saved, weights, trust_code)
     path = Path(name).expanduser()
-    if path.suffix == ".gguf" and path.is_file():
-        raise UserError(f"{name} is GGUF, which flatlm only writes. Give the run or folder that it was exported from")
     if path.is_file():
-        raise UserError(f"{name} is a file. Give the folder that holds it: {path.parent}")
+        raise UserError(f"{name} is a file. Give a run, or the folder of a model. GGUF is only written, never read")
     if not path.is_dir() and (path.is_absolute() or (path.parent.is_dir() and len(path.parts) > 1)):
         raise UserError(f"there is no folder {name}. Give a run, a checkpoint, a Transformers folder or a hub id")
     opening = extensions.load("flatlm.hf.opening", f"{name} is no run or checkpoint, so opening it")

@@ -30,16 +30,11 @@ Messages = list[dict[str, Any]]
 _ours_aside: dict[str, ModuleType] = {}  # between calls
 
 
-def is_ours(origin: str | None) -> bool:
-    return origin is not None and Path(origin).resolve().parent == ROOT
-
-
 def clashes(name: str) -> bool:
-    """Whether `import name` gives the user something other than our module."""
-    if name in sys.modules:
-        return not is_ours(getattr(sys.modules[name], "__file__", None))
-    spec = PathFinder.find_spec(name)
-    return spec is not None and not is_ours(spec.origin)
+    """Tell whether `import name` gives the user something other than our module."""
+    found = sys.modules.get(name) or PathFinder.find_spec(name)
+    file = getattr(found, "__file__", None) or getattr(found, "origin", None)
+    return found is not None and not (file and Path(file).resolve().parent == ROOT)
 
 
 @contextlib.contextmanager
@@ -107,11 +102,11 @@ class LanguageModel:
         top_p: float = 1.0,
         seed: int = 0,
     ) -> Any:
-        """The continuation, without the prompt; for a list of prompts, a list. A temperature of 0 is greedy."""
+        """Return the continuation without the prompt, or a list for a list of prompts. A temperature of 0 is greedy."""
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if not all(isinstance(text, str) for text in prompts):
             raise UserError("generate takes a text or a list of texts. For messages, use chat")
-        texts = self._complete(self._encode(prompts), False, max_tokens, temperature, top_k, top_p, seed)
+        texts = self._complete(self._encode(prompts), False, max_tokens, seed, (temperature, top_k, top_p))
         return texts[0] if isinstance(prompt, str) else texts
 
     def chat(
@@ -124,21 +119,20 @@ class LanguageModel:
         seed: int = 0,
         tools: list[dict[str, Any]] | None = None,
     ) -> Any:
-        """The reply, as written, to a text or to messages such as [{"role": "user", "content": "Hi"}].
+        """Return the reply to a text or to messages such as [{"role": "user", "content": "Hi"}].
 
         A list of texts, or of lists of messages, is so many separate chats, and gives a list of replies.
         """
         is_one = isinstance(messages, str) or any(isinstance(message, dict) for message in messages)
         chats: list[Any] = [messages] if is_one else list(messages)
         with own_modules():
-            encoded = extensions.load("flatlm.posttrain.chat.encoder", "chat").encode_chats(
-                self.tokenizer, chats, tools
-            )
-        replies = self._complete(encoded, True, max_tokens, temperature, top_k, top_p, seed)
+            encoder = extensions.load("flatlm.posttrain.chat.encoder", "chat")
+            encoded = encoder.encode_chats(self.tokenizer, chats, tools)
+        replies = self._complete(encoded, True, max_tokens, seed, (temperature, top_k, top_p))
         return replies[0] if is_one else replies
 
     def logits(self, text: str) -> "Tensor":
-        """(tokens, vocabulary): after each token of the text, the scores of the next."""
+        """Return the logits after each token of the text, (tokens, vocabulary)."""
         import torch
 
         [ids] = self._encode([text])
@@ -148,7 +142,7 @@ class LanguageModel:
             return self.model(torch.tensor([ids], device=self.model.embedding.weight.device))[0]
 
     def hidden_states(self, text: str) -> "Tensor":
-        """(layers + 1, tokens, width): the residual stream before each block, and after the last."""
+        """Return the residual stream before each block and after the last, (layers + 1, tokens, width)."""
         import torch
 
         states: list[Tensor] = []
@@ -161,24 +155,15 @@ class LanguageModel:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return [self.tokenizer.as_prompt(self.tokenizer.encode(text)) for text in texts]
 
-    def _complete(
-        self,
-        encoded: list[list[int]],
-        is_chat: bool,
-        max_tokens: int,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        seed: int,
-    ) -> list[str]:
+    def _complete(self, encoded: list[Any], is_chat: bool, max_tokens: int, seed: int, sampling: Any) -> list[str]:
+        temperature, top_k, top_p = sampling
         if not (temperature >= 0 and min(top_k, max_tokens, seed) >= 0 and 0 < top_p <= 1):
             raise UserError("temperature, top_k, max_tokens and seed must be at least 0, and top_p in (0, 1]")
         with own_modules():
             from flatlm.models.sampling import Sampler
 
             device = self.model.embedding.weight.device
-            settings = (temperature, top_k, top_p)
-            sampler = Sampler(self.model, self.config, self.tokenizer, device, *settings, slides=not is_chat)
+            sampler = Sampler(self.model, self.config, self.tokenizer, device, *sampling, slides=not is_chat)
             for number, ids in enumerate(encoded):
                 sampler.refuse_long(ids, f"the prompt at index {number}" if len(encoded) > 1 else "the prompt")
             completions = sampler.complete(encoded, max_tokens, [(seed, row) for row in range(len(encoded))])

@@ -34,7 +34,7 @@ from flatlm.checks.invariants import CHECKS, Subject, run_check, shrink
 from flatlm.common import named
 from flatlm.common.errors import UserError
 from flatlm.layers.aux_losses import AuxLosses
-from flatlm.models import trees
+from flatlm.models import checkpoint
 from flatlm.models.building import flops_per_token, make_model
 from flatlm.setup.resolve_config import resolve
 from flatlm.sources.builtin_data import BUILTIN
@@ -313,7 +313,7 @@ KEYS = st.integers() | st.text("ab") | st.just("$tuple")
 @given(st.recursive(LEAVES, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(KEYS, inner)))
 def test_any_nest_of_state_survives_json(tree):
     tensors = {}
-    text = json.dumps(trees.to_json([tree, torch.arange(3)], tensors))
+    text = json.dumps(checkpoint.to_json([tree, torch.arange(3)], tensors))
     readers = {key: (lambda value=value: value) for key, value in tensors.items()}
-    found, tensor = trees.from_json(json.loads(text), readers, torch.device("cpu"))
+    found, tensor = checkpoint.from_json(json.loads(text), readers, torch.device("cpu"))
     assert found == tree and torch.equal(tensor, torch.arange(3))

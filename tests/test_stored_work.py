@@ -23,7 +23,7 @@ from config_io import as_config, flatten, load_config, updated
 from flatlm.common import hub
 from flatlm.common.errors import RunError, UserError
 from flatlm.models import checkpoint
-from flatlm.models.probe_logits import probe_logits
+from flatlm.models.probe import probe_logits
 from flatlm.setup import time_budget
 from flatlm.training import log
 from flatlm.training.resume import with_stored_settings

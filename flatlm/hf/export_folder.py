@@ -19,7 +19,7 @@ from flatlm.hf.export_checks import as_exported, compare, probe_ids
 from flatlm.hf.hf_folder import EXTRAS, Adapted, Stored
 from flatlm.models.building import STANDARD, stored_shapes
 from flatlm.models.checkpoint import NOTES, SCORE_ROW, save_tensors
-from flatlm.models.probe_logits import probe_logits
+from flatlm.models.probe import probe_logits
 from flatlm.models.sampling import decodes_exactly
 from flatlm.posttrain.chat.template import QUESTION, REPLY, try_render
 from flatlm.posttrain.lora import four_bit_weights, in_four_bits, stored_adapters

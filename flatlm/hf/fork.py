@@ -16,7 +16,7 @@ from transformers.utils import can_return_tuple
 
 from flatlm.layers.kv_cache import KVCache
 from flatlm.models.building import model_config, new_model, training_only
-from flatlm.models.probe_logits import refuse_changed_export
+from flatlm.models.probe import refuse_changed_export
 
 
 class Config(transformers.PreTrainedConfig):

@@ -102,7 +102,7 @@ class HarnessModel(HFLM):
     def _model_generate(
         self, context: Tensor, attention_mask: Tensor, max_length: int, stop: list[str], do_sample: bool, **options: Any
     ) -> Tensor:
-        """As Transformers' `generate` answers each row on its own."""
+        """Answer each prompt as Transformers' `generate` would answer it alone."""
         neutral = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
         options = {name: value for name, value in options.items() if value not in (None, neutral.get(name))}
         if unknown := options.keys() - {"temperature", "top_k", "top_p"}:
@@ -141,18 +141,13 @@ class Tasks:
             with seeded(DEFAULT_RANDOM_SEED, DEFAULT_OTHER_SEED):
                 self.loaded = manager.load(names)
         except Exception as error:  # a task is a program, and can fail in any way
-            fix = "Check its settings, and the splits and columns of its data"
-            if isinstance(error, ImportError):
-                fix = "Install what it needs: most such tasks have an extra, as in `pip install lm-eval[ifeval]`"
-            elif isinstance(error, OSError):  # the hub's and the network's errors are all of this kind
-                fix = "Check the network, or use a task file with local data"
-            raise UserError(f"cannot load {', '.join(names)} ({first_line(error)}). {fix}") from None
+            raise UserError(
+                f"cannot load {', '.join(names)} ({first_line(error)}). Check the network, and the task's splits and "
+                "columns. A task that imports a package has an extra, as in `pip install lm-eval[ifeval]`"
+            ) from None
         for name, task in self.loaded["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False):
-                raise UserError(
-                    f"{name} runs code that the model writes. Export the model, "
-                    "and run `lm_eval --confirm_run_unsafe_code` on it in a sandbox"
-                )
+                raise UserError(f"{name} runs code that the model writes. Run lm_eval on an export, in a sandbox")
             if getattr(task, "MULTIMODAL", False):
                 raise UserError(f"{name} needs images or sound. Leave it out")
             own = task.get_config("num_fewshot")  # as in the harness, a task that says 0 means it
@@ -161,7 +156,7 @@ class Tasks:
     def score(
         self, sampler: Sampler, chat: bool, limit: int | None = None, intervals: bool = True
     ) -> dict[str, dict[str, float]]:
-        """Each task's metrics. With `chat`, questions go through the chat template, and examples are earlier turns."""
+        """Return each task's metrics. With `chat`, questions use the chat template, and examples are earlier turns."""
         for task in self.loaded["tasks"].values():
             task.set_fewshot_seed(DEFAULT_OTHER_SEED)
         with seeded(DEFAULT_RANDOM_SEED, DEFAULT_OTHER_SEED):

@@ -80,25 +80,11 @@ class Stored:
     is_whole = True  # False if it holds only adapters
 
     def __init__(self, name: str) -> None:
-        self.name = name
-
-    @functools.cached_property
-    def config_json(self) -> dict[str, Any]:
-        if "model_type" not in (settings := read_json(self.name, "config.json")):
-            raise UserError(f"{self.name} is not a run, a checkpoint or a Transformers model")
-        return settings
-
-    @property
-    def is_four_bit(self) -> bool:
-        return bool((self.config_json.get("quantization_config") or {}).get("load_in_4bit"))
-
-    @property
-    def is_classifier(self) -> bool:
-        return any(name.endswith("ForSequenceClassification") for name in self.config_json.get("architectures") or [])
-
-    @property
-    def is_reward_model(self) -> bool:
-        return self.is_classifier or "score_token_id" in read_json(self.name, NOTES)
+        self.name, self.config_json = name, read_json(name, "config.json")
+        if "model_type" not in self.config_json:
+            raise UserError(f"{name} is not a run, a checkpoint or a Transformers model")
+        self.is_four_bit = bool((self.config_json.get("quantization_config") or {}).get("load_in_4bit"))
+        self.is_classifier = "ForSequenceClassification" in str(self.config_json.get("architectures"))
 
     @property
     def has_head(self) -> bool:
@@ -204,19 +190,19 @@ class Adapted(Stored):
     is_whole = False
 
     def __init__(self, name: str) -> None:
-        super().__init__(name)
-        adapter = read_json(name, "adapter_config.json")
-        self.weights, self.task = weight_file(name, "adapter_model.safetensors"), adapter.get("task_type")
+        self.name, adapter = name, read_json(name, "adapter_config.json")
+        self.weights = weight_file(name, "adapter_model.safetensors")
+        self.is_classifier = adapter.get("task_type") == "SEQ_CLS"
         if adapter.get("megatron_config") or adapter.get("peft_type") == "XLORA":  # these load what they name
             raise UserError(f"{name} names other code or adapters, which are never opened. Merge it with peft first")
         if not (base := adapter.get("base_model_name_or_path")):
             raise UserError(f"{name} does not name its base. Set base_model_name_or_path in its adapter_config.json")
         local = next((str(path.resolve()) for path in (self.weights.parent / base, Path(base)) if path.is_dir()), None)
-        self.base = Stored(local or (f"{base}@{adapter['revision']}" if adapter.get("revision") else base))
+        self.base_name = local or (f"{base}@{adapter['revision']}" if adapter.get("revision") else base)
 
-    @property
-    def is_classifier(self) -> bool:
-        return self.task == "SEQ_CLS"
+    @functools.cached_property
+    def base(self) -> Stored:
+        return Stored(self.base_name)
 
     @property
     def has_head(self) -> bool:

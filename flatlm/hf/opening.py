@@ -11,25 +11,30 @@ from flatlm.common.errors import UserError
 from flatlm.hf import stock, wrapper
 from flatlm.hf.hf_folder import Stored, open_stored
 from flatlm.models.building import model_config, refuse_untrusted, stored_shapes
-from flatlm.models.probe_logits import refuse_changed_export
+from flatlm.models.checkpoint import NOTES
+from flatlm.models.probe import refuse_changed_export
 from flatlm.posttrain import lora
 from flatlm.tokenizer import load_tokenizer
 from pretrained import Pretrained, Trust, open_model
 
 
-def open_transformers(stored: Stored, as_theirs: bool = False) -> Pretrained:
-    """Open a model as our own where model.py expresses it, or else as Transformers' class."""
+def open_folder(name: str, trust_code: Trust = False, as_theirs: bool = False) -> Pretrained:
+    """Open a model as our own where model.py expresses it, or else, or with `as_theirs`, as Transformers' class."""
+    stored = open_stored(name)
+    is_reward_model = stored.is_classifier or "score_token_id" in hub.read_json(name, NOTES)
+    if stored.is_whole and "flatlm" in stored.config_json:
+        return dataclasses.replace(open_fork(stored, trust_code), is_reward_model=is_reward_model)
     tokenizer, ours = stored.tokenizer, None if as_theirs else stock.read_config(stored)
-    config = ours or dataclasses.replace(wrapper.describe(stored.settings), init_from=stored.name)
+    config = ours or dataclasses.replace(wrapper.describe(stored.settings), init_from=name)
     if stored.is_classifier and not ours and not stock.classifier_name(config):
         raise UserError(
-            f"{stored.name} cannot be opened: its family biases, scales or caps its logits, so no row of the "
+            f"{name} cannot be opened: its family biases, scales or caps its logits, so no row of the "
             "head gives its score. The reward `classifier` can still use it"
         )
     read = functools.partial(stock.read_weight, stored, config) if ours else wrapper.read_weight(stored, config)
-    model = Pretrained(stored.name, config, tokenizer, read, stored=stored)
+    model = Pretrained(name, config, tokenizer, read, stored=stored, is_reward_model=is_reward_model)
     model.adapters = functools.cache(lambda: stock.import_adapters(stored.adapters(), config))
-    model.is_reward_model, model.has_head = stored.is_reward_model, stored.has_head
+    model.has_head = stored.has_head
     return model
 
 
@@ -44,15 +49,8 @@ def open_fork(stored: Stored, trust_code: Trust) -> Pretrained:
     refuse_untrusted(stored.name, config, trust_code)
     refuse_changed_export(stored.config_json["probe_logits"], config)
     tensors = stored.extras | {key.removeprefix("model."): read for key, read in stored.readers().items()}
-    model = Pretrained(stored.name, config, load_tokenizer(stored.name), lambda name: tensors[name]())
-    model.adapters, model.is_reward_model = functools.cache(stored.adapters), stored.is_reward_model
-    return model
-
-
-def open_folder(name: str, trust_code: Trust) -> Pretrained:
-    stored = open_stored(name)
-    is_fork = "flatlm" in hub.read_json(stored.name, "config.json")
-    return open_fork(stored, trust_code) if is_fork else open_transformers(stored)
+    tokenizer, adapters = load_tokenizer(stored.name), functools.cache(stored.adapters)
+    return Pretrained(stored.name, config, tokenizer, lambda name: tensors[name](), adapters=adapters)
 
 
 def open_average(names: str | list[str], weights: str | None = None, trust_code: Trust = False) -> Pretrained:

@@ -15,13 +15,14 @@ import errno
 import functools
 import json
 import os
-import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -42,12 +43,8 @@ NOTES = "flatlm.json"
 
 
 class DamagedError(UserError):
-    def __init__(self, problem: str) -> None:
-        super().__init__(problem)
-        self.problem = problem
-
     def __str__(self) -> str:
-        return f"{self.problem} Use another checkpoint"
+        return f"{self.args[0]} Use another checkpoint"
 
 
 def checksum(path: Path) -> int:
@@ -71,9 +68,7 @@ class Checkpoint:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedError(f"{folder}/state.json is damaged ({first_line(error)}).") from None
         if version not in range(1, FORMAT + 1):
-            raise UserError(
-                f"{folder} has format {version}, and this flatlm reads up to format {FORMAT}. Upgrade flatlm"
-            )
+            raise UserError(f"{folder} has format {version}, and this flatlm reads up to {FORMAT}. Upgrade flatlm")
         is_unchecked = version == 1 and "checksum" not in self.state
         if PARTS - self.state.keys() or not (is_unchecked or self.state.get("checksum") == state_checksum(self.state)):
             raise DamagedError(f"{folder}/state.json is damaged (it is not as it was written).")
@@ -116,7 +111,7 @@ class Checkpoint:
 
 
 def lazy_tensors(path: Path) -> dict[str, Callable[[], Tensor]]:
-    """A reader for each tensor. Each maps the file anew, so that what has been read does not stay in memory."""
+    """Return a reader for each tensor. Each maps the file anew, so what has been read does not stay in memory."""
 
     def reader(name: str) -> Callable[[], Tensor]:
         return lambda: safe_open(path, "pt").get_tensor(name)
@@ -173,10 +168,8 @@ def name_of(step: int) -> str:
 
 
 def numbered(run: Path) -> dict[int, Path]:
-    found = {
-        int(m[1]): path for path in run.glob("checkpoint-*") if (m := re.fullmatch(r"checkpoint-(\d+)", path.name))
-    }
-    return dict(sorted(found.items()))
+    steps = {path.name.removeprefix("checkpoint-"): path for path in run.glob("checkpoint-*")}
+    return dict(sorted((int(step), path) for step, path in steps.items() if step.isdecimal()))
 
 
 def prune(run: Path, config: CheckpointConfig) -> None:
@@ -186,14 +179,14 @@ def prune(run: Path, config: CheckpointConfig) -> None:
 
 
 def newest_whole(run: Path) -> Checkpoint | None:
-    """The checkpoint to resume from. Damaged ones are set aside, not deleted."""
+    """Return the checkpoint to resume from. Damaged ones are set aside, not deleted."""
     tidy(run)
     whole, damaged = [], {}
     for folder in [*run.glob(BEST), *reversed(numbered(run).values())]:
         try:
             (checkpoint := Checkpoint(folder)).verify()
         except DamagedError as error:
-            damaged[folder] = error.problem
+            damaged[folder] = error.args[0]
             continue
         whole.append(checkpoint)
         if folder.name != BEST:
@@ -207,7 +200,7 @@ def newest_whole(run: Path) -> Checkpoint | None:
 
 
 def format_of(folder: Path) -> int:
-    """That of a checkpoint, or of a run's newest, without checking it."""
+    """Return the format of a checkpoint, or of a run's newest, without checking its files."""
     for candidate in (folder, *reversed(numbered(folder).values()), folder / BEST):
         with contextlib.suppress(DamagedError):
             return Checkpoint(candidate).state["format"]
@@ -215,7 +208,7 @@ def format_of(folder: Path) -> int:
 
 
 def find(path: str | Path) -> Checkpoint | None:
-    """A checkpoint, or a run's best (its newest, if it never validated). None if the path is neither."""
+    """Open a checkpoint, or a run's best (its newest, if it never validated). Return None for any other path."""
     folder = Path(path).expanduser()
     if (folder / "state.json").exists():
         return Checkpoint(folder)
@@ -225,3 +218,42 @@ def find(path: str | Path) -> Checkpoint | None:
     if (folder / "config.yaml").exists() and not (folder / "config.json").exists():
         raise UserError(f"{folder} holds no whole checkpoint yet. Let the run reach one")
     return None
+
+
+def to_json(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Turn nested containers of numbers and tensors into JSON, without pickling. The tensors go into `tensors`."""
+    if isinstance(value, Tensor):
+        key = str(len(tensors))
+        tensors[key] = value.detach().to("cpu", copy=True).contiguous()
+        return {"$tensor": key, "on_cpu": value.is_cpu and value.ndim == 0}  # torch keeps its step counts there
+    if isinstance(value, np.ndarray):
+        return {"$array": to_json(torch.from_numpy(value), tensors)}
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, list):
+        return [to_json(item, tensors) for item in value]
+    if isinstance(value, tuple):
+        return {"$tuple": to_json(list(value), tensors)}
+    if isinstance(value, dict) and all(isinstance(key, str) and not key.startswith("$") for key in value):
+        return {key: to_json(item, tensors) for key, item in value.items()}
+    if isinstance(value, dict):
+        return {"$dict": to_json([list(pair) for pair in value.items()], tensors)}
+    if isinstance(value, str | int | float | None):
+        return value
+    raise UserError(f"a checkpoint cannot hold a {type(value).__name__}. Keep state in tensors, numbers and containers")
+
+
+def from_json(value: Any, tensors: Mapping[str, Callable[[], Tensor]], device: torch.device) -> Any:
+    if isinstance(value, list):
+        return [from_json(item, tensors, device) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "$tensor" in value:
+        return tensors[value["$tensor"]]().to("cpu" if value["on_cpu"] else device, copy=True)
+    if "$array" in value:
+        return from_json(value["$array"], tensors, torch.device("cpu")).numpy()
+    if "$tuple" in value:
+        return tuple(from_json(value["$tuple"], tensors, device))
+    if "$dict" in value:
+        return dict(from_json(value["$dict"], tensors, device))
+    return {key: from_json(item, tensors, device) for key, item in value.items()}

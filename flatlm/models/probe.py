@@ -3,12 +3,17 @@
 Prefix sharing, context and tensor parallelism, the KV cache, CUDA graphs and DDP each assume something about a model.
 The config cannot tell whether that holds, since model.py may have been edited. So each of them tries its path on a
 miniature of the model, and compares the result with the plain path's. That takes some tens of milliseconds.
+
+A checkpoint also stores a few logits of that miniature, whose weights follow from their names. They depend on the code
+alone, so they tell whether it still computes the model that was trained. Unlike a hash, they let a harmless edit pass.
 """
 
 import contextlib
 import dataclasses
 import functools
+import os
 import random
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec
 
@@ -19,14 +24,19 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from config import ModelConfig
+from flatlm.common import provenance
+from flatlm.common.console import warn
 from flatlm.common.errors import UserError
 from flatlm.layers import shared_prefix
 from flatlm.models.building import new_model, stored_tensors
-from flatlm.models.probe_logits import LENGTH, VOCABULARY, miniature, weights_for
+from flatlm.models.checkpoint import Checkpoint
 from model import Transformer
 
 P = ParamSpec("P")
+VOCABULARY, LENGTH = 64, 128
 TOLERANCE = 3e-5  # of a result's norm
+STORED_TOLERANCE = 2e-3  # of the largest logit
+GO_ON = "FLATLM_ALLOW_CHANGED_MODEL"
 READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}  # of a tensor's values
 
 
@@ -61,6 +71,24 @@ def question(ask: Callable[Concatenate[ModelConfig, P], bool]) -> Callable[Conca
     return answer
 
 
+def miniature(model: ModelConfig) -> ModelConfig:
+    """Return the config with small sizes. What is null stays null, for a layer that reads it."""
+    return dataclasses.replace(
+        model,
+        n_layers=min(model.n_layers, 12),
+        d_model=32,
+        n_heads=4,
+        n_kv_heads=model.n_kv_heads and (4 if model.kv_heads == model.n_heads else 2),
+        head_dim=model.head_dim and 8,
+        d_mlp=32 * model.experts_per_token if model.d_mlp or model.experts else None,
+        experts=model.experts and min(model.experts, 2 * model.experts_per_token),
+        vocab_size=VOCABULARY,
+        max_positions=LENGTH,
+        window=model.window and min(model.window, 16),
+        activation_checkpointing=False,
+    )
+
+
 def small_model(config: ModelConfig, **changes: Any) -> Transformer:
     """Build the miniature, with weights so large that every layer shows in the result, also one that starts at zero."""
     small = dataclasses.replace(miniature(config), **changes)
@@ -72,7 +100,9 @@ def small_model(config: ModelConfig, **changes: Any) -> Transformer:
         model = new_model(dataclasses.replace(small, n_layers=min(config.n_layers, 4), **real))
     for name, tensor in stored_tensors(model).items():
         if tensor.is_floating_point():
-            tensor.data.copy_(weights_for(name, tensor.shape))
+            noise = torch.tensor(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(tensor.shape))
+            gain = 1 if name.startswith("blocks.") else 4  # Stored logits depend on these, and on RandomState's stream.
+            tensor.data.copy_(1 + 0.2 * noise if tensor.ndim < 2 else noise / tensor.shape[-1] ** 0.5 * gain)
     return model
 
 
@@ -178,4 +208,44 @@ def refuse_bent_linears(config: ModelConfig, setting: str) -> None:
         raise UserError(
             f"{setting} needs linear layers that only multiply by their weights, and in {suspects(config)} they do "
             f"more. Remove {setting}"
+        )
+
+
+@torch.no_grad()
+def probe_logits(config: ModelConfig) -> list[list[float]] | None:
+    """Return some logits of two sequences, or None for Transformers' classes, which are not our code."""
+    if config.transformers:
+        return None
+    ids = torch.from_numpy(np.random.RandomState(0).randint(VOCABULARY, size=(2, LENGTH)))
+    try:
+        with undisturbed(), torch.device("cpu"):
+            logits = small_model(config).eval()(ids)[:, 15::16, :4].flatten(1)
+    except Exception:  # A layer that cannot run at its real size either raises again when the real model runs.
+        return None
+    return [[float(f"{logit:.5g}") for logit in row] for row in logits.nan_to_num().tolist()]
+
+
+def is_unchanged(stored: list[list[float]], config: ModelConfig) -> bool:
+    """One sequence is enough: on another CPU, rounding may send a token of the other to another expert."""
+    before, now = np.array(stored), probe_logits(config)
+    return bool(now and abs(before - now).max(axis=1).min() <= STORED_TOLERANCE * abs(before).max())
+
+
+def refuse_changed_export(stored: list[list[float]] | None, config: ModelConfig) -> None:
+    if stored and not is_unchanged(stored, config):
+        raise UserError("the installed flatlm computes another model than this export. Install the one that trained it")
+
+
+def refuse_changed_model(saved: Checkpoint) -> None:
+    config, stored = saved.config.model, saved.state["probe"]
+    if not stored:  # Then only the hashes of custom layers' files can tell.
+        before = saved.state["circumstances"].get("files", {})
+        for file, digest in provenance.named_files(config.named_layers.values()).items():
+            if before.get(file, digest) != digest:
+                warn(f"{file} has changed since {saved.folder} was saved, so this may be another model")
+    elif not (os.environ.get(GO_ON) or is_unchanged(stored, config)):
+        raise UserError(
+            f"the code no longer computes the model that {saved.folder} was trained as: its probe logits differ. "
+            f"Undo the edit to {suspects(config)} or flatlm/layers (the run's summary.json has its commit, and "
+            f"code.diff the rest), or set {GO_ON}=1 to load its weights into the model as it now is"
         )

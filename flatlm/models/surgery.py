@@ -8,14 +8,14 @@ from torch import Tensor
 
 from config import ModelConfig
 from flatlm.common.console import table
-from flatlm.models.building import outline, stored_tensors
+from flatlm.models.building import stored_shapes
 
 BY_TOKEN = ("embedding.weight", "head.weight", "head.bias")  # these have a row for each token
 KEPT, GROWN, NEW, DROPPED = "kept", "kept, with new rows", "new", "dropped"
 
 
 def fates(old: ModelConfig, new: ModelConfig) -> dict[str, str]:
-    before, after = ({name: t.shape for name, t in stored_tensors(outline(c)).items()} for c in (old, new))
+    before, after = stored_shapes(old), stored_shapes(new)
     if old.tie_embeddings and "head.weight" in after:
         before["head.weight"] = before["embedding.weight"]
     result = {}
@@ -36,39 +36,33 @@ def changes_more_than_tokens(old: ModelConfig, new: ModelConfig) -> bool:
 
 
 def fitted(name: str, weight: Tensor, shape: torch.Size, model: ModelConfig) -> Tensor:
-    """A stored weight, for a model that may have more tokens or positions.
+    """Fit a stored weight to a model that may have more tokens or positions.
 
     New rows start as the mean of the others, which leaves the model's predictions nearly as they were. So do new
     tokens that take the spare rows of a padded vocabulary, whose values mean nothing.
     """
-    if name in BY_TOKEN and model.new_rows:
-        first, end = model.new_rows
-        weight = grown(weight, shape[0])
-        weight[first:end] = weight[:first].mean(0)
-        return weight
-    return weight if weight.shape == shape else grown(weight, shape[0])
-
-
-def grown(weight: Tensor, rows: int) -> Tensor:
-    mean = weight.float().mean(0, keepdim=True)
-    return torch.cat([weight.float(), mean.expand(rows - len(weight), *mean.shape[1:])])
+    new_rows = model.new_rows if name in BY_TOKEN else None
+    if weight.shape != shape or new_rows:
+        mean = weight.float().mean(0, keepdim=True)
+        weight = torch.cat([weight.float(), mean.expand(shape[0] - len(weight), *mean.shape[1:])])
+    if new_rows:
+        weight[new_rows[0] : new_rows[1]] = weight[: new_rows[0]].mean(0)
+    return weight
 
 
 def describe(fate_of: dict[str, str]) -> str:
-    """Blocks with the same fate go together, and a module stands for its weights."""
-    rows = []
+    """Return a table of what is kept, new and dropped. Blocks whose parts fare alike go together."""
+    blocks: dict[str, dict[str, str]] = defaultdict(dict)  # The weights outside any block are under "".
+    for name, fate in fate_of.items():
+        found = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.+?)(?:\.weight)?", name)
+        blocks[found[1] or ""][found[2]] = fate  # type: ignore[index]
+    others, rows = blocks.pop("", {}), []
     for fate in (KEPT, GROWN, NEW, DROPPED):
-        others: list[str] = []
-        parts: dict[str, dict[str, None]] = defaultdict(dict)
-        for name in (name.removesuffix(".weight") for name, its in fate_of.items() if its == fate):
-            if found := re.fullmatch(r"blocks\.(\d+)\.(.+)", name):
-                parts[found[1]][found[2]] = None
-            else:
-                others.append(name)
         alike = defaultdict(list)
-        for block, names in parts.items():
-            is_whole = all(its == fate for name, its in fate_of.items() if name.startswith(f"blocks.{block}."))
-            alike["" if is_whole else f" ({', '.join(names)})"].append(block)
-        others += [f"blocks {', '.join(blocks)}{names}" for names, blocks in alike.items()]
-        rows += [[f"  {fate}", "; ".join(others)]] if others else []
+        for index, parts in blocks.items():
+            if names := [part for part in parts if parts[part] == fate]:
+                alike["" if len(names) == len(parts) else f" ({', '.join(names)})"].append(index)
+        cells = [name for name in others if others[name] == fate]
+        cells += [f"blocks {', '.join(indices)}{names}" for names, indices in alike.items()]
+        rows += [[f"  {fate}", "; ".join(cells)]] if cells else []
     return table(rows)

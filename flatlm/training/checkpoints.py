@@ -21,7 +21,7 @@ from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
 from flatlm.distributed.engine import Engine
-from flatlm.models import checkpoint, trees
+from flatlm.models import checkpoint
 from flatlm.models.building import stored_tensors
 from flatlm.tokenizer import Tokenizer
 from flatlm.training.run_folder import RunFolder
@@ -81,7 +81,7 @@ def as_json(run: RunFolder, values: dict[str, Any], tensors: dict[str, Tensor]) 
     """Return the content of state.json, given the state_dict of each thing. Their tensors are added to `tensors`."""
     ours = {name: values[name] for name in OURS} | {"engine": run.engine.state_dict(), "form": run.config.form}
     own = {name: value for name, value in values.items() if name not in OURS}
-    return trees.to_json(ours | run.facts | ({"own": own} if own else {}), tensors)
+    return checkpoint.to_json(ours | run.facts | ({"own": own} if own else {}), tensors)
 
 
 def save(run: RunFolder, state: State, names: list[str]) -> None:
@@ -154,7 +154,7 @@ def load_tensors(engine: Engine, saved: checkpoint.Checkpoint) -> dict[str, Any]
             else:
                 raise UserError(f"{saved.folder / file} has no {key}. Take its weights with model.init_from")
     loose = saved.tensors(STATE_TENSORS) if STATE_TENSORS in saved.state["files"] else {}
-    values = trees.from_json(saved.state, loose, engine.device)
+    values = checkpoint.from_json(saved.state, loose, engine.device)
     engine.load_state_dict(values["engine"])
     return values
 

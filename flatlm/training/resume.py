@@ -16,7 +16,7 @@ from flatlm.common.errors import RunError, UserError, abridged, redact
 from flatlm.models import checkpoint
 from flatlm.models.checkpoint import Checkpoint
 from flatlm.models.migrations import migrated_config
-from flatlm.models.probe_logits import refuse_changed_model
+from flatlm.models.probe import refuse_changed_model
 from flatlm.setup.plan import Plan, check_schedule
 from flatlm.training.run_folder import RunFolder, choose_folder, open_branch, read_record
 from optim import NORA_LR, rate_multiplier, warmup_steps

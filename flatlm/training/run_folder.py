@@ -21,7 +21,7 @@ from flatlm.common.lock import locked
 from flatlm.distributed.engine import Engine
 from flatlm.models import checkpoint
 from flatlm.models.checkpoint import Checkpoint
-from flatlm.models.probe_logits import probe_logits
+from flatlm.models.probe import probe_logits
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.setup.plan import Plan
 from flatlm.setup.resolve_config import trusted

@@ -347,7 +347,7 @@ def test_an_adapter_asks_for_its_base_at_its_revision():
     adapter = {"base_model_name_or_path": "owner/name", "revision": "v1"}
     Path("adapter_config.json").write_text(json.dumps(adapter))
     Path("adapter_model.safetensors").touch()
-    assert open_stored(".").base.name == "owner/name@v1"
+    assert open_stored(".").base_name == "owner/name@v1"
 
 
 def llama(program, *arguments):

@@ -163,6 +163,24 @@ class ModelConfig:
         assert self.max_positions, "set from data.seq_len when the run is set up"
         return self.max_positions
 
+    def shape_at_depth(self) -> dict[str, Any]:
+        """Return the shape that `depth` stands for. The MLP and the key-value heads keep their proportions."""
+        assert self.depth
+        width = self.depth * self.width_per_layer
+        head_dim = self.head_dim or self.width_per_layer
+        sharing = max(1, self.n_heads // self.kv_heads)  # query heads to a key-value head
+        heads = sharing * max(1, int(width / head_dim / sharing + 0.5))
+        unit = math.lcm(8, self.experts_per_token)
+        return {
+            "n_layers": self.depth,
+            "d_model": width,
+            "n_heads": heads,
+            "n_kv_heads": self.n_kv_heads and heads // sharing,
+            "head_dim": self.head_dim if heads == self.depth else head_dim,
+            "d_mlp": self.d_mlp and unit * max(1, round(width * self.d_mlp / self.d_model / unit)),
+            "parameters": None,
+        }
+
 
 # Model keys that a run chooses freely. All others describe the weights, so a checkpoint decides them.
 TRAINING_KEYS = {"init_from", "init_std", "zero_init", "dropout", "attention_dropout", "activation_checkpointing"}
@@ -466,25 +484,6 @@ ALTERNATIVES = [
     BUDGETS,
     ("schedule.warmup_ratio", "schedule.warmup_steps"),
 ]
-
-
-def shape_at_depth(model: ModelConfig) -> dict[str, Any]:
-    """The shape that model.depth stands for. The MLP and the key-value heads keep their proportions."""
-    assert model.depth
-    width = model.depth * model.width_per_layer
-    head_dim = model.head_dim or model.width_per_layer
-    sharing = max(1, model.n_heads // model.kv_heads)  # query heads to a key-value head
-    heads = sharing * max(1, int(width / head_dim / sharing + 0.5))
-    unit = math.lcm(8, model.experts_per_token)
-    return {
-        "n_layers": model.depth,
-        "d_model": width,
-        "n_heads": heads,
-        "n_kv_heads": model.n_kv_heads and heads // sharing,
-        "head_dim": model.head_dim if heads == model.depth else head_dim,
-        "d_mlp": model.d_mlp and unit * max(1, round(width * model.d_mlp / model.d_model / unit)),
-        "parameters": None,
-    }
 
 
 def check_combinations(config: Config) -> None:

@@ -17,16 +17,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import yaml
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
-from config import (
-    ALTERNATIVES,
-    OF_ONE_LAUNCH,
-    Config,
-    ModelConfig,
-    Source,
-    check_combinations,
-    shape_at_depth,
-    source_names,
-)
+from config import ALTERNATIVES, OF_ONE_LAUNCH, Config, ModelConfig, Source, check_combinations, source_names
 from flatlm import extensions
 from flatlm.common.errors import UserError, abridged, redact, suggest
 from flatlm.common.keys import Code
@@ -47,9 +38,8 @@ Layer = dict[str, Any]
 def schema(cls: Any = Config, prefix: str = "") -> dict[str, dataclasses.Field[Any]]:
     keys: dict[str, dataclasses.Field[Any]] = {}
     for field in dataclasses.fields(cls):
-        kind: Any = field.type
-        is_section = dataclasses.is_dataclass(field.type)
-        keys |= schema(kind, f"{field.name}.") if is_section else {prefix + field.name: field}
+        name = prefix + field.name
+        keys |= schema(field.type, f"{name}.") if name in SECTIONS else {name: field}
     return keys
 
 
@@ -129,7 +119,7 @@ def describe(kind: Any) -> str:
 
 
 def constrained(kind: Any, name: str, bounds: dict[str, Any]) -> Any:
-    """The annotation for pydantic: every number in it has the key's bounds, and 1e6 counts as a whole number."""
+    """Return the annotation for pydantic: every number in it has the key's bounds, and 1e6 counts as a whole number."""
     origin, args = get_origin(kind), get_args(kind)
     if origin in (*UNIONS, list):
         return (list if origin is list else Union)[tuple(constrained(arg, name, bounds) for arg in args)]  # type: ignore[index]
@@ -152,7 +142,7 @@ def validator(name: str, field: dataclasses.Field[Any]) -> TypeAdapter[Any]:
 
 
 def checked_entry(entry: Any, kind: Any, name: str) -> Any:
-    """A source or a reward. Text alone stands for its first key."""
+    """Check a source or a reward. Text alone stands for its first key."""
     entry = {dataclasses.fields(kind)[0].name: entry} if isinstance(entry, str) else entry
     if not isinstance(entry, dict):
         return entry
@@ -190,7 +180,7 @@ def checked(name: str, value: Any, fields: Mapping[str, dataclasses.Field[Any]])
 
 
 def fields_for(name: str) -> Mapping[str, dataclasses.Field[Any]]:
-    """The keys among which `name` should be."""
+    """Return the keys among which `name` should be."""
     found = ONE_SOURCE.fullmatch(name)
     return schema(Source, f"{found[1]}.{found[2]}.") if found else schema()
 
@@ -264,7 +254,7 @@ def merged(earlier: Layer, later: Layer) -> Layer:
     both = earlier | later
     if both.get("model.depth") and later.keys() & {"model.depth", "model.width_per_layer", "model.head_dim"}:
         model = ModelConfig(**{k.removeprefix("model."): v for k, v in both.items() if k.startswith("model.")})
-        both |= {f"model.{name}": value for name, value in shape_at_depth(model).items()} | later
+        both |= {f"model.{name}": value for name, value in model.shape_at_depth().items()} | later
     for found in filter(None, map(ONE_SOURCE.fullmatch, later)):
         key, name, leaf = found.groups()
         sources = both[key] = [dict(entry) for entry in both.get(key) or []]
@@ -276,7 +266,7 @@ def merged(earlier: Layer, later: Layer) -> Layer:
 
 
 def layers_of(tree: Any, where: str, beside: Path, seen: dict[Path, Layer | None]) -> list[Layer]:
-    """What a file's parents say, and what it says itself. `seen` has each file so far: None while it is being read."""
+    """Return the layer of a file's parents, and its own. `seen` has each file so far, as None while it is read."""
     if not isinstance(tree, dict):
         raise UserError(f"{where}: expected keys and values, such as `seed: 1`")
     parents, inherited = tree.get("extends") or [], Layer()
@@ -358,7 +348,7 @@ def load_config(
 
 
 def run_of(file: Path) -> Path:
-    """The run folder, if `file` is the config.yaml of a run or of one of its checkpoints."""
+    """Return the run folder, if `file` is the config.yaml of a run or of one of its checkpoints."""
     folder = file.resolve().parent
     return folder.parent if (folder / "state.json").exists() else folder
 
@@ -392,7 +382,7 @@ def to_yaml(config: Config) -> str:
 
 
 def shareable(config: Config) -> Layer:
-    """The settings as a tracker or a model card may have them: no local folder, no secret, and no user's text."""
+    """Return the settings as a tracker may have them: no local folder, no secret, and no user's text."""
 
     def public(value: Any, name: str) -> Any:
         if name in ("args", "template_args", "transformers") and value:  # free-form, so text might be anything
@@ -421,8 +411,7 @@ def config_parser(description: str | None) -> argparse.ArgumentParser:
     """The flags that every command with a config has."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--config", metavar="F", help="a YAML file (default: configs/tiny.yaml)")
-    parser.add_argument(
-        "--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="keys: see docs/configuration.md"
-    )
+    meaning = "override settings; docs/configuration.md lists the keys"
+    parser.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=meaning)
     add_trust_flag(parser)
     return parser

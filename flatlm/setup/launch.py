@@ -27,7 +27,7 @@ from flatlm.models import probe, surgery
 from flatlm.models.building import make_model, stored_tensors
 from flatlm.monitoring.trackers import check_trackers
 from flatlm.setup import time_budget
-from flatlm.setup.plan import Plan, describe_plan, make_plan, refuse_too_large
+from flatlm.setup.plan import Plan, describe_plan, refuse_too_large
 from flatlm.setup.resolve_config import resolve
 from flatlm.setup.unused_settings import check_settings_are_used
 from flatlm.tokenizer import Tokenizer
@@ -81,7 +81,7 @@ def plan_run(run: RunFolder, engine: Engine) -> tuple[Config, Data, Plan, Pretra
         data = Data(config, tokenizer)
     run.config = engine.config = config
     split_probe.refuse_other_results(config.model, engine.mesh, engine.device)
-    plan = make_plan(config, data, engine)
+    plan = Plan(config, data, engine)
     resume.check_plan(run, config, plan)
     run.note_inputs(plan, origin)
     describe_plan(plan, config, data, engine, run.path, origin.config if origin else None, run.is_dry)

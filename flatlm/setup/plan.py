@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
@@ -20,8 +20,8 @@ from flatlm.models import probe, surgery
 from flatlm.models.building import flops_per_token, idle_parameters, make_model, non_embedding_parameters
 from flatlm.optimizers.named_optimizer import optimizer_class
 from flatlm.setup.data_stats import describe, notes, statistics
-from flatlm.setup.memory_estimate import Memory, fit_memory
-from optim import Group, groups_of, phases, rules_of
+from flatlm.setup.memory_estimate import fit_memory
+from optim import groups_of, phases, rules_of
 
 CudaGraph = Literal["step", "block"] | None
 PROVISIONAL_STEPS = 1000
@@ -83,33 +83,6 @@ def describe_schedule(schedule: ScheduleConfig, steps: int) -> str:
     return f"{schedule.name}: {', '.join(parts)}"
 
 
-class Plan(NamedTuple):
-    steps: int
-    tokens: int
-    intervals: dict[str, float]  # steps between logs, validations, samples and checkpoints; 0 is only at the end
-    parameters: dict[str, int]  # by part
-    idle_parameters: int  # that any one token does not use
-    non_embedding_parameters: int
-    groups: list[tuple[Group, int]]  # the optimizer's, each with its number of parameters
-    memory: Memory
-    flops_per_token: float
-    peak_flops: float | None  # of all its devices, where that is known
-    compile: bool
-    compile_mode: str
-    cuda_graph: CudaGraph
-    statistics: list[dict[str, Any]]  # of each source
-    circumstances: dict[str, Any]  # what decides the last digits of a result, besides the config
-
-    def brief(self) -> dict[str, Any]:
-        """Return the result of a dry run."""
-        sizes = {name: getattr(self, name) for name in ("steps", "tokens", "non_embedding_parameters")}
-        costs = {"flops": self.tokens * self.flops_per_token, "memory": self.memory.total}
-        return sizes | costs | {"data": self.statistics}
-
-    def mfu(self, tokens_per_sec: float) -> dict[str, float]:
-        return {"utilisation": tokens_per_sec * self.flops_per_token / self.peak_flops} if self.peak_flops else {}
-
-
 def choose_compile(config: Config, device: torch.device, flops: float, block_calls: int = 0) -> bool:
     """`flops` and `block_calls` are one process's work in the whole run."""
     asked, missing = config.train.compile, hardware.missing_for_compile(device)
@@ -144,78 +117,76 @@ def choose_cuda_graph(config: Config, engine: Engine, compiles: bool, micro_batc
     return "block", asked
 
 
-def micro_batches(config: Config, engine: Engine, memory: Memory) -> int:
-    return math.ceil(math.ceil(config.train.batch_size / engine.dp_size) / memory.micro_batch_size)
+class Plan:
+    """What the run will do, worked out on a model that has shapes and no weights."""
 
+    def __init__(self, config: Config, data: Data, engine: Engine) -> None:
+        self.steps = total_steps(config, data)
+        self.tokens = round(self.steps * config.train.batch_size * data.tokens_per_row)
+        data.plan(self.steps)
+        self.statistics = statistics(data)  # of each source
+        if not config.train.minutes:
+            fit_warm_up(config, self.steps)
+        if self.steps < 100 and "log.interval" not in config.given:
+            config.log.interval = 1  # Otherwise a short run's curve would be a point or two.
+        self.intervals: dict[str, float] = {"log": config.log.interval}  # in steps; 0 is only at the end
+        for name, section in (("eval", config.eval), ("checkpoint", config.checkpoint)):
+            epochs = section.interval_epochs
+            self.intervals[name] = steps_in(epochs, config, data) if epochs else section.interval
+        self.intervals["sample"] = config.log.sample_interval or self.intervals["eval"]
 
-def make_plan(config: Config, data: Data, engine: Engine) -> Plan:
-    steps = total_steps(config, data)
-    data.plan(steps)
-    if not config.train.minutes:
-        fit_warm_up(config, steps)
-    tokens = round(steps * config.train.batch_size * data.tokens_per_row)
-    if "named" in rules_of(config.optim):
-        optimizer_class(config.optim)  # so that a wrong name is found now
-    with torch.device("meta"):
-        model = make_model(config)
-    named = dict(model.named_parameters())
-    adapters = extensions.adapters(config)
-    parts: Counter[str] = Counter()
-    for name, p in named.items():
-        parts["adapters" if adapters and adapters.is_adapter(name) else name.split(".")[0]] += p.numel()
-    parts["blocks"] += (quantized := adapters.nf4.count(model) if adapters else 0)
-    sized = [(group, sum(p.numel() for p in group["params"])) for group in groups_of(model, config.optim)]
-    frozen = sum(p.numel() for n, p in named.items() if n.startswith("blocks.") and p.ndim > 1 and not p.requires_grad)
-    memory = fit_memory(config, engine, parts.total() - quantized, sized, data.tokens_per_row, frozen, quantized)
-    flops = flops_per_token(dataclasses.replace(config.model, max_positions=config.data.seq_len))
+        if "named" in rules_of(config.optim):
+            optimizer_class(config.optim)  # so that a wrong name is found now
+        with torch.device("meta"):
+            model = make_model(config)
+        adapters = extensions.adapters(config)
+        self.parameters: Counter[str] = Counter()  # by part
+        for name, p in model.named_parameters():
+            self.parameters["adapters" if adapters and adapters.is_adapter(name) else name.split(".")[0]] += p.numel()
+        unquantized, quantized = self.parameters.total(), adapters.nf4.count(model) if adapters else 0
+        self.parameters["blocks"] += quantized
+        self.idle_parameters = idle_parameters(model)  # those that any one token does not use
+        self.non_embedding_parameters = non_embedding_parameters(config.model)
+        self.groups = [(group, sum(p.numel() for p in group["params"])) for group in groups_of(model, config.optim)]
+        matrices = [p for name, p in model.named_parameters() if name.startswith("blocks.") and p.ndim > 1]
+        frozen = sum(p.numel() for p in matrices if not p.requires_grad)
+        self.memory = fit_memory(config, engine, unquantized, self.groups, data.tokens_per_row, frozen, quantized)
+        self.micro_batches = math.ceil(config.train.batch_size / (engine.dp_size * self.memory.micro_batch_size))
 
-    if steps < 100 and "log.interval" not in config.given:
-        config.log.interval = 1  # or a short run's curve would be a point or two
-    intervals: dict[str, float] = {"log": config.log.interval}
-    for name, section in (("eval", config.eval), ("checkpoint", config.checkpoint)):
-        epochs = section.interval_epochs
-        intervals[name] = steps_in(epochs, config, data) if epochs else section.interval
-    intervals["sample"] = config.log.sample_interval or intervals["eval"]
-    passes = micro_batches(config, engine, memory)
-    block_calls = config.model.n_layers * steps * passes
-    compiles = choose_compile(config, engine.device, flops * tokens / engine.world, block_calls)
-    if compiles and not engine.can_compile:
-        warn(f"training stays eager: {engine.name} cannot run compiled blocks")
-        compiles = False
-    cuda_graph, mode = choose_cuda_graph(config, engine, compiles, passes)
-    circumstances = {
-        "steps": steps,
-        "code": provenance.CODE,
-        "files": provenance.code_files(config.named_code),
-        "demo": config.is_demo,
-        "hardware": hardware.device_name(engine.device),
-        "engine": engine.name,
-        "world_size": engine.world,
-        "threads": torch.get_num_threads(),
-        "precision": engine.precision,
-        "micro_batch_size": memory.micro_batch_size,
-        "compile": compiles,
-        "fast_paths": config.train.fast_paths,
-        "versions": provenance.versions(),
-    }
-    peak = 1e12 * config.log.peak_tflops if config.log.peak_tflops else hardware.peak_flops(engine.device)
-    return Plan(
-        steps=steps,
-        tokens=tokens,
-        parameters=dict(parts),
-        groups=sized,
-        memory=memory,
-        compile=compiles,
-        flops_per_token=flops,
-        intervals=intervals,
-        compile_mode=mode,
-        cuda_graph=cuda_graph,
-        statistics=statistics(data),
-        circumstances=circumstances,
-        idle_parameters=idle_parameters(model),
-        non_embedding_parameters=non_embedding_parameters(config.model),
-        peak_flops=peak and peak * engine.world,
-    )
+        self.flops_per_token = flops_per_token(dataclasses.replace(config.model, max_positions=config.data.seq_len))
+        peak = 1e12 * config.log.peak_tflops if config.log.peak_tflops else hardware.peak_flops(engine.device)
+        self.peak_flops = peak and peak * engine.world
+        flops = self.flops_per_token * self.tokens / engine.world
+        block_calls = config.model.n_layers * self.steps * self.micro_batches
+        self.compile = choose_compile(config, engine.device, flops, block_calls)
+        if self.compile and not engine.can_compile:
+            warn(f"training stays eager: {engine.name} cannot run compiled blocks")
+            self.compile = False
+        self.cuda_graph, self.compile_mode = choose_cuda_graph(config, engine, self.compile, self.micro_batches)
+        self.circumstances: dict[str, Any] = {  # what decides the last digits of a result, besides the config
+            "steps": self.steps,
+            "code": provenance.CODE,
+            "files": provenance.code_files(config.named_code),
+            "demo": config.is_demo,
+            "hardware": hardware.device_name(engine.device),
+            "engine": engine.name,
+            "world_size": engine.world,
+            "threads": torch.get_num_threads(),
+            "precision": engine.precision,
+            "micro_batch_size": self.memory.micro_batch_size,
+            "compile": self.compile,
+            "fast_paths": config.train.fast_paths,
+            "versions": provenance.versions(),
+        }
+
+    def brief(self) -> dict[str, Any]:
+        """Return the result of a dry run."""
+        sizes = {"steps": self.steps, "tokens": self.tokens, "non_embedding_parameters": self.non_embedding_parameters}
+        costs = {"flops": self.tokens * self.flops_per_token, "memory": self.memory.total}
+        return sizes | costs | {"data": self.statistics}
+
+    def mfu(self, tokens_per_sec: float) -> dict[str, float]:
+        return {"utilisation": tokens_per_sec * self.flops_per_token / self.peak_flops} if self.peak_flops else {}
 
 
 def describe_plan(
@@ -225,7 +196,8 @@ def describe_plan(
     model, loss, train, memory = config.model, config.loss, config.train, plan.memory
     total = sum(plan.parameters.values())
     parts = ", ".join(f"{part} {count:,}" for part, count in plan.parameters.items())
-    has_export = extensions.has("hf") and (is_dry or origin or config.form != "text")  # Pretraining imports no more.
+    # Plain pretraining says how it can be exported only in a dry run, so that it imports no extension.
+    has_export = extensions.has("hf") and (is_dry or origin or config.form != "text")
     exports: Any = has_export and extensions.load("export", "the plan")
     lines: dict[str, list[Any]] = {  # A part that is false is left out.
         "objective": [
@@ -247,7 +219,7 @@ def describe_plan(
         ],
         "batch": [
             f"{train.batch_size} rows of up to {config.data.seq_len} tokens; on each process",
-            f"{micro_batches(config, engine, memory)} x micro-batch of {memory.micro_batch_size}",
+            f"{plan.micro_batches} x micro-batch of {memory.micro_batch_size}",
         ],
         "engine": [
             f"{engine.name} on {hardware.device_name(engine.device)}; processes {engine.world}",

@@ -70,6 +70,7 @@ def test_plain_pretraining_imports_of_the_extensions_only_their_settings():
     imported = FILES.keys() & output.rpartition("modules:")[2].split()
     found = {name for name in imported if extension_of(FILES[name].relative_to(ROOT))}
     assert "model" in imported and found == {"flatlm.posttrain", "flatlm.posttrain.settings"}
+    assert not {name.rpartition(".")[2] for name in imported} & {"remote", "network", "streaming", "old_folders"}
 
 
 @pytest.mark.slow

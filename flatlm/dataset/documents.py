@@ -142,7 +142,8 @@ class Encoder:
         if not self.longest_text:
             yield from self.tokenized(records, tokenizer)
             return
-        document, length = [], -1  # its last token is only a target
+        document: list[Piece] = []
+        length = -1  # its last token is only a target
         for piece in self.tokenized(records, tokenizer):
             length += len(piece.ids)
             document = [*document, piece] if length <= self.longest_text else []

@@ -155,7 +155,7 @@ class RemoteFile:
             return version_of(response)["size"] if response else None
 
     def open(self, mode: str) -> Any:
-        if not self.streamed or not (size := self.size):
+        if not (size := (self.streamed and self.size) or 0):
             return self.download().open("rb")
 
         # Each block is a request of its own: a connection that idled while a model trains would be closed.
@@ -259,9 +259,7 @@ def hub_shards(name: str, source: Source, wanted: Collection[str], cache: Path) 
     place: dict[str, Any] = {"repo_type": "dataset", "revision": commit}
 
     def records(file: str, start: int) -> Iterator[Record]:
-        def download() -> Path:
-            return Path(ask_hub(lambda: hf_hub_download(name, file, **place), name))
-
+        download = functools.partial(ask_hub, lambda: Path(hf_hub_download(name, file, **place)), name)
         streamed = source.streaming and not is_offline_mode()
         remote = RemoteFile(hf_hub_url(name, file, **place), f"{name}/{file}", download, streamed, build_hf_headers())
         if any(listing["card"].values()):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = ["LanguageModel", "RunError", "UserError", "load", "train"]
 Messages = list[dict[str, Any]]
+Sampling = tuple[float, int, float]  # temperature, top_k and top_p
 _ours_aside: dict[str, ModuleType] = {}  # between calls
 
 
@@ -126,9 +127,8 @@ class LanguageModel:
         is_one = isinstance(messages, str) or any(isinstance(message, dict) for message in messages)
         chats: list[Any] = [messages] if is_one else list(messages)
         with own_modules():
-            encoder = extensions.load("flatlm.posttrain.chat.encoder", "chat")
-            encoded = encoder.encode_chats(self.tokenizer, chats, tools)
-        replies = self._complete(encoded, True, max_tokens, seed, (temperature, top_k, top_p))
+            ids = extensions.load("flatlm.posttrain.chat.encoder", "chat").encode_chats(self.tokenizer, chats, tools)
+        replies = self._complete(ids, True, max_tokens, seed, (temperature, top_k, top_p))
         return replies[0] if is_one else replies
 
     def logits(self, text: str) -> "Tensor":
@@ -155,7 +155,7 @@ class LanguageModel:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return [self.tokenizer.as_prompt(self.tokenizer.encode(text)) for text in texts]
 
-    def _complete(self, encoded: list[Any], is_chat: bool, max_tokens: int, seed: int, sampling: Any) -> list[str]:
+    def _complete(self, encoded: list[Any], is_chat: bool, max_tokens: int, seed: int, sampling: Sampling) -> Any:
         temperature, top_k, top_p = sampling
         if not (temperature >= 0 and min(top_k, max_tokens, seed) >= 0 and 0 < top_p <= 1):
             raise UserError("temperature, top_k, max_tokens and seed must be at least 0, and top_p in (0, 1]")

@@ -18,16 +18,16 @@ SCORE = r"\w+|task/[\w-]+/[\w,-]+"  # of the whole run, or of a harness task
 
 
 def hyperparameters(config: Config) -> dict[str, Any]:
-    defaults, found = flatten(Config()), {}
+    fields, defaults, found = schema(), flatten(Config()), {}
     for name, value in flatten(config).items():
-        section, annotation = name.partition(".")[0], str(schema()[name].type)
-        if section in ALWAYS_SHOWN or (section in SHOWN_IF_CHANGED and value != defaults[name]):
+        section, annotation, when = name.partition(".")[0], str(fields[name].type), fields[name].metadata.get("when")
+        is_shown = section in ALWAYS_SHOWN or (section in SHOWN_IF_CHANGED and value != defaults[name])
+        if is_shown and (not when or when.holds(config)):
             numbers = value if isinstance(value, list) and value else [value]
             if all(isinstance(number, int | float) for number in numbers) or f"'{value}'" in annotation:
                 found[name] = value
             elif "Code" in annotation and ":" in str(value):  # file.py:Class
                 found[name] = value.rpartition(":")[2]
-    found.pop("train.stop_after_step", None)  # An interruption is no part of the run.
     return found
 
 

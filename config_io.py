@@ -12,7 +12,7 @@ import re
 import types
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 
 import yaml
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
@@ -39,7 +39,7 @@ def schema(cls: Any = Config, prefix: str = "") -> dict[str, dataclasses.Field[A
     keys: dict[str, dataclasses.Field[Any]] = {}
     for field in dataclasses.fields(cls):
         name = prefix + field.name
-        keys |= schema(field.type, f"{name}.") if name in SECTIONS else {name: field}
+        keys |= schema(cast(Any, field.type), f"{name}.") if name in SECTIONS else {name: field}
     return keys
 
 
@@ -369,8 +369,7 @@ def updated(config: Config, changes: Layer | None = None, overrides: Sequence[st
     as_built = DEFAULTS | config.given
     assigned = {name: value for name, value in flatten(config).items() if value != as_built[name]}  # from Python
     new = applied(config, parse_layer(assigned, "config"))
-    if changes or overrides:
-        new = applied(new, parse_layer(changes, "config"), *map(override_layer, overrides))
+    new = applied(new, parse_layer(changes, "config"), *map(override_layer, overrides))
     check_combinations(new)
     return new
 

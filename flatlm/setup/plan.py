@@ -230,7 +230,7 @@ def describe_plan(
         ],
         "memory": [f"about {memory.total / 2**30:.1f} GB a process, of {memory.available / 2**30:.0f} GB"],
         "output": [str(folder)],
-        "export": [has_export and exports.describe_export(config, data.tokenizer, origin)],
+        "export": [exports and exports.describe_export(config, data.tokenizer, origin)],
         "schedule": [describe_schedule(config.schedule, plan.steps)],
         "optimizer": [
             config.optim.name,

@@ -86,6 +86,7 @@ class RunFolder:
         self.is_branch = False  # whether that checkpoint is another run's
         self.signals: list[float] = []  # when each one that asks for a stop came
         self.writing: Future[None] | None = None  # a checkpoint, in the background
+        self.record: dict[str, Any] = {"recipe_is_default": self.config.file is None}  # for run.json
         self.commit: str | None = None
         self.unlogged: list[str] = []
         self.listen(self.unlogged.append)
@@ -117,7 +118,7 @@ class RunFolder:
         path = choose_folder(self.config, self.name, self.resuming, self.branch) if engine.is_main else None
         self.path: Path = engine.broadcast(path)
         self.reopens = self.resuming and engine.broadcast(self.path.exists())
-        self.record = read_record(self.path) if self.reopens else {"recipe_is_default": self.config.file is None}
+        self.record = read_record(self.path) if self.reopens else self.record
         if self.reopens and engine.is_main:
             self.lock()
             self.saved = checkpoint.newest_whole(self.path)

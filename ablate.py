@@ -16,7 +16,7 @@ from pathlib import Path
 from flatlm.common.console import command
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
-from flatlm.lab.verdicts.sequential import MOST_SEEDS
+from flatlm.lab.verdicts.rules import MOST_SEEDS
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -21,15 +21,14 @@ from flatlm.common import named
 from flatlm.common.console import command, say, table
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
+from flatlm.lab.reports import as_csv, set_aside
 from flatlm.lab.scaling import ladder
 from flatlm.lab.scaling.law_report import describe, describe_gains, plot_laws
 from flatlm.lab.scaling.laws import FORMS, Fit, why_no_fit
 from flatlm.lab.scaling.points import Point, parse_count, read_points, row_of
 from flatlm.lab.sweeps.comparison import choose_metric
-from flatlm.lab.sweeps.outcomes import Variant
-from flatlm.lab.sweeps.reports import as_csv, set_aside
 from flatlm.lab.sweeps.sweep import Sweep, file_name
-from flatlm.lab.sweeps.variants import folder_named, parse_axis, refuse_too_many, variants_of
+from flatlm.lab.sweeps.variants import Variant, folder_named, parse_axis, variants_of
 from flatlm.setup.resolve_config import resolve
 
 FIT_FILES = ["fit.json", "scaling.p??", "best*.yaml"]
@@ -54,7 +53,6 @@ def plan_ladder(variants: list[Variant], args: argparse.Namespace) -> list[ladde
         variant.config = ladder.scalable(variant.config)
     depths = [round(depth) for depth in numbers(args.depths, "--depths")]
     budgets = numbers(args.tokens, "--tokens") or numbers(args.tokens_per_parameter, "--tokens-per-parameter")
-    refuse_too_many(len(variants) * args.seeds * (len(depths) or 4) * (len(budgets) or 4))
     rungs = ladder.rungs_of(variants[0].config, depths, budgets, per_parameter=not args.tokens)
     if reason := why_no_fit([(rung.parameters, tokens) for rung in rungs for tokens in rung.budgets]):
         raise UserError(f"this ladder could not support a fit: {reason}")
@@ -128,7 +126,7 @@ def fit(source: Path, args: argparse.Namespace, asked: tuple[float, float] | Non
         fits[name] = Fit.of(own, args.form)
         results[name] = describe(fits[name], asked, compute, recipe_of(own, home, args), best_file)
     result = results[names[0]] | ({"variants": results, "gains": describe_gains(fits)} if len(names) > 1 else {})
-    plot_laws(fits, compute, out / "scaling")
+    plot_laws(fits, compute, out / "scaling.png")
     for path in filter(None, [out / "fit.json", args.json]):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, json.dumps(result, indent=2))

@@ -1,13 +1,10 @@
-import contextlib
 import csv
 import itertools
 import json
-import os
 import re
 import signal
 import subprocess
 import sys
-from concurrent.futures import BrokenExecutor, Future
 from pathlib import Path
 
 import psutil
@@ -34,11 +31,12 @@ from servers import Web
 import ablate
 from flatlm.common import console, provenance
 from flatlm.common.errors import RunError, UserError
-from flatlm.lab.sweeps import comparison, figures, slots, sweep
-from flatlm.lab.sweeps.figures import style_of
-from flatlm.lab.sweeps.outcomes import Variant
-from flatlm.lab.sweeps.reports import write_csv
+from flatlm.lab import reports
+from flatlm.lab.sweeps import comparison, sweep
+from flatlm.lab.sweeps.comparison import style_of
+from flatlm.lab.sweeps.variants import Variant
 from flatlm.lab.verdicts import ledger
+from flatlm.lab.workers import Worker, WorkerError
 from flatlm.monitoring import plots
 from train import train
 
@@ -47,7 +45,7 @@ from train import train
 def no_plots(request, monkeypatch):
     """Drawing takes longer than training. The tests whose names speak of plots do draw."""
     if "plot" not in request.node.name:
-        monkeypatch.setattr(figures, "save", lambda *_: None)
+        monkeypatch.setattr(comparison, "save", lambda *_: None)
         monkeypatch.setattr(ledger, "plot", lambda *_: None)
 
 
@@ -66,7 +64,7 @@ def test_a_config_equals_itself_and_runs_are_reused_only_for_the_same_code(capsy
     assert "no difference" in output and "reused" not in output and rows[0]["val_loss"] != rows[1]["val_loss"]
     output, _ = run(capsys, monkeypatch, "--vary", "model.dropout=0.1,0.1", "--seeds", "2")
     assert output.count("(reused)") == 4 and "earlier" not in output and len(ledger.read(Path("runs"))) == 1
-    monkeypatch.setattr(provenance, "CODE", "edited")
+    monkeypatch.setitem(provenance.SOURCES, ROOT / "train.py", "edited")
     assert "reused" not in run(capsys, monkeypatch, "--vary", "model.dropout=0.1,0.1")[0]
     assert len(Path("runs/a/earlier/results.csv").read_text().splitlines()) == 5
 
@@ -126,6 +124,7 @@ def test_a_broken_variant_costs_only_itself(name, reason, capsys, monkeypatch):
 
 def hang(capsys, monkeypatch, flags):
     run(capsys, monkeypatch, "--vary", "model.mlp=standard")  # so that the time limit has only the hang to stop
+    monkeypatch.setattr(sys, "executable", warm_python())
     return run(capsys, monkeypatch, *flags, "--timeout", "0.5")
 
 
@@ -146,17 +145,9 @@ def test_branches_of_a_checkpoint_are_swept_and_a_branchs_plot_has_its_parents_c
     assert (lines["parent's loss"], lines["loss"]) == (column("runs/base", "loss"), column(branches[0], "loss"))
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ([f"--vary={key}={','.join(map(str, range(100)))}" for key in ("seed", "optim.lr", "optim.eps")], "1,000,000"),
-        (["--vary", "optim.lr=1,2", "--seeds", "1000000"], "at most 10,000"),
-        (["--vary", "optim.lr=1,2", "--name", "../out"], "not a path"),
-    ],
-)
-def test_a_sweep_past_the_limits_is_refused_at_once(flags, message, capsys, monkeypatch):
-    with pytest.raises(UserError, match=message):
-        run(capsys, monkeypatch, *flags)
+def test_a_name_that_is_a_path_is_refused(capsys, monkeypatch):
+    with pytest.raises(UserError, match="not a path"):
+        run(capsys, monkeypatch, "--vary", "optim.lr=1,2", "--name", "../out")
     assert not Path("runs").exists()
 
 
@@ -215,7 +206,7 @@ def test_equal_flops_holds_in_tuning_too(capsys, monkeypatch):
 
 def test_no_table_plot_ledger_or_name_holds_the_secret_of_a_url(capsys, monkeypatch):
     monkeypatch.setattr(
-        figures, "save", lambda axes, _: print(axes.get_xticklabels(), axes.get_legend_handles_labels())
+        comparison, "save", lambda axes, _: print(axes.get_xticklabels(), axes.get_legend_handles_labels())
     )
     jsonl("b.jsonl", sentences(100, seed=1))
     with file_server(".", Web) as server:
@@ -247,28 +238,18 @@ def test_the_weights_of_a_mixture_are_compared_on_the_same_text(capsys, monkeypa
     assert "no verdict" not in output
 
 
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_on_one_gpu_a_worker_is_replaced_after_a_crash(is_killed, monkeypatch):
-    class Process:
-        """Its GPU is lost for good once it has trained seed 1."""
-
-        is_lost = False
-
-        def submit(self, function, config, *_):
-            self.is_lost |= config.seed == 1
-            future = Future()
-            if self.is_lost and is_killed:
-                future.set_exception(BrokenExecutor())
-            else:
-                future.set_result({"status": "crashed" if self.is_lost else "finished"})
-            return future
-
-    monkeypatch.setattr(slots, "worker", lambda *_: contextlib.nullcontext(Process()))
-    monkeypatch.setattr(sweep, "plan_of", lambda *_: {"warnings": [], "data": [], "memory": 1, "flops": 1, "steps": 1})
-    monkeypatch.setattr(sweep.hardware, "choose_device", lambda _: torch.device("cuda"))
-    with sweep.Sweep(Path("runs"), forgiving=True) as runs:
-        outcomes = runs.run([sweep.Job("a", small(f"seed={seed}")) for seed in range(3)])
-    assert [outcome.summary["status"] for outcome in outcomes] == ["finished", "crashed", "finished"]
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [("1 / 0", "ZeroDivision"), ("os.kill(os.getpid(), 9)", "status -9"), ("time.sleep(600)", "hung")],
+)
+def test_a_worker_is_kept_between_calls_and_replaced_after_a_failure(code, reason):
+    Path("calls.py").write_text(f"import os, time\nfrom os import getpid\ndef fail():\n    print('noise')\n    {code}")
+    with Worker("calls.py", []) as worker:
+        first = worker.call("getpid", None)
+        assert worker.call("getpid", None) == first
+        with pytest.raises(WorkerError, match=reason):
+            worker.call("fail", 1 if reason == "hung" else None)
+        assert worker.call("getpid", None) != first and not psutil.pid_exists(first)
 
 
 def test_a_run_that_ran_out_of_time_is_continued_not_compared(capsys, monkeypatch):
@@ -304,7 +285,7 @@ def test_results_name_what_varied_and_tuning_is_reported_and_plotted(capsys, mon
     assert float(rows[0]["flops"]) > 6 * int(rows[0]["non_embedding_parameters"]) * int(rows[0]["tokens"])
     assert output.count("(best)") == 2
     files = {path.name for path in Path("runs/a").iterdir()}
-    assert {"table.md", "curves.csv", "tuning.png", "tokens.png", "seconds.pdf", "flops.png"} <= files
+    assert {"table.md", "curves.csv", "tuning.png", "tokens.png", "seconds.png", "flops.png"} <= files
     assert len(Path("runs/a/tuning.csv").read_text().splitlines()) == 5
     again = run(
         capsys, monkeypatch, "optim.grad_clip=0.5", "optim.lr=0.1", "--vary", "optim.name=adamw,muon", "--seeds", "1"
@@ -344,23 +325,15 @@ def test_runs_that_exist_are_grouped_by_their_settings_and_paired_by_seed(capsys
 
 
 def test_any_name_is_in_the_legend():
-    axes = figures.new_axes()
+    axes = reports.new_axes()
     axes.plot([1], **style_of(variant := Variant("_base $x$", (), None), [variant]))
     assert [text.get_text().strip() for text in axes.legend().get_texts()] == [r"_base \$x\$"]
 
 
-def test_each_slot_gets_one_of_the_visible_gpus(monkeypatch):
+def test_each_worker_gets_one_of_the_visible_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    assert [slots.environment("cuda", 2, slot)["CUDA_VISIBLE_DEVICES"] for slot in range(3)] == ["3", "5", "3"]
-
-
-@pytest.mark.slow
-def test_a_worker_that_has_grown_is_still_the_one_that_a_stop_signals():
-    grow = "import os, time; os.kept = b'x' * 400_000_000; time.sleep(1.1)"  # loky looks once a second
-    with slots.worker(torch.device("cpu"), 0) as executor:
-        first = executor.submit(os.getpid).result()
-        executor.submit(exec, grow).result()
-        assert executor.submit(os.getpid).result() == first
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert [env["CUDA_VISIBLE_DEVICES"] for env in sweep.environments(torch.device("cuda"), 0)] == ["3", "5"]
 
 
 @pytest.mark.slow
@@ -399,8 +372,8 @@ def test_the_same_weights_score_the_same_at_any_batch_size(capsys, monkeypatch):
 
 
 def test_a_name_is_never_a_formula():
-    write_csv(Path("a.csv"), [{"variant": "=1+1", "@score": -1.5, "tuned": "a\rb"}])
-    assert Path("a.csv").read_text() == "variant,'@score,tuned\n'=1+1,-1.5,a\\x0db\n"
+    text = reports.as_csv([{"variant": "=1+1", "@score": -1.5, "tuned": "a\rb"}])
+    assert text == "variant,'@score,tuned\n'=1+1,-1.5,a\\x0db\n"
 
 
 @pytest.mark.slow

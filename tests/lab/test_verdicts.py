@@ -1,6 +1,5 @@
 """The sequential test, the ledger, and `ablate.py --against` with planted cheats."""
 
-import argparse
 import json
 import os
 import re
@@ -15,9 +14,9 @@ from helpers import ROOT, SHORT, SMALL, edited_copy, jsonl, python, sentences, w
 from scipy import stats
 from test_ablate import GREEDY
 
-from flatlm.common import provenance
 from flatlm.lab.verdicts import against, audit, ledger
-from flatlm.lab.verdicts.sequential import judge
+from flatlm.lab.verdicts.rules import judge
+from flatlm.lab.workers import Worker
 
 
 def test_one_look_is_a_paired_t_test():
@@ -102,15 +101,21 @@ def checkout(tmp_path_factory):
     return folder
 
 
-def test_a_trials_diff_holds_new_files(checkout, monkeypatch):
-    for module in (against, provenance):
-        monkeypatch.setattr(module, "ROOT", checkout)
-    plan = {"name": "mine", "data": [{"use": "validation"}], "settings": {"log.out_dir": "runs"}}
-    monkeypatch.setattr(against.Trial, "ask_baseline", lambda *_, **__: plan)
-    (checkout / "idea.py").write_text("IDEA = 1\n")
-    folder = against.Trial(argparse.Namespace(equal="tokens"), None, None, "HEAD", "idea").folder
-    (checkout / "idea.py").unlink()
-    assert "+IDEA = 1" in (folder / "code.diff").read_text().splitlines()
+def test_the_audit_runs_in_the_released_commits_code():
+    """It is imported there, so it breaks if it comes to use a name that the release lacks."""
+    archive = subprocess.run(["git", "archive", "0c863b7"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("the released commit is not in this repository")
+    subprocess.run(["tar", "-x"], input=archive.stdout, check=True)
+    here, settings = Path.cwd(), [*SMALL, *SHORT, f"data.path={jsonl('a.jsonl', sentences(200))}"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "executable", warm_python())
+        with Worker(against.AUDIT, [str(here)]) as worker:
+            side = {"tree": here, "checkout": here, "edited": [], "file": None, "trust_code": False}
+            against.ask_baseline(worker, "open", overrides=settings, **side)
+            plan = against.ask_baseline(worker, "describe", changes={})
+            run = against.ask_baseline(worker, "run", changes={}, run=here / "runs/a", longest=16, scans=True)
+    assert run["cost"][0] == plan["tokens"] and run["val_loss"] == pytest.approx(run["reported"], rel=1e-4)
 
 
 def command(*flags):
@@ -144,7 +149,10 @@ def test_a_real_gain_is_better_and_the_baseline_is_trained_once(checkout):
     summaries = [json.loads(path.read_text()) for path in Path(result["folder"]).glob("*/summary.json")]
     mean = np.mean([summary["final_val_loss"] for summary in summaries])
     assert result["baseline"] + result["difference"] == pytest.approx(mean, rel=1e-5)
+    (checkout / "idea.py").write_text("IDEA = 1\n")
     result = trial(checkout, "layer.py", "...", "...  # a comment")
+    (checkout / "idea.py").unlink()
+    assert "+IDEA = 1" in Path(result["folder"], "code.diff").read_text().splitlines()
     assert (result["verdict"], result["difference"], result["seeds"]) == ("unclear", 0, 1)
     assert "training the baseline" not in result["output"] and (checkout / "runs/ledger.png").exists()
     assert not list((checkout / "runs").rglob("checkpoint-*"))

@@ -10,10 +10,10 @@ from config import Config
 from config_io import to_yaml
 from flatlm.common.console import invocation, say, table, warn
 from flatlm.common.files import write_text
+from flatlm.lab.reports import DASHES, as_label, new_axes, save
 from flatlm.lab.scaling.gains import gains
 from flatlm.lab.scaling.ladder import config_for
 from flatlm.lab.scaling.laws import Fit, Law
-from flatlm.lab.sweeps.figures import DASHES, as_label, new_axes, save
 
 
 def prediction(fit: Fit, parameters: float, tokens: float) -> dict[str, Any]:

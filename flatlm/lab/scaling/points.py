@@ -19,7 +19,7 @@ from config import Source
 from config_io import flatten, load_config
 from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError
-from flatlm.lab.sweeps.outcomes import Outcome, read_summary
+from flatlm.lab.sweeps.sweep import Outcome
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.sources.readers import READERS, read_text, suffix
 from flatlm.sources.records import Record, whole_records
@@ -100,7 +100,7 @@ def records_of(path: Path) -> Iterator[Record]:
         except NoHeaderError:
             raise UserError(f"{path} needs a header with the columns parameters, tokens and loss") from None
         return
-    runs = [Outcome(file.parent, read_summary(file.parent)) for file in sorted(path.glob("*/summary.json"))]
+    runs = [Outcome.read(file.parent) for file in sorted(path.glob("*/summary.json"))]
     runs = [run for run in runs if run.summary.get("status") == "finished"]
     held_out = [[part["digest"] for part in run.summary["data"] if part["use"] == "validation"] for run in runs]
     for run, digests in zip(runs, held_out, strict=True):

@@ -2,34 +2,24 @@
 
 import argparse
 import contextlib
-import functools
 import itertools
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from config import BUDGETS, Config
-from config_io import load_config, updated
+from config_io import flatten, load_config, updated
 from flatlm.checks.invariants import first_cheat
 from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError, first_line
-from flatlm.lab.sweeps.comparison import choose_metric, report, verdicts, with_baselines
-from flatlm.lab.sweeps.figures import as_numbers
-from flatlm.lab.sweeps.outcomes import FAILED, Variant, as_columns, label
-from flatlm.lab.sweeps.reports import new_folder
-from flatlm.lab.sweeps.sweep import Job, Sweep, plan_of
-from flatlm.lab.sweeps.variants import (
-    folder_named,
-    parse_axis,
-    read_variants,
-    refuse_too_many,
-    share_settings,
-    variants_of,
-)
+from flatlm.lab.reports import new_folder
+from flatlm.lab.sweeps import variants as grid
+from flatlm.lab.sweeps.comparison import as_numbers, choose_metric, report, verdicts, with_baselines
+from flatlm.lab.sweeps.sweep import FAILED, Job, Sweep, plan_of
+from flatlm.lab.sweeps.variants import Variant, as_columns, folder_named, label, share_settings
 from flatlm.lab.verdicts import ledger
-from flatlm.lab.verdicts.costs import equal_budget
+from flatlm.lab.verdicts.rules import ROW_KEYS, equal_budget
 from flatlm.models import checkpoint
 from loss import objective_class
 from train import train
@@ -38,7 +28,7 @@ TUNING_SEED = 1_000_000  # added to the config's, so that no variant is tuned on
 
 
 def vet(variant: Variant, branch: str | None) -> dict[str, Any]:
-    """Its plan. If the code that it names crashes or is not causal, it is marked as broken, and is not trained."""
+    """Return the variant's plan. If the code that it names crashes or is not causal, mark it as broken instead."""
     try:
         objective_class(variant.config)  # the user has named it, so from here on it may be run
         plan = plan_of(variant.config, branch)
@@ -55,28 +45,6 @@ def vet(variant: Variant, branch: str | None) -> dict[str, Any]:
     return plan
 
 
-def warn_of_incomparable(variants: list[Variant]) -> None:
-    """They are still trained, since the runs may be wanted for themselves."""
-    for variant, base in with_baselines(variants):
-        if not (variant.broken or base.broken) and variant.comparison_key() != base.comparison_key():
-            warn(
-                f"{variant.name} will get no verdict: it has other validation data or another loss than {base.name}. "
-                "To compare training data, give all variants one data.val_path"
-            )
-
-
-def validate_alike(variants: list[Variant]) -> None:
-    """eval.max_batches counts batches, so variants with other batch sizes would be scored on other rows."""
-    sizes = [variant.config.train.batch_size for variant in variants]
-    if len(set(sizes)) > 1 and variants[0].validation_rows:
-        rows = math.lcm(*sizes) * math.ceil(variants[0].validation_rows / math.lcm(*sizes))
-        for variant, size in zip(variants, sizes, strict=True):
-            variant.config = updated(variant.config, {"eval.max_batches": rows // size})
-    if len({(v.config.data.seq_len, v.config.data.tokenizer, v.config.data.bpe_vocab_size) for v in variants}) > 1:
-        for variant in variants:  # their rows are cut at other places, so only all of them are the same text
-            variant.config = updated(variant.config, {"eval.max_batches": None})
-
-
 def seconds_of(variant: Variant, sweep: Sweep) -> float:
     """Train the variant on its own budget, and return the time that its steps take."""
     [(_, summary)] = sweep.run([Job(variant.name, variant.config)])
@@ -85,17 +53,15 @@ def seconds_of(variant: Variant, sweep: Sweep) -> float:
     return summary["tokens"] / summary["tokens_per_sec"]
 
 
-def equalized(config: Config, baseline: dict[str, Any], args: argparse.Namespace) -> Config:
+def equalized(config: Config, baseline: dict, equal: str, branch: str | None) -> Config:
     """Give the config a budget that costs what the baseline's plan does, so that every schedule completes."""
-    budget = equal_budget(plan_of(config, args.branch), baseline, args.equal)
-    if budget and args.branch:
+    budget = equal_budget(plan_of(config, branch), baseline, equal)
+    if budget and branch:
         raise UserError("branches keep their own budgets in steps, which may not be equal. Add --equal nothing")
     return updated(config, budget)
 
 
-def tune_all(
-    variants: list[Variant], axes: list[list[str]], sweep: Sweep, equalize: Callable[[Config], Config]
-) -> None:
+def tune_all(variants: list[Variant], axes: list[list[str]], sweep: Sweep, baseline: dict, equal: str) -> None:
     """Train each at every point of the grid, and give it the best."""
     trials = list(itertools.product(variants, itertools.product(*axes)))
     jobs = [
@@ -104,7 +70,7 @@ def tune_all(
     ]
     share_settings([job.config for job in jobs])
     for job in jobs:  # a tuned setting, such as the batch size, may change the cost of a step
-        job.config = equalize(job.config)
+        job.config = equalized(job.config, baseline, equal, sweep.branch)
     for (variant, choice), outcome in zip(trials, sweep.run(jobs), strict=True):
         variant.trials[choice] = outcome
     for variant in variants:
@@ -119,7 +85,7 @@ def tune_all(
 
 
 def add_seeds(variants: list[Variant], count: int, sweep: Sweep) -> None:
-    """Bring each to so many seeds."""
+    """Train each variant on those of the first `count` seeds that it lacks."""
     first = variants[0].config.seed
     runs = [(seed, v) for seed in range(first, first + count) for v in variants if seed not in v.outcomes]
     jobs = [Job(variant.name, updated(variant.config, {"seed": seed})) for seed, variant in runs]
@@ -128,19 +94,25 @@ def add_seeds(variants: list[Variant], count: int, sweep: Sweep) -> None:
 
 
 def train_variants(args: argparse.Namespace, looks: range) -> tuple[list[Variant], Path]:
-    varied, tuned = ([parse_axis(axis) for axis in axes] for axes in (args.vary, args.tune))
+    varied, tuned = ([grid.parse_axis(axis) for axis in axes] for axes in (args.vary, args.tune))
     keys = [axis.partition("=")[0] for axis in args.vary]
     if args.equal != "nothing" and {*BUDGETS, "schedule.cooldown"} & as_columns((*args.vary, *args.tune)).keys():
         raise UserError(f"--equal {args.equal} would undo a budget that varies. Add --equal nothing")
-    refuse_too_many(math.prod(map(len, varied)) * (looks[-1] + math.prod(map(len, tuned)) * bool(tuned)))
     cooldown = [f"schedule.cooldown={args.cooldown}"] if args.cooldown is not None else []
-    variants = variants_of(args.config, args.set + cooldown, varied, args.trust_code, args.branch)
+    variants = grid.variants_of(args.config, args.set + cooldown, varied, args.trust_code, args.branch)
     folder = folder_named(variants[0].config, args.name or "-".join(["ablate", *keys]))
     plans = [vet(variant, args.branch) for variant in variants]
     if not (sound := [variant for variant in variants if not variant.broken]):
         raise UserError(f"no variant can be trained. {variants[0].name}: {variants[0].broken}")
-    warn_of_incomparable(variants)
-    validate_alike(sound)
+    for variant, base in with_baselines(variants):  # they are still trained, since the runs may be wanted anyway
+        if not (variant.broken or base.broken) and variant.comparison_key() != base.comparison_key():
+            warn(
+                f"{variant.name} will get no verdict: it has other validation data or another loss than {base.name}. "
+                "To compare training data, give all variants one data.val_path"
+            )
+    if any(flatten(variant.config)[key] != flatten(sound[0].config)[key] for variant in sound for key in ROW_KEYS):
+        for variant in sound:
+            variant.config = updated(variant.config, {"eval.max_batches": None})
     parent = checkpoint.find(args.branch) if args.branch else None
     baseline = plans[variants.index(sound[0])]
     equal = "time" if baseline["minutes"] and args.equal == "tokens" else args.equal
@@ -148,11 +120,10 @@ def train_variants(args: argparse.Namespace, looks: range) -> tuple[list[Variant
     with Sweep(folder, 1 if is_timed else args.jobs, args.branch, args.timeout, forgiving=True) as sweep:
         if equal == "time" and not baseline["minutes"]:
             baseline["minutes"] = seconds_of(sound[0], sweep) / 60
-        equalize = functools.partial(equalized, baseline=baseline, args=args)
         if tuned:
-            tune_all(sound, tuned, sweep, equalize)
+            tune_all(sound, tuned, sweep, baseline, equal)
         for variant in sound:
-            variant.config, variant.equal = equalize(variant.config), equal
+            variant.config, variant.equal = equalized(variant.config, baseline, equal, args.branch), equal
             variant.inherited_tokens = parent.state["progress"]["tokens"] if parent else 0
         for count in looks:
             add_seeds(sound, count, sweep)
@@ -169,7 +140,7 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
     most = args.max_seeds or args.seeds
     looks = range(0) if args.runs else range(min(args.seeds, most), most + 1)
     if args.runs:
-        variants = read_variants([run.expanduser() for run in args.runs], args.trust_code, args.equal)
+        variants = grid.read_variants([run.expanduser() for run in args.runs], args.trust_code, args.equal)
         folder = new_folder(folder_named(load_config(args.config, args.set), args.name or "comparison"))
     else:
         variants, folder = train_variants(args, looks)
@@ -184,6 +155,6 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
         facts = {"name": variant.name, "against": base.name, "config": base.config.name, "folder": str(folder)}
         baseline = None if verdict.difference is None else float(scores.mean())
         results.append(verdict._asdict() | facts | {"metric": metric, "baseline": baseline})
-    if is_new and not args.runs:
-        ledger.record_trials(folder.parent, results)
+        if is_new and not args.runs:
+            ledger.record_trial(folder.parent, results[-1])
     return (results[0] if results else {}) | {"comparisons": results}

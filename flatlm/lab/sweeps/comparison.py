@@ -1,4 +1,4 @@
-"""An ablation's finished runs to a table of paired differences, and tidy CSV files."""
+"""Turns an ablation's finished runs into verdicts, tables, CSV files and plots."""
 
 import math
 from pathlib import Path
@@ -9,13 +9,14 @@ from scipy import stats
 
 from flatlm.common.console import table
 from flatlm.common.files import write_text
-from flatlm.lab.sweeps.figures import plot, plot_tuning
-from flatlm.lab.sweeps.outcomes import Outcome, Variant, as_columns, curve, label
-from flatlm.lab.sweeps.reports import as_markdown, set_aside, write_csv
-from flatlm.lab.verdicts.costs import unequal_cost
-from flatlm.lab.verdicts.sequential import Verdict, judge, of_interval
+from flatlm.lab.reports import DASHES, as_csv, as_label, as_markdown, new_axes, save, set_aside
+from flatlm.lab.sweeps.sweep import Outcome
+from flatlm.lab.sweeps.variants import Variant, as_columns, label
+from flatlm.lab.verdicts.rules import Verdict, judge, of_interval, unequal_cost
+from flatlm.monitoring.metrics import read_metrics
 
 FILES = ["table.md", "results.csv", "curves.csv", "tuning.*", "tokens.p??", "seconds.p??", "flops.p??"]
+MARKERS = [".", "s", "^", "x", "D"]
 
 
 def choose_metric(variants: list[Variant]) -> str:
@@ -28,32 +29,30 @@ def choose_metric(variants: list[Variant]) -> str:
     return "val_bits_per_byte" if len(tokenizers) > 1 else "val_loss"
 
 
-def unpaired(scores: np.ndarray, baseline: np.ndarray) -> Verdict:
-    """For runs on different seeds, by Welch's test."""
+def why_broken(variant: Variant, base: Variant, metric: str) -> str | None:
+    if failure := variant.failure(metric):
+        return failure
+    if failure := base.failure(metric):
+        return f"its baseline: {failure}"
+    if variant.comparison_key() != base.comparison_key():
+        return "not comparable: other validation data or another loss"
+    if variant.validation_rows != base.validation_rows:
+        return "not comparable: validated on different rows. Score both with eval.py"
+    return unequal_cost(variant.cost(), base.cost(), variant.equal)
+
+
+def verdict_on(variant: Variant, base: Variant, metric: str, looks: range) -> Verdict:
+    """Pair the runs by their seeds. Runs on other seeds than the baseline's get Welch's test."""
+    if reason := why_broken(variant, base, metric):
+        return Verdict("broken", reason, seeds=len(variant.outcomes))
+    scores, baseline = variant.scores(metric), base.scores(metric)
+    if variant.outcomes.keys() <= base.outcomes.keys():
+        return judge(list(scores - [base.outcomes[seed].score(metric) for seed in sorted(variant.outcomes)]), looks)
     difference, margin = float(scores.mean() - baseline.mean()), math.nan
     if min(len(scores), len(baseline)) > 1:
         margin = float(stats.ttest_ind(scores, baseline, equal_var=False).confidence_interval().high - difference)
     verdict = of_interval(difference, margin, len(scores))
     return verdict._replace(reason=f"{verdict.reason} (other seeds, so not paired)")
-
-
-def verdict_on(variant: Variant, base: Variant, metric: str, looks: range) -> Verdict:
-    seeds = len(variant.outcomes)
-    if failure := variant.failure(metric):
-        return Verdict("broken", failure, seeds=seeds)
-    if failure := base.failure(metric):
-        return Verdict("broken", f"its baseline: {failure}", seeds=seeds)
-    if variant.comparison_key() != base.comparison_key():
-        return Verdict("broken", "not comparable: other validation data or another loss", seeds=seeds)
-    if variant.validation_rows != base.validation_rows:
-        return Verdict("broken", "not comparable: validated on different rows. Score both with eval.py", seeds=seeds)
-    if reason := unequal_cost(variant.cost(), base.cost(), variant.equal):
-        return Verdict("broken", reason, seeds=seeds)
-    if not variant.outcomes.keys() <= base.outcomes.keys():
-        return unpaired(variant.scores(metric), base.scores(metric))
-    return judge(
-        [run.score(metric) - base.outcomes[seed].score(metric) for seed, run in variant.outcomes.items()], looks
-    )
 
 
 def with_baselines(variants: list[Variant]) -> list[tuple[Variant, Variant]]:
@@ -93,11 +92,68 @@ def differences_table(variants: list[Variant]) -> list[list[str]]:
 
 def facts_of(outcome: Outcome, metric: str) -> dict[str, Any]:
     names = ("status", "parameters", "tokens", "tokens_per_sec", "git_commit", "non_embedding_parameters")
+    return {metric: outcome.score(metric), **{n: outcome.summary.get(n) for n in names}, "flops": outcome.flops}
+
+
+def curve(outcome: Outcome, metric: str) -> list[dict[str, float]]:
+    flops = outcome.summary.get("flops_per_token") or math.nan
+    return [
+        dict(step=row["step"], tokens=row["tokens"], seconds=row["train_sec"], flops=row["tokens"] * flops)
+        | {metric: row[metric]}
+        for row in read_metrics(outcome.folder)
+        if metric in row
+    ]
+
+
+def style_of(variant: Variant, variants: list[Variant]) -> dict[str, Any]:
+    """The first --vary chooses a line's colour, the second its style, and any others its marker."""
+
+    def rank(axes: slice) -> int:
+        return list(dict.fromkeys(other.choice[axes] for other in variants)).index(variant.choice[axes])
+
     return {
-        metric: outcome.score(metric),
-        **{name: outcome.summary.get(name) for name in names},
-        "flops": outcome.flops,
+        "color": f"C{rank(slice(0, 1))}",
+        "linestyle": DASHES[rank(slice(1, 2)) % len(DASHES)],
+        "marker": MARKERS[rank(slice(2, None)) % len(MARKERS)],
+        "label": as_label(variant.name),
     }
+
+
+def plot(variants: list[Variant], metric: str, folder: Path) -> None:
+    """Plot the mean over seeds, in a band from the lowest to the highest."""
+    for x in ("tokens", "seconds", "flops"):
+        axes = new_axes(xlabel=x, ylabel=metric)
+        for variant in variants:
+            curves = [curve(o, metric) for o in variant.outcomes.values() if math.isfinite(o.score(metric))]
+            if curves:
+                points = min(map(len, curves))
+                xs, ys = (np.array([[row[name] for row in c[:points]] for c in curves]) for name in (x, metric))
+                [line] = axes.plot(xs.mean(0), ys.mean(0), **style_of(variant, variants))
+                axes.fill_between(xs.mean(0), ys.min(0), ys.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
+        save(axes, folder / f"{x}.png")
+
+
+def as_numbers(settings: list[str]) -> list[float] | None:
+    try:
+        return [float(setting.partition("=")[2]) for setting in settings]
+    except ValueError:
+        return None
+
+
+def plot_tuning(variants: list[Variant], metric: str, folder: Path) -> None:
+    """Plot the loss against the first --tune, with any others at their best. A ring marks what was chosen."""
+    axis = list(dict.fromkeys(choice[0] for choice in variants[0].trials))
+    numbers = as_numbers(axis)
+    ticks = dict(sorted(zip(numbers or range(len(axis)), axis, strict=True)))
+    axes = new_axes(xlabel=axis[0].partition("=")[0], ylabel=metric, xscale="log" if min(ticks) > 0 else "linear")
+    for variant in variants:
+        losses = [variant.trials[setting, *variant.tuned[1:]].score(metric) for setting in ticks.values()]
+        [line] = axes.plot(list(ticks), losses, **style_of(variant, variants))
+        best = list(ticks.values()).index(variant.tuned[0])
+        axes.plot(list(ticks)[best], losses[best], "o", markersize=10, fillstyle="none", color=line.get_color())
+    axes.set_xticks(list(ticks), [label((setting,)).partition("=")[2] for setting in ticks.values()], parse_math=False)
+    axes.set_xticks([], minor=True)
+    save(axes, folder / "tuning.png")
 
 
 def report(variants: list[Variant], metric: str, looks: range, folder: Path) -> tuple[str, bool]:
@@ -112,7 +168,7 @@ def report(variants: list[Variant], metric: str, looks: range, folder: Path) -> 
         set_aside(folder, FILES)
     if tuned:
         trials = [v.columns() | as_columns(c) | facts_of(o, metric) for v in tuned for c, o in v.trials.items()]
-        write_csv(folder / "tuning.csv", trials)
+        write_text(folder / "tuning.csv", as_csv(trials))
         plot_tuning(tuned, metric, folder)
     if trained:
         results, curves = [], []
@@ -121,8 +177,8 @@ def report(variants: list[Variant], metric: str, looks: range, folder: Path) -> 
                 run = {"variant": variant.name, "tuned": label(variant.tuned), "seed": seed}
                 results.append(run | facts_of(outcome, metric) | variant.columns() | as_columns(variant.tuned))
                 curves += [run | point for point in curve(outcome, metric)]
-        write_csv(folder / "results.csv", results)
-        write_csv(folder / "curves.csv", curves)
+        write_text(folder / "results.csv", as_csv(results))
+        write_text(folder / "curves.csv", as_csv(curves))
         plot(trained, metric, folder)
     write_text(path, markdown)
     return "\n\n".join(map(table, tables)) + caveats, is_new

@@ -1,28 +1,93 @@
-"""Where variants come from: the grid of `--vary`, or runs that exist, grouped if they differ only in their seed."""
+"""What a sweep compares: the variants of a `--vary` grid, or runs that exist, grouped if only their seeds differ."""
 
+import dataclasses
 import itertools
 import math
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from config import Config
 from config_io import flatten, load_config, schema
+from flatlm.common import named
 from flatlm.common.errors import UserError, redact
-from flatlm.lab.sweeps.outcomes import Outcome, Variant, label, read_summary
-from flatlm.lab.sweeps.sweep import INCIDENTAL, UNFINISHED
+from flatlm.lab.sweeps.sweep import FAILED, INCIDENTAL, UNFINISHED, Outcome
+from flatlm.lab.verdicts.rules import Cost
 from flatlm.monitoring.metrics import read_metrics
+from flatlm.sources.sources import training_sources, validation_sources
+from loss import objective_class
 
-MAX_RUNS = 10_000
+
+def label(choice: tuple[str, ...]) -> str:
+    """Spell key=value settings for a name, a table or a plot: without the password or the query of any URL."""
+    return " ".join(map(redact, choice))
 
 
-def refuse_too_many(runs: int) -> None:
-    if runs > MAX_RUNS:
-        raise UserError(f"that is {runs:,} runs, and a sweep has at most {MAX_RUNS:,}. Give fewer values or --seeds")
+def as_columns(choice: tuple[str, ...]) -> dict[str, str]:
+    return dict(redact(setting).split("=", 1) for setting in choice)
+
+
+@dataclasses.dataclass(eq=False)
+class Variant:
+    name: str
+    choice: tuple[str, ...]  # a key=value from each --vary
+    config: Config
+    tuned: tuple[str, ...] = ()
+    equal: str = "nothing"  # the cost that it must share with its baseline, as in --equal
+    inherited_tokens: int = 0  # of the checkpoint that its runs branch from
+    broken: str = ""  # why it was not trained
+    caveats: list[str] = dataclasses.field(default_factory=list)
+    outcomes: dict[int, Outcome] = dataclasses.field(default_factory=dict)  # by seed
+    trials: dict[tuple[str, ...], Outcome] = dataclasses.field(default_factory=dict)  # by a key=value from each --tune
+    differences: dict[str, str] = dataclasses.field(default_factory=dict)  # of runs that were not trained as a grid
+
+    def scores(self, metric: str) -> np.ndarray:
+        return np.array([self.outcomes[seed].score(metric) for seed in sorted(self.outcomes)])
+
+    def failure(self, metric: str) -> str:
+        """Say why the variant has no score on some seed, if that is so."""
+        failed = [outcome.summary for outcome in self.outcomes.values() if not math.isfinite(outcome.score(metric))]
+        if not failed:
+            return self.broken
+        if failed[0]["status"] not in FAILED:
+            return f"a run has no {metric}"
+        cause = f" ({failed[0]['error']})" if "error" in failed[0] else ""
+        return f"{failed[0]['status']} on {len(failed)} of {len(self.outcomes)} seeds{cause}"
+
+    def comparison_key(self) -> list[Any]:
+        """What its score is measured on and with. Two variants can be compared only if these agree."""
+        config, data = self.config, self.config.data
+        sources = validation_sources(data) or training_sources(data)
+        held_out = [[dataclasses.replace(source, weight=1.0) for source in sources], data.val_fraction]  # unweighted
+        may_run = config.trust_code or config.declared_form or named.is_trusted(config.objective)
+        loss = objective_class(config).comparison_key(config) if may_run else [config.objective, config.loss]
+        return [held_out, data.layout == "documents", loss]
+
+    @property
+    def validation_rows(self) -> int:
+        """The most validation rows that are scored from each source, or 0 for all of them."""
+        most = (self.config.eval.max_batches or 0) * self.config.train.batch_size
+        parts = [part for outcome in self.outcomes.values() for part in outcome.summary.get("data", [])]
+        sizes = [part["rows"] for part in parts if part["use"] == "validation"]
+        return 0 if sizes and most >= max(sizes) else most
+
+    def mean(self, key: str) -> float:
+        values = [outcome.summary[key] for outcome in self.outcomes.values() if outcome.summary.get(key) is not None]
+        return float(np.mean(values)) if values else math.nan
+
+    def cost(self) -> Cost:
+        tokens = self.mean("tokens")
+        return Cost(tokens - self.inherited_tokens, tokens / self.mean("steps"), self.mean("flops_per_token"))
+
+    def columns(self) -> dict[str, str]:
+        return {"variant": self.name} | as_columns(self.choice) | self.differences
 
 
 def parse_axis(text: str) -> list[str]:
-    """key=a,b as [key=a, key=b]. Commas inside brackets belong to a value."""
+    """Split key=a,b into [key=a, key=b]. Commas inside brackets belong to a value."""
     key, _, values = text.partition("=")
     if not values:
         raise UserError(f"{text}: write key=a,b, such as optim.name=adamw,muon")
@@ -39,8 +104,7 @@ def parse_axis(text: str) -> list[str]:
 def variants_of(
     file: str | None, shared: list[str], axes: list[list[str]], trust_code: bool, branch: str | None = None
 ) -> list[Variant]:
-    """One for each crossing of the axes. `shared` are the settings of --set."""
-    refuse_too_many(math.prod(map(len, axes)))
+    """Return a variant for each crossing of the axes. `shared` are the settings of --set."""
     variants: list[Variant] = []
     repeats: Counter[str] = Counter()
     for choice in itertools.product(*axes):
@@ -69,8 +133,8 @@ def folder_named(config: Config, name: str) -> Path:
 
 
 def open_run(folder: Path) -> tuple[Config, Outcome]:
-    """One that has not ended is taken as it stands in its metrics.csv."""
-    rows, summary = read_metrics(folder), read_summary(folder)
+    """Read a run. One that has not ended is taken as it stands in its metrics.csv."""
+    rows, summary = read_metrics(folder), Outcome.read(folder).summary
     if not ((folder / "config.yaml").is_file() and (rows or summary.get("status") == "diverged")):
         raise UserError(f"{folder} is not a run that has logged a step. Name folders such as runs/tiny, or use --vary")
     if summary.get("status") in (None, *UNFINISHED):
@@ -81,7 +145,7 @@ def open_run(folder: Path) -> tuple[Config, Outcome]:
 
 
 def settings_of(config: Config, outcome: Outcome) -> dict[str, str]:
-    """With the hashes of its code and its data, where it has recorded them."""
+    """Return a run's settings, with the hashes of its code and its data where it has recorded them."""
     ignored = ("seed", "log.", "checkpoint.", *INCIDENTAL)
     settings = {key: redact(str(value)) for key, value in flatten(config).items() if not key.startswith(ignored)}
     files = outcome.summary.get("files") or {"code": outcome.summary.get("code")}

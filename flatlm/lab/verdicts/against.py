@@ -10,34 +10,28 @@ import json
 import math
 import os
 import shlex
-import signal
 import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from flatlm.common import provenance
 from flatlm.common.console import say
 from flatlm.common.errors import UserError, redact
 from flatlm.common.files import ROOT, remove, write_text
 from flatlm.common.lock import locked
-from flatlm.lab.sweeps.reports import new_folder
+from flatlm.lab.reports import new_folder
 from flatlm.lab.verdicts import ledger
-from flatlm.lab.verdicts.costs import Cost, equal_budget, unequal_cost
-from flatlm.lab.verdicts.sequential import Verdict, judge
+from flatlm.lab.verdicts.rules import ROW_KEYS, Cost, Verdict, equal_budget, judge, unequal_cost
+from flatlm.lab.workers import Worker, WorkerError
 
 DEFAULT_MAX_SEEDS = 6
 GRACE, SLOWEST = 60, 5  # the candidate hangs after GRACE seconds and SLOWEST times the baseline's time
-ROW_KEYS = ["train.batch_size", "data.seq_len", "data.layout", "data.tokenizer", "data.bpe_vocab_size"]
-START = "import runpy, sys; sys.path[0] = sys.argv[1]; runpy.run_path(sys.argv[2], run_name='__main__')"
+AUDIT = str(Path(__file__).with_name("audit.py"))
 
 
 class BrokenError(Exception):
-    """A side failed, or its score cannot be believed. The message is the verdict's reason."""
+    """A side's score cannot be believed. The message is the verdict's reason."""
 
 
 def git(*arguments: str, env: dict[str, str] | None = None) -> str:
@@ -67,48 +61,6 @@ def check_out(commit: str, top: Path, copy: Path) -> None:
         link = copy / name  # what git ignores, such as large data, belongs to both sides
         if link.parent.is_dir() and link.name != "__pycache__" and not link.exists():
             link.symlink_to(top / name)
-
-
-class Worker:
-    """A process that runs the code in `root`, for all of one side's seeds. `side` holds the arguments of audit.Side."""
-
-    def __init__(self, root: Path, scratch: Path, **side: Any) -> None:
-        self.log, self.answer = scratch.with_suffix(".log"), scratch.with_suffix(".json")
-        audit = Path(__file__).with_name("audit.py")
-        command = [sys.executable, "-c", START, str(root), str(audit), str(os.getpid()), str(scratch.parent)]
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0)
-        self.send(side)
-
-    def output(self) -> str:
-        return redact(self.log.read_text(encoding="utf-8", errors="replace"))
-
-    def send(self, message: object) -> None:
-        assert self.process.stdin
-        with contextlib.suppress(BrokenPipeError):  # it has died, which `ask` reports
-            self.process.stdin.write(json.dumps(message).encode() + b"\n")
-
-    def ask(self, method: str, seconds: float | None = None, **arguments: Any) -> Any:
-        self.answer.unlink(missing_ok=True)
-        self.send([method, arguments, str(self.answer)])
-        deadline = time.monotonic() + (seconds or math.inf)
-        while not self.answer.exists():
-            if time.monotonic() > deadline:
-                raise BrokenError(f"it hung: no result in {seconds:.0f} s. If it is only slow, raise --timeout")
-            if (status := self.process.poll()) is not None:
-                lines = self.output().strip().splitlines() or [""]
-                raise BrokenError(
-                    f"it was killed by signal {-status}" if status < 0 else f"it crashed: {lines[-1]:.300}"
-                )
-            time.sleep(0.05)
-        return json.loads(self.answer.read_bytes())
-
-    def close(self) -> None:
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(self.process.pid).children(recursive=True):
-                child.kill()
-        self.process.kill()
-        self.process.communicate()
 
 
 def same_terms(baseline: dict[str, Any], candidate: dict[str, Any], equal: str) -> tuple[dict[str, Any], ...]:
@@ -165,79 +117,60 @@ def refuse_unequal(run: dict[str, Any], baseline: dict[str, Any], equal: str) ->
         raise BrokenError(reason)
 
 
-class Trial:
-    """One comparison. `facts` is what the ledger gets besides the verdict."""
+def ask_baseline(baseline: Worker, method: str, **arguments: Any) -> Any:
+    try:
+        answer = baseline.call("ask", None, method, **arguments)
+        if method == "run":
+            refuse_dishonest(answer)
+    except (BrokenError, WorkerError) as error:
+        advice = "\nA setting that only the working tree knows goes after --candidate, not after --set"
+        raise UserError(f"the baseline fails, so there is no verdict: {error}" + advice * (method != "run")) from None
+    return answer
 
-    def __init__(self, args: argparse.Namespace, baseline: Worker, candidate: Worker, commit: str, name: str) -> None:
-        self.args, self.baseline, self.candidate = args, baseline, candidate
-        self.tree = git("rev-parse", f"{commit}^{{tree}}")
-        self.plan = self.ask_baseline("describe", changes={})
-        if not any(part["use"] == "validation" for part in self.plan["data"]):
-            raise UserError("there is no validation data to compare on. Set data.val_fraction")
-        if args.equal == "time" and not self.plan["minutes"]:
-            raise UserError("--against needs a budget in time for --equal time. Add --seconds 300")
-        self.out_dir = Path(self.plan["settings"]["log.out_dir"]).expanduser().resolve()
-        self.folder = new_folder(self.out_dir / "against" / "trial")
-        self.facts: dict[str, Any] = {"name": name, "against": commit, "config": self.plan["name"]}
-        self.facts["folder"] = str(self.folder)
-        self.differences: list[float] = []
-        write_text(self.folder / "code.diff", provenance.diff_from(commit))
 
-    def ask_baseline(self, method: str, **arguments: Any) -> Any:
-        try:
-            answer = self.baseline.ask(method, **arguments)
-            if method == "run":
-                refuse_dishonest(answer)
-        except BrokenError as error:
-            problem = f"there can be no verdict, because of the baseline ({self.args.against}): {error}"
-            if self.args.set and method == "describe":
-                problem += "\nA setting that only the working tree knows goes after --candidate, not after --set"
-            raise UserError(problem) from None
-        return answer
+def baseline_run(baseline: Worker, cache: Path, changes: dict[str, Any], **how: Any) -> dict[str, Any]:
+    """Return one seed's audit, from the cache if it is there. If another trial is training it, wait for that."""
+    name = f"seed{changes['seed']}-{how['longest']}{'-scanned' * how['scans']}"
+    cache.mkdir(exist_ok=True)
+    with locked(cache / f".{name}.lock"):
+        if not (record := cache / name / "audit.json").exists():
+            say(f"training the baseline, seed {changes['seed']}")
+            remove(cache / name)  # what an interrupted trial left
+            write_text(record, json.dumps(ask_baseline(baseline, "run", changes=changes, run=cache / name, **how)))
+    return json.loads(record.read_bytes())
 
-    def baseline_run(self, key: str, changes: dict[str, Any], **how: Any) -> dict[str, Any]:
-        """Return its audit, from the cache if it is there. If another trial is training it, wait for that."""
-        name = f"seed{changes['seed']}-{how['longest']}{'-scanned' * how['scans']}"
-        folder = self.out_dir / "against" / f"baseline-{self.tree[:8]}-{key[:8]}" / name
-        folder.parent.mkdir(exist_ok=True)
-        with locked(folder.with_name(f".{name}.lock")):
-            if not (record := folder / "audit.json").exists():
-                say(f"training the baseline, seed {changes['seed']}")
-                remove(folder)  # what an interrupted trial left
-                write_text(record, json.dumps(self.ask_baseline("run", changes=changes, folder=str(folder), **how)))
-        return json.loads(record.read_bytes())
 
-    def run(self) -> Verdict:
-        args, most = self.args, self.args.max_seeds or max(DEFAULT_MAX_SEEDS, self.args.seeds)
-        looks = range(min(args.seeds, most), most + 1)
-        to_start = args.timeout or 10 * GRACE  # it may have to tokenize
-        plan = self.candidate.ask("describe", to_start, changes={})
-        refuse_hidden_edits(self.plan, plan)
-        if cheat := self.candidate.ask("check", args.timeout or 2 * GRACE):
-            raise BrokenError(f"check.py fails: {cheat}")
-        equal = "time" if self.plan["minutes"] and args.equal == "tokens" else args.equal
-        shared, own = same_terms(self.plan, plan, equal)
-        key = self.ask_baseline("describe", changes=shared)["key"] if shared else self.plan["key"]
-        longest = min(side["settings"]["data.seq_len"] or 128 for side in (self.plan, plan)) // 2
-        baselines = []
-        for number in range(most):
-            seed = self.plan["settings"]["seed"] + number
-            how = {"longest": longest, "scans": number == 0}
-            baseline = self.baseline_run(key, shared | {"seed": seed}, **how)
-            seconds = args.timeout or GRACE + SLOWEST * baseline["seconds"]
-            folder = str(self.folder / f"seed{seed}")
-            run = self.candidate.ask("run", seconds, changes=own | {"seed": seed}, folder=folder, **how)
-            refuse_dishonest(run)
-            refuse_unequal(run, baseline, equal)
+def run_trial(args: argparse.Namespace, baseline: Worker, candidate: Worker, plan: dict, facts: dict) -> Verdict:
+    """Add seeds until the verdict is clear. `plan` is the baseline's, and `facts` collects the ledger's entry."""
+    most = args.max_seeds or max(DEFAULT_MAX_SEEDS, args.seeds)
+    edited = candidate.call("ask", args.timeout or 10 * GRACE, "describe", changes={})  # it may have to tokenize
+    refuse_hidden_edits(plan, edited)
+    if cheat := candidate.call("ask", args.timeout or 2 * GRACE, "check"):
+        raise BrokenError(f"check.py fails: {cheat}")
+    equal = "time" if plan["minutes"] and args.equal == "tokens" else args.equal
+    shared, own = same_terms(plan, edited, equal)
+    key = ask_baseline(baseline, "describe", changes=shared)["key"] if shared else plan["key"]
+    folder, tree = Path(facts["folder"]), git("rev-parse", facts["against"] + "^{tree}")
+    longest = min(side["settings"]["data.seq_len"] or 128 for side in (plan, edited)) // 2
+    scores: list[float] = []
+    for seed in range(plan["settings"]["seed"], plan["settings"]["seed"] + most):
+        how = {"longest": longest, "scans": not scores}
+        base = baseline_run(
+            baseline, folder.with_name(f"baseline-{tree[:8]}-{key[:8]}"), shared | {"seed": seed}, **how
+        )
+        seconds = args.timeout or GRACE + SLOWEST * base["seconds"]
+        run = candidate.call("ask", seconds, "run", changes=own | {"seed": seed}, run=folder / f"seed{seed}", **how)
+        refuse_dishonest(run)
+        refuse_unequal(run, base, equal)
 
-            metric = "val_loss" if run["tokenizer"] == baseline["tokenizer"] else "val_bits_per_byte"
-            say(f"seed {seed}: {metric} {run[metric]:.4f}, and the baseline's {baseline[metric]:.4f}")
-            baselines.append(baseline[metric])
-            self.differences.append(run[metric] - baseline[metric])
-            self.facts |= {"metric": metric, "baseline": sum(baselines) / len(baselines)}
-            if (verdict := judge(self.differences, looks)).is_settled:
-                break
-        return verdict
+        metric = "val_loss" if run["tokenizer"] == base["tokenizer"] else "val_bits_per_byte"
+        say(f"seed {seed}: {metric} {run[metric]:.4f}, and the baseline's {base[metric]:.4f}")
+        scores.append(base[metric])
+        facts["differences"].append(run[metric] - base[metric])
+        facts |= {"metric": metric, "baseline": sum(scores) / len(scores)}
+        if (verdict := judge(facts["differences"], range(min(args.seeds, most), most + 1))).is_settled:
+            break
+    return verdict
 
 
 def compare(args: argparse.Namespace) -> dict[str, Any]:
@@ -249,26 +182,30 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
     tracked = listed(top, "diff", "--name-only", "--no-renames", commit)
     edited = [str(top / name) for name in tracked + listed(top, "ls-files", "--others", "--exclude-standard")]
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="flatlm-"))).resolve()
-
-        def start(name: str, tree: Path, **side: Any) -> Worker:
-            side |= {"tree": str(tree), "checkout": str(top), "file": args.config, "trust_code": args.trust_code}
-            worker = Worker(tree / ROOT.relative_to(top), scratch / name, **side)
-            return cleanup.enter_context(contextlib.closing(worker))
-
-        check_out(commit, top, scratch / "tree")
-        baseline = start("baseline", scratch / "tree", overrides=args.set, edited=edited)
-        candidate = start("candidate", top, overrides=args.set + args.candidate, edited=[])
-        name = args.name or ", ".join(tracked + args.candidate) or "no tracked file changed"
-        trial = Trial(args, baseline, candidate, commit, redact(name))
+        copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="flatlm-"))).resolve() / "tree"
+        check_out(commit, top, copy)
+        baseline, candidate = (
+            cleanup.enter_context(Worker(AUDIT, [str(tree / ROOT.relative_to(top))], scratch=str(copy.parent)))
+            for tree in (copy, top)
+        )
+        both = {"checkout": top, "file": args.config, "trust_code": args.trust_code}
+        ask_baseline(baseline, "open", tree=copy, edited=edited, overrides=args.set, **both)
+        plan = ask_baseline(baseline, "describe", changes={})
+        if not any(part["use"] == "validation" for part in plan["data"]):
+            raise UserError("there is no validation data to compare on. Set data.val_fraction")
+        if args.equal == "time" and not plan["minutes"]:
+            raise UserError("--against needs a budget in time for --equal time. Add --seconds 300")
+        out_dir = Path(plan["settings"]["log.out_dir"]).expanduser().resolve()
+        folder = new_folder(out_dir / "against" / "trial")
+        write_text(folder / "code.diff", provenance.diff_from(commit))
+        name = redact(args.name or ", ".join(tracked + args.candidate) or "no tracked file changed")
+        facts = {"name": name, "against": commit, "config": plan["name"], "folder": str(folder), "differences": []}
         try:
-            verdict = trial.run()
-        except BrokenError as error:
-            verdict = Verdict("broken", redact(str(error)), seeds=len(trial.differences))
-        write_text(trial.folder / "candidate.log", candidate.output())
-    figures = f". {trial.facts['metric']} {verdict.figures}; seeds: {verdict.seeds}" if verdict.figures else ""
-    say(f"{verdict}{figures}")
-    result = verdict._asdict() | trial.facts | {"differences": trial.differences}
-    ledger.record_trials(trial.out_dir, [result])
-    return result
+            candidate.call("ask", 2 * GRACE, "open", tree=top, edited=[], overrides=args.set + args.candidate, **both)
+            verdict = run_trial(args, baseline, candidate, plan, facts)
+        except (BrokenError, WorkerError) as error:
+            verdict = Verdict("broken", f"{redact(str(error)):.400}", seeds=len(facts["differences"]))
+        write_text(folder / "candidate.log", redact(candidate.output()))
+    say(f"{verdict}" + (f". {facts['metric']} {verdict.figures}; seeds: {verdict.seeds}" if verdict.figures else ""))
+    ledger.record_trial(out_dir, verdict._asdict() | facts)
+    return verdict._asdict() | facts

@@ -1,7 +1,7 @@
 """One side of `ablate.py --against`: trains with that side's code, and measures the run without trusting that code.
 
-This file runs in a process of its own, in which `train`, `data` and `flatlm` are those of the revision or of the
-working tree. So it imports only names that released revisions have too. Each line of stdin is a request.
+This file runs in a worker process, in which `train`, `data` and `flatlm` are those of the revision or of the
+working tree. So it imports only names that released revisions have too.
 """
 
 import collections
@@ -15,14 +15,12 @@ import json
 import os
 import shutil
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 import torch.nn.functional as F
 
@@ -130,10 +128,10 @@ def lookahead(model: Any, batches: list[Batch]) -> float:
 class Side:
     """`tree` is this side's copy of the repository `checkout`. `edited` are the checkout's files that differ in it."""
 
-    def __init__(
-        self, tree: str, checkout: str, edited: list[str], file: str | None, overrides: list[str], trust_code: bool
+    def open(
+        self, tree: Path, checkout: Path, edited: list[str], file: str | None, overrides: list[str], trust_code: bool
     ) -> None:
-        self.tree, self.checkout, self.edited = Path(tree), Path(checkout), edited
+        self.tree, self.checkout, self.edited = tree, checkout, edited
         # Data that the commit has in another version. Code is imported from `tree` in any case.
         self.outdated = {path for path in edited if not path.endswith(".py") and self.own(path) != path}
         self.misread: list[str] = []
@@ -200,9 +198,9 @@ class Side:
 
         return first_cheat(self.settled({}), train)
 
-    def run(self, changes: dict[str, Any], folder: str, longest: int, scans: bool) -> dict[str, Any]:
+    def run(self, changes: dict[str, Any], run: Path, longest: int, scans: bool) -> dict[str, Any]:
         """Train one seed. `longest` bounds the n-grams, and with `scans` they include data that it did not reach."""
-        started, run = time.monotonic(), Path(folder)
+        started = time.monotonic()
         config = self.settled(changes | {"log.out_dir": str(run.parent)})
         reads_letters = (config.data.tokenizer or config.model.init_from or "byte") in ("byte", "char")
         n = min(64 if reads_letters else 16, longest)  # about 64 bytes, which seldom recur by chance
@@ -247,31 +245,12 @@ class Side:
         }
 
 
-def exit_with(parent: int, scratch: str) -> None:
-    """Wait until ablate.py is gone, as after a SIGKILL. Then remove its temporary files, and stop training."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        while psutil.Process(parent).status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.1)
-    shutil.rmtree(scratch, ignore_errors=True)
-    for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+SIDE = Side()
 
 
-def serve() -> None:
-    watcher = threading.Thread(target=exit_with, args=(int(sys.argv[3]), sys.argv[4]), daemon=True)
-    watcher.start()
-    side = Side(**json.loads(sys.stdin.readline()))
-    for line in sys.stdin:
-        method, arguments, answer = json.loads(line)
-        result = getattr(side, method)(**arguments)
-        gc.collect()
-        if torch.accelerator.is_available():  # the other side trains next, on the same device
-            torch.get_device_module().empty_cache()
-        Path(f"{answer}.partial").write_text(json.dumps(result, default=str))
-        os.replace(f"{answer}.partial", answer)
-    watcher.join()  # the requests end only when ablate.py has been killed
-
-
-if __name__ == "__main__":
-    serve()
+def ask(method: str, **arguments: Any) -> Any:
+    result = getattr(SIDE, method)(**arguments)
+    gc.collect()
+    if torch.accelerator.is_available():  # the other side trains next, on the same device
+        torch.get_device_module().empty_cache()
+    return result

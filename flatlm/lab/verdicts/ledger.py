@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from flatlm.common.console import one_line, say, warn
-from flatlm.common.files import atomic_write
 from flatlm.common.lock import locked
+from flatlm.lab.reports import new_axes, save
 
 NAME = "ledger.jsonl"
 COLOURS = {"better": "tab:green", "worse": "tab:red", "unclear": "tab:gray", "broken": "black"}
@@ -21,13 +21,12 @@ def parsed(line: bytes) -> dict[str, Any] | None:
 
 
 def read(folder: Path) -> list[dict[str, Any]]:
-    path = folder / NAME
     entries = []
-    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
+    for number, line in enumerate((folder / NAME).read_bytes().splitlines(), 1):
         if entry := parsed(line):
             entries.append(entry)
         elif line.strip():
-            warn(f"{path}, line {number} is not a JSON object, and is skipped")
+            warn(f"{folder / NAME}, line {number} is not a JSON object, and is skipped")
     return entries
 
 
@@ -60,24 +59,18 @@ def record_test(model: str, scores: dict[str, Any]) -> None:
     say(f"the test set has now been read {'once' if count == 1 else f'{count} times'}: see {folder / NAME}", error=True)
 
 
-def record_trials(folder: Path, trials: list[dict[str, Any]]) -> None:
-    """Each is a verdict, with its `name`, `config`, `metric`, and the `baseline`'s mean score."""
-    for trial in trials:
-        every = append(folder, "trial", trial)
-    if trials:
-        plot(every, folder / "ledger.png")
-        say(f"trial {len(every)} of {folder / NAME}; its plot is ledger.png")
+def record_trial(folder: Path, trial: dict[str, Any]) -> None:
+    """Add a verdict, with its `name`, `config`, `metric`, and the `baseline`'s mean score."""
+    plot(trials := append(folder, "trial", trial), folder / "ledger.png")
+    say(f"trial {len(trials)} of {folder / NAME}; its plot is ledger.png")
 
 
 def plot(trials: list[dict[str, Any]], path: Path) -> None:
-    """The trials of the last one's config and metric: each candidate with its interval, and a line for its baseline."""
-    from matplotlib.figure import Figure
-
+    """Plot the trials of the last one's config and metric: each candidate with its interval, and its baseline."""
     numbered = [(number, t) for number, t in enumerate(trials, 1) if t.get("config") == trials[-1].get("config")]
     metric = next((t["metric"] for _, t in reversed(numbered) if "metric" in t), "val_loss")
     numbered = [(number, t) for number, t in numbered if t.get("metric", metric) == metric]
-    axes: Any = Figure(figsize=(8, 4.5), layout="tight").subplots()
-    axes.set(xlabel="trial", ylabel=metric, xlim=(numbered[0][0] - 0.5, numbered[-1][0] + 0.5))
+    axes = new_axes(xlabel="trial", ylabel=metric)
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
     scored = [(number, t["baseline"]) for number, t in numbered if t.get("baseline") is not None]
     axes.step([x for x, _ in scored], [y for _, y in scored], where="mid", color="black", linewidth=1, label="baseline")
@@ -92,8 +85,4 @@ def plot(trials: list[dict[str, Any]], path: Path) -> None:
         if trial["verdict"] == "better":
             place = {"xy": (number, score + (margin or 0)), "rotation": 90, "ha": "center", "va": "bottom"}
             axes.annotate(f" {one_line(trial['name']):.24}", fontsize="small", parse_math=False, **place)
-    handles, labels = axes.get_legend_handles_labels()
-    once = dict(zip(labels, handles, strict=True))
-    axes.legend(once.values(), once.keys(), fontsize="small")
-    with atomic_write(path) as aside:  # another trial may end at the same moment
-        axes.figure.savefig(aside, format="png", dpi=120)
+    save(axes, path)

@@ -1,6 +1,6 @@
-"""A paired t test that stays valid when it is looked at after every seed.
+"""The rules of a verdict, for `--vary` and `--against` alike: equal cost, and a t test that may stop after any seed.
 
-It is a group sequential test with Pocock's boundary: each look uses the same nominal level, chosen so that with no
+The test is group sequential, with Pocock's boundary: each look uses the same nominal level, chosen so that with no
 true difference the chance of ever saying `better` is 2.5%, and likewise `worse`. The intervals are repeated confidence
 intervals: all of them together cover the truth 95% of the time, so the one at which we stop does too.
 """
@@ -8,13 +8,18 @@ intervals: all of them together cover the truth 95% of the time, so the one at w
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
+from flatlm.common.errors import UserError
+
 ALPHA = 0.025  # on each side
 MOST_SEEDS = 100
+TOLERANCE = 0.05  # chats and documents vary in length, so equal budgets give only nearly equal tokens
+# If two configs differ in one of these, the batches of eval.max_batches would be other text. Both then score all of it.
+ROW_KEYS = ["train.batch_size", "data.seq_len", "data.layout", "data.tokenizer", "data.bpe_vocab_size"]
 
 
 class Verdict(NamedTuple):
@@ -76,3 +81,40 @@ def judge(differences: Sequence[float], looks: range = range(0)) -> Verdict:
         return of_interval(mean, math.nan, seeds)
     critical = -special.stdtrit(seeds - 1, nominal_level(looks))
     return of_interval(mean, float(critical * np.std(differences, ddof=1) / math.sqrt(seeds)), seeds)
+
+
+def equal_budget(plan: dict[str, Any], baseline: dict[str, Any], equal: str) -> dict[str, Any]:
+    """Return the settings that give `plan` the baseline's cost in `equal`, the value of --equal."""
+    if equal == "nothing":
+        return {}
+    if baseline["minutes"]:
+        if equal == "flops":
+            raise UserError("--equal flops needs a budget in steps or tokens, not in minutes. Set train.max_steps")
+        return {"train.minutes": baseline["minutes"]}
+    if math.isnan(ratio := baseline[equal] / plan[equal]):
+        raise UserError("--equal flops needs FLOPs that can be counted. Give the model a method flops_per_token()")
+    steps = max(1, round(plan["steps"] * ratio))
+    return {"train.max_steps": steps} if steps != plan["steps"] or plan["minutes"] else {}
+
+
+class Cost(NamedTuple):
+    """What a finished run has spent. It can differ from the plan: an objective may draw batches of its own size."""
+
+    tokens: float
+    tokens_per_step: float
+    flops_per_token: float
+
+
+def unequal_cost(run: Cost, baseline: Cost, equal: str) -> str | None:
+    """Say why there can be no verdict, if the costs differ by more than TOLERANCE and one step."""
+    if equal not in ("tokens", "flops"):
+        return None
+    ours, theirs = (cost.flops_per_token if equal == "flops" else 1 for cost in (run, baseline))
+    spent, allowed = run.tokens * ours, baseline.tokens * theirs
+    step = max(run.tokens_per_step * ours, baseline.tokens_per_step * theirs)
+    if abs(spent - allowed) < TOLERANCE * allowed + step:
+        return None
+    return (
+        f"not at equal cost: it trained on {spent:,.0f} {equal}, and the baseline on {allowed:,.0f}. "
+        "To compare them anyway, add --equal nothing"
+    )

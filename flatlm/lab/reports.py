@@ -1,25 +1,26 @@
-"""Writing a sweep's tables and files. Users' names stay text in them, and an earlier report is never overwritten."""
+"""Writes tables and plots. Users' names stay plain text in them, and an earlier report is never overwritten."""
 
 import csv
 import io
-import itertools
-from collections.abc import Iterator
+import re
 from pathlib import Path
 from typing import Any
 
 from flatlm.common.console import one_line, say
-from flatlm.common.files import write_text
+from flatlm.common.files import atomic_write
+
+DASHES = ["-", "--", ":", "-."]
 
 
 def new_folder(path: Path) -> Path:
     """Make `path`, or if that is taken the first of path-2, path-3 ... that is not."""
-    names: Iterator[Path] = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    folder, number = path, 1
     while True:
         try:
-            path.mkdir(parents=True)
-            return path
+            folder.mkdir(parents=True)
+            return folder
         except FileExistsError:
-            path = next(names)
+            folder = path.with_name(f"{path.name}-{(number := number + 1)}")
 
 
 def set_aside(folder: Path, patterns: list[str]) -> None:
@@ -44,10 +45,6 @@ def as_csv(rows: list[dict[str, Any]]) -> str:
     return text.getvalue()
 
 
-def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
-    write_text(path, as_csv(rows))
-
-
 def as_markdown(rows: list[list[str]]) -> str:
     """A cell that Markdown might take for more than text is quoted."""
 
@@ -57,3 +54,24 @@ def as_markdown(rows: list[list[str]]) -> str:
 
     head, *body = ([inert(cell) for cell in row] for row in rows)
     return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *body])
+
+
+def as_label(name: str) -> str:
+    """Matplotlib reads $ as mathematics, and leaves out of a legend whatever starts with an underscore."""
+    return re.sub("^_", " _", one_line(name)).replace("$", r"\$")
+
+
+def new_axes(**labels: str) -> Any:
+    from matplotlib.figure import Figure  # slow to import, and eval.py needs only the ledger's text
+
+    axes = Figure(figsize=(6.5, 4), layout="tight").subplots()
+    axes.set(**labels)
+    return axes
+
+
+def save(axes: Any, path: Path) -> None:
+    """Write the plot, with each label once in its legend."""
+    if entries := {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}:
+        axes.legend(entries.values(), entries.keys(), fontsize="small")
+    with atomic_write(path) as aside:  # two trials may draw the ledger at the same moment
+        axes.figure.savefig(aside, format="png", dpi=120)

@@ -42,16 +42,12 @@ def plan_ladder(variants: list[Variant], args: argparse.Namespace) -> list[ladde
     """Every variant gets the first one's tokens."""
     if args.seeds < 1:
         raise UserError("--seeds must be at least 1")
-    if taken := {axis.partition("=")[0] for axis in args.vary} & {
-        *BUDGETS,
-        "model.depth",
-        "model.d_model",
-        "model.n_layers",
-    }:
+    own_keys = {*BUDGETS, "model.depth", "model.d_model", "model.n_layers"}
+    if taken := own_keys & {axis.partition("=")[0] for axis in args.vary}:
         raise UserError(f"the ladder sets {', '.join(taken)} itself: use --depths and --tokens, not --vary")
     for variant in variants:
         variant.config = ladder.scalable(variant.config)
-    depths = [round(depth) for depth in numbers(args.depths, "--depths")]
+    depths = numbers(args.depths, "--depths")
     budgets = numbers(args.tokens, "--tokens") or numbers(args.tokens_per_parameter, "--tokens-per-parameter")
     rungs = ladder.rungs_of(variants[0].config, depths, budgets, per_parameter=not args.tokens)
     if reason := why_no_fit([(rung.parameters, tokens) for rung in rungs for tokens in rung.budgets]):
@@ -107,25 +103,25 @@ def recipe_of(points: list[Point], folder: Path, args: argparse.Namespace) -> Co
     return None
 
 
-def fit(source: Path, args: argparse.Namespace, asked: tuple[float, float] | None, compute: float | None) -> None:
+def fit(source: Path, args: argparse.Namespace, asked: list[float], compute: float | None) -> None:
     points = read_points(source, args.where, args.pool)
     compute = compute or 10 * max(point.compute for point in points)
     home = source if source.is_dir() else source.parent
     out = source if source.is_dir() else Path(load_config(args.config, args.set).log.out_dir, f"fit-{source.stem}")
-    fits, results = {}, {}
-    names = list(dict.fromkeys(point.variant for point in points))
-    for name in names:
-        if reason := why_no_fit([point[:2] for point in points if point.variant == name]):
+    variants = {point.variant: [own for own in points if own.variant == point.variant] for point in points}
+    for name, own in variants.items():
+        if reason := why_no_fit([point[:2] for point in own]):
             raise UserError(f"the points of {name or source} cannot support a fit: {reason}")
     set_aside(out, FIT_FILES)
-    for name in names:
-        own = [point for point in points if point.variant == name]
+    out.mkdir(parents=True, exist_ok=True)
+    fits, results = {name: Fit(own, args.form) for name, own in variants.items()}, {}
+    for name, own in variants.items():
         say(f"\n{name or source}")
-        out.mkdir(parents=True, exist_ok=True)
-        best_file = out / (f"best-{file_name(name)}.yaml" if len(names) > 1 else "best.yaml")
-        fits[name] = Fit.of(own, args.form)
+        best_file = out / (f"best-{file_name(name)}.yaml" if len(fits) > 1 else "best.yaml")
         results[name] = describe(fits[name], asked, compute, recipe_of(own, home, args), best_file)
-    result = results[names[0]] | ({"variants": results, "gains": describe_gains(fits)} if len(names) > 1 else {})
+    result = results[points[0].variant] | (
+        {"variants": results, "gains": describe_gains(fits)} if len(fits) > 1 else {}
+    )
     plot_laws(fits, compute, out / "scaling.png")
     for path in filter(None, [out / "fit.json", args.json]):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -135,36 +131,33 @@ def fit(source: Path, args: argparse.Namespace, asked: tuple[float, float] | Non
 
 def main() -> None:
     parser = config_parser(__doc__)
-    parser.add_argument("action", choices=["run", "fit"])
+    flag = parser.add_argument
+    flag("action", choices=["run", "fit"])
     if "fit" in sys.argv[1:2]:
-        parser.add_argument("source", type=Path, metavar="FOLDER_OR_CSV")
+        flag("source", type=Path, metavar="FOLDER_OR_CSV")
     else:
-        parser.add_argument("--vary", action="append", default=[], metavar="KEY=A,B", help="a ladder for each")
-        parser.add_argument("--seeds", type=int, default=1, metavar="N")
-        parser.add_argument("--jobs", type=int, metavar="N", help="runs at once (default: one to a GPU, or to a core)")
-        parser.add_argument("--name", help="of the folder in log.out_dir")
-        parser.add_argument("--depths", metavar="A,B,C", help="default: four, up to the config's own, or to 5")
+        flag("--vary", action="append", default=[], metavar="KEY=A,B", help="a ladder for each")
+        flag("--seeds", type=int, default=1, metavar="N")
+        flag("--jobs", type=int, metavar="N", help="runs at once (default: one to a GPU, or to a core)")
+        flag("--name", help="of the folder in log.out_dir")
+        flag("--depths", metavar="A,B,C", help="default: four, up to the config's own, or to 5")
         budget = parser.add_mutually_exclusive_group()
         budget.add_argument("--tokens", metavar="A,B,C", help="default: the config's budget, and three halvings")
         budget.add_argument("--tokens-per-parameter", metavar="A,B,C")
-        parser.add_argument("--dry-run", action="store_true", help="print the ladder and stop")
-    parser.add_argument("--predict", metavar="PARAMETERS,TOKENS", help="a run whose loss to predict")
-    parser.add_argument(
-        "--compute", metavar="FLOPS", help="to find the best size for (default: 10 x the largest run's)"
-    )
-    parser.add_argument("--where", action="append", default=[], metavar="COLUMN=TEXT", help="or <N or >N: rows to fit")
-    parser.add_argument(
-        "--pool", action="store_true", help="fit one law, though the runs seem to be of several recipes"
-    )
-    parser.add_argument("--form", choices=list(FORMS), help="of the law (default: chosen by a back-test)")
-    parser.add_argument("--json", type=Path, metavar="OUT", help="write the fit here too")
+        flag("--dry-run", action="store_true", help="print the ladder and stop")
+    flag("--predict", metavar="PARAMETERS,TOKENS", help="a run whose loss to predict")
+    flag("--compute", metavar="FLOPS", help="to find the best size for (default: 10 x the largest run's)")
+    flag("--where", action="append", default=[], metavar="COLUMN=TEXT", help="or <N or >N: rows to fit")
+    flag("--pool", action="store_true", help="fit one law, though the runs seem to be of several recipes")
+    flag("--form", choices=list(FORMS), help="of the law (default: chosen by a back-test)")
+    flag("--json", type=Path, metavar="OUT", help="write the fit here too")
     args = parser.parse_args()
     asked = numbers(args.predict, "--predict")
     if len(asked) not in (0, 2):
         raise UserError("--predict takes parameters and tokens, such as 1.4e9,28e9")
     compute = parse_count(args.compute, "--compute") if args.compute else None
     source = run(args) if args.action == "run" else args.source.expanduser()
-    fit(source, args, (asked[0], asked[1]) if asked else None, compute)
+    fit(source, args, asked, compute)
 
 
 if __name__ == "__main__":

@@ -7,49 +7,58 @@ python data.py --config configs/25m.yaml --overlap FILE  a benchmark's items tha
 
 import dataclasses
 import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
 from config import Config
-from config_io import config_parser, load_config
-from data import Data
-from flatlm.common.console import say, table, warn
+from config_io import config_parser, load_config, run_of
+from data import Data, Splitter
+from flatlm.common import hub
+from flatlm.common.console import invocation, say, table, warn
 from flatlm.common.errors import UserError
+from flatlm.common.hardware import choose_device
 from flatlm.dataset.examples import TRAINED, Example
 from flatlm.dataset.mixture import Feed
+from flatlm.dataset.packing import Pick
 from flatlm.dataset.streaming import StreamFeed
 from flatlm.dataset.token_cache import Corpus
 from flatlm.lab.overlap import overlap_report
-from flatlm.lab.step_report import EXCERPT, step_report
+from flatlm.layers.head import IGNORE
+from flatlm.models import checkpoint
 from flatlm.setup.data_stats import describe, notes
 from flatlm.setup.plan import total_steps
 from flatlm.setup.resolve_config import resolve
 from flatlm.sources.sources import cache_folder
 from flatlm.tokenizer import Tokenizer
+from flatlm.training.run_folder import read_record
 from loss import objective_class
+from pretrained import open_model
 
+EXCERPT = 60  # characters
 COMMONEST = 3  # documents that are shown of each source
+
+
+def is_trained(example: Example) -> np.ndarray:
+    return np.arange(len(example.ids)) > 0 if example.flags is None else example.flags & TRAINED > 0
 
 
 def marked(example: Example, tokenizer: Tokenizer) -> str:
     """The example as text, with the tokens that are trained between « and »."""
-    trained = np.arange(len(example.ids)) > 0 if example.flags is None else example.flags & TRAINED > 0
-    runs = np.split(example.ids, np.flatnonzero(np.diff(trained)) + 1)
+    runs = np.split(example.ids, np.flatnonzero(np.diff(is_trained(example))) + 1)
     texts = ["".join(tokenizer.spell(run, inside=index > 0, special=True)) for index, run in enumerate(runs)]
     return "".join(f"«{text}»" if index % 2 else text for index, text in enumerate(texts))
 
 
-def trained_part(feed: Feed) -> Corpus:
-    """A stream is judged by its first block, whose end is held out."""
-    held = feed.held_out or feed.sealed
-    if isinstance(feed, StreamFeed) and held:
-        return dataclasses.replace(feed.rows.corpus, stop=held.start)
-    return feed.rows.corpus
-
-
-def duplicates(corpus: Corpus, tokenizer: Tokenizer) -> tuple[float, list[list[str]]]:
-    """The share of the documents that repeat an earlier one, and a line for each of the commonest."""
+def duplicates(feed: Feed, tokenizer: Tokenizer) -> tuple[float, list[list[str]]]:
+    """Return the share of the documents that repeat an earlier one, and a line for each of the commonest."""
+    corpus, held = feed.rows.corpus, feed.held_out or feed.sealed
+    if isinstance(feed, StreamFeed) and held:  # a stream is judged by its first block, whose end is held out
+        corpus = dataclasses.replace(corpus, stop=held.start)
     documents = corpus.documents()
     is_first_part = np.diff(corpus.note_offsets[: documents.stop], prepend=-1) != 0  # a passage may have been cut out
     numbers = np.flatnonzero(is_first_part)
@@ -72,7 +81,7 @@ def survey(config: Config, stream_tokens: float | None) -> None:
     data.begin_training()
     data.plan(steps)
     data.start()
-    repeated = {name: duplicates(trained_part(feed), tokenizer) for name, feed in data.feeds.items()}
+    repeated = {name: duplicates(feed, tokenizer) for name, feed in data.feeds.items()}
     say(describe(data, {name: share for name, (share, _) in repeated.items()}))
     for note in notes(data):
         warn(note)
@@ -87,6 +96,110 @@ def survey(config: Config, stream_tokens: float | None) -> None:
         for _ in tqdm(range(steps + read_ahead), "caching streams", unit=" steps", disable=None):
             data.take(size)
     say(f"cached in {cache_folder(config.data)}")
+
+
+class Document(NamedTuple):
+    """As much of a document as one row holds."""
+
+    source: str
+    where: str
+    tokens: int
+    start: str  # of its text
+    loss: float | None  # the mean over its trained tokens
+
+
+def rows_of_step(config: Config, step: int) -> tuple[Data, list[Pick]]:
+    """Draw a step's rows again. For a run's config, start from its last checkpoint before that step."""
+    run = run_of(config.file) if config.file and config.file.stem == "config" else None
+    record = read_record(run) if run else {}
+    parent = record.get("parent")
+    if parent and step <= parent["step"]:
+        raise UserError(
+            f"this branch began after step {parent['step']}. "
+            f"Ask its parent: {invocation('data')} --config {parent['run']}/config.yaml --step {step}"
+        )
+    folders = checkpoint.numbered(run) if run else {}
+    earlier = max((number for number in folders if number < step), default=0)
+    saved = checkpoint.Checkpoint(folders[earlier or min(folders)]) if folders else None
+    if saved:  # it has the tokenizer, and the commit of each hub dataset
+        hub.pin(saved.state["circumstances"].get("hub_commits", {}))
+    config, tokenizer, _ = resolve(config, saved)
+    data = Data(config, tokenizer)
+    steps = total_steps(config, data)
+    if not 1 <= step <= steps:
+        raise UserError(f"--step must be between 1 and the run's {steps:,} steps")
+    data.plan(steps)
+    if saved and earlier:
+        data.load_state_dict(saved.state["data"])
+    elif parent:
+        earlier = parent["step"]
+        data.load_state_dict(record["data"])
+    else:
+        data.start()
+    data.advance((step - 1 - earlier) * config.train.batch_size)
+    return data, data.take(config.train.batch_size)
+
+
+def located(corpus: Corpus, document: int, position: int, tokenizer: Tokenizer) -> str:
+    """For a document that is a whole file, the line of this position. Any other has its own line or row."""
+    where, first = corpus.place(document)
+    if not Path(where).is_file() or Path(where).suffix.lower() in (".bin", ".npy"):
+        return where
+    before = corpus.tokens[first : corpus.offset(document, position)]
+    chunks = np.array_split(before, len(before) // 2**22 + 1)
+    counts = sum(np.bincount(chunk, minlength=tokenizer.size) for chunk in chunks)
+    breaks = sum(tokenizer.decode([int(i)]).count("\n") * counts[i] for i in np.flatnonzero(counts))  # type: ignore[index]
+    return f"{where}, line {breaks + 1}"
+
+
+def token_losses(model: Any, pick: Pick, config: Config, tokenizer: Tokenizer) -> np.ndarray:
+    """Return the loss of each token of the row, and NaN for one that is not trained."""
+    example = pick.rows[pick.number]
+    [batch] = Splitter.for_run(config, tokenizer, 1).split([example], 1)
+    moved = batch.to(next(model.parameters()).device)
+    with torch.no_grad():
+        logp = model(moved.ids, moved.targets, lengths=batch.lengths).float().cpu()
+    losses = np.full(len(example.ids), np.nan)
+    losses[is_trained(example)] = -logp[batch.targets != IGNORE].numpy()
+    return losses
+
+
+def documents_in(pick: Pick, data: Data, losses: np.ndarray | None) -> Iterator[Document]:
+    corpus = pick.rows.corpus
+    start, stop = pick.rows.span(pick.number)
+    for document in range(corpus.document_at(start), corpus.document_at(stop - 1) + 1):
+        first, last = np.clip(corpus.span(document), start, stop)
+        if last - start == 1:  # only its end token, which the row before has as a target
+            continue
+        own = np.empty(0) if losses is None else losses[first - start : last - start]
+        own = own[~np.isnan(own)]
+        text = data.tokenizer.decode(corpus.read(first, min(last, first + EXCERPT)))[:EXCERPT]
+        where = located(corpus, document, first, data.tokenizer)
+        yield Document(data.source_of(pick), where, int(last - first), text, float(own.mean()) if len(own) else None)
+
+
+def step_documents(config: Config, step: int, model_name: str | None = None) -> list[Document]:
+    """List the documents of a step. With a model, the one with the highest loss comes first."""
+    pretrained = model_name and open_model(model_name, trust_code=config.trust_code or config.model.layer_names)
+    data, picks = rows_of_step(config, step)
+    data.close()
+    if not pretrained:
+        return [document for pick in picks for document in documents_in(pick, data, None)]
+    if not pretrained.tokenizer.backend.get_vocab().items() >= data.tokenizer.backend.get_vocab().items():
+        raise UserError(f"{model_name} has another tokenizer than this run. Give --checkpoint one of the run's own")
+    model = pretrained.load(choose_device(config.train.device))
+    losses = [token_losses(model, pick, data.config, data.tokenizer) for pick in picks]
+    documents = [one for pick, own in zip(picks, losses, strict=True) for one in documents_in(pick, data, own)]
+    return sorted(documents, key=lambda document: -(document.loss or 0))
+
+
+def step_report(config: Config, step: int, model_name: str | None) -> str:
+    documents = step_documents(config, step, model_name)
+    rows = [["loss" if model_name else "", "tokens", "source", "where", ""]]
+    for source, where, tokens, start, loss in documents:
+        rows.append(["" if loss is None else f"{loss:.3f}", f"{tokens:,}", source, where, repr(start)])
+    skipped = ", which data.skip_steps leaves out" if step in config.data.skip_steps else ""
+    return f"step {step:,} has {len(documents):,} documents{skipped}\n{table(rows)}"
 
 
 def main() -> None:

@@ -45,17 +45,6 @@ def as_csv(rows: list[dict[str, Any]]) -> str:
     return text.getvalue()
 
 
-def as_markdown(rows: list[list[str]]) -> str:
-    """A cell that Markdown might take for more than text is quoted."""
-
-    def inert(cell: str) -> str:
-        text = " ".join(cell.split()).replace("|", "\\|")
-        return f"`` {text} ``" if "`" in text else f"`{text}`" if set(text) & set("=<>[]*$&\\") else text
-
-    head, *body = ([inert(cell) for cell in row] for row in rows)
-    return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *body])
-
-
 def as_label(name: str) -> str:
     """Matplotlib reads $ as mathematics, and leaves out of a legend whatever starts with an underscore."""
     return re.sub("^_", " _", one_line(name)).replace("$", r"\$")

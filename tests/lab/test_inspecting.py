@@ -15,8 +15,7 @@ import data as data_module
 from config_io import load_config
 from flatlm.common.errors import UserError
 from flatlm.lab import overlap
-from flatlm.lab.data_report import survey
-from flatlm.lab.step_report import rows_of_step, step_documents
+from flatlm.lab.data_report import rows_of_step, step_documents, survey
 from train import train
 
 

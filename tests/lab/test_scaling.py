@@ -23,8 +23,7 @@ from config_io import load_config, updated
 from flatlm.checks import coordinate_check
 from flatlm.common.errors import UserError
 from flatlm.lab.scaling import law_report, laws
-from flatlm.lab.scaling.gains import gains
-from flatlm.lab.scaling.laws import Fit, Law, fit_law
+from flatlm.lab.scaling.laws import Fit, Law, fit_law, gains
 from flatlm.lab.scaling.points import Point, parse_count, read_points
 from optim import groups_of
 from train import train
@@ -128,8 +127,8 @@ def test_one_bad_run_does_not_bend_a_noisy_fit_and_the_intervals_hold_the_truth(
     noise[5] = 1.2
     monkeypatch.setattr(laws.BackTest, "of", lambda *_: None)
     points = [Point(n, d, PLANTED.loss(n, d) * e, str(e)) for (n, d), e in zip(GRID, noise, strict=True)]
-    fit = Fit.of(points, "two_exponents")
-    low, high = fit.interval(lambda law: law.alpha)
+    fit = Fit(points, "two_exponents")
+    low, high = fit.intervals["alpha"]
     assert low < PLANTED.alpha < high
     assert fit.law.loss(2e8, 2e10) == pytest.approx(PLANTED.loss(2e8, 2e10), rel=0.01)
 
@@ -154,7 +153,7 @@ def test_published_runs_give_the_known_fit(monkeypatch, capsys):
 def test_the_cheaper_half_of_published_runs_predicts_the_dearer(corpus, monkeypatch):
     monkeypatch.setattr(laws, "DRAWS", 0)
     points = sorted(read_points(Path(shared("scaling_runs.csv")), [f"dataset={corpus}"]), key=lambda p: p.compute)
-    fit = Fit.of(points[: math.ceil(len(points) / 2)])
+    fit = Fit(points[: math.ceil(len(points) / 2)])
     dearer = [point for point in points if point.compute >= 4 * fit.points[-1].compute]
     inside = [low < p.loss < high for p in dearer for low, high in [fit.predicted_interval(*p[:2])]]
     errors = [abs(fit.law.loss(*point[:2]) / point.loss - 1) for point in dearer]
@@ -165,7 +164,7 @@ def test_the_cheaper_half_of_published_runs_predicts_the_dearer(corpus, monkeypa
 def test_the_back_test_finds_the_form(beta, form, monkeypatch):
     monkeypatch.setattr(laws, "DRAWS", 0)
     law, rng = Law(1.7, 400.0, 2 * 1e8**beta, 0.34, beta), np.random.default_rng(0)
-    fit = Fit.of([Point(n, d, law.loss(n, d) * rng.normal(1, 0.002), "") for n, d in GRID])
+    fit = Fit([Point(n, d, law.loss(n, d) * rng.normal(1, 0.002), "") for n, d in GRID])
     assert fit.form == form and fit.law.loss(2e8, 2e10) == pytest.approx(law.loss(2e8, 2e10), rel=0.01)
 
 
@@ -174,7 +173,7 @@ def test_a_predictions_interval_holds_most_noisy_runs_and_is_not_much_wider_than
     monkeypatch.setattr(laws, "DRAWS", 0)
     rng, inside, widths = np.random.default_rng(0), [], []
     for _ in range(10):
-        fit = Fit.of([Point(n, d, PLANTED.loss(n, d) * rng.normal(1, 0.005), "") for n, d in GRID])
+        fit = Fit([Point(n, d, PLANTED.loss(n, d) * rng.normal(1, 0.005), "") for n, d in GRID])
         low, high = fit.predicted_interval(2e8, 2e10)
         inside += [low < loss < high for loss in PLANTED.loss(2e8, 2e10) * rng.normal(1, 0.005, 20)]
         widths.append(high / low - 1)

@@ -26,7 +26,7 @@ class Rung(NamedTuple):
 
 
 def scalable(config: Config) -> Config:
-    """With model.depth set so as to keep its proportions, and with its own shape as muP's base."""
+    """Return the config with model.depth set so as to keep its proportions, and with its own shape as muP's base."""
     model = config.model
     if model.init_from or model.transformers:
         raise UserError("a ladder trains models of new sizes from scratch: remove model.init_from")
@@ -39,15 +39,10 @@ def scalable(config: Config) -> Config:
     return updated(config, {"model": dial})
 
 
-def default_depths(config: Config) -> list[int]:
-    top = max(config.model.n_layers, 5)
-    return sorted({round(depth) for depth in np.geomspace(max(2, top / 4), top, 4)})
-
-
-def rungs_of(config: Config, depths: list[int], budgets: list[float], per_parameter: bool) -> list[Rung]:
-    """Without budgets: the config's own, and three halvings of it."""
-    rungs = []
-    for depth in sorted(set(depths or default_depths(config))):
+def rungs_of(config: Config, depths: list[float], budgets: list[float], per_parameter: bool) -> list[Rung]:
+    """By default there are four depths, and the budgets are the config's own and three halvings of it."""
+    rungs, top = [], max(config.model.n_layers, 5)
+    for depth in sorted({round(depth) for depth in depths or np.geomspace(max(2, top / 4), top, 4)}):
         plan = plan_of(updated(config, {"model.depth": depth}))
         if not any(part["use"] == "validation" for part in plan["data"]):
             raise UserError("a law is fitted to validation loss, and there is no data for it. Set data.val_fraction")
@@ -58,7 +53,7 @@ def rungs_of(config: Config, depths: list[int], budgets: list[float], per_parame
 
 
 def jobs_of(name: str, config: Config, rung: Rung) -> list[Job]:
-    """The trunk, which is also the longest budget's run, and then its branches."""
+    """Return the trunk, which is also the longest budget's run, and then its branches."""
     config = updated(config, {"model.depth": rung.depth, "eval": {"interval": 0, "interval_epochs": None}})
     plan = plan_of(config)
     lengths = sorted({round(tokens * plan["steps"] / plan["tokens"]) for tokens in rung.budgets}, reverse=True)
@@ -77,7 +72,7 @@ def jobs_of(name: str, config: Config, rung: Rung) -> list[Job]:
 
 
 def config_for(config: Config, parameters: float, compute: float) -> tuple[Config, int, int]:
-    """At the depth nearest to that size, with the tokens that spend the compute. Also returns the two numbers."""
+    """Return the config at the depth nearest to that size, its parameters, and the tokens that spend the compute."""
 
     def size(depth: int) -> int:
         return non_embedding_parameters(updated(config, {"model.depth": depth}).model)

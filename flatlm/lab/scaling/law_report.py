@@ -11,69 +11,49 @@ from config_io import to_yaml
 from flatlm.common.console import invocation, say, table, warn
 from flatlm.common.files import write_text
 from flatlm.lab.reports import DASHES, as_label, new_axes, save
-from flatlm.lab.scaling.gains import gains
 from flatlm.lab.scaling.ladder import config_for
-from flatlm.lab.scaling.laws import Fit, Law
+from flatlm.lab.scaling.laws import Fit, gains, interval
 
 
-def prediction(fit: Fit, parameters: float, tokens: float) -> dict[str, Any]:
-    interval = fit.predicted_interval(parameters, tokens)
-    return {"parameters": parameters, "tokens": tokens, "loss": fit.law.loss(parameters, tokens), "interval": interval}
+def predict(title: str, fit: Fit, parameters: float, tokens: float) -> dict[str, Any]:
+    """Say the loss that the law predicts for a run, and return the same for JSON."""
+    loss, bounds = fit.law.loss(parameters, tokens), fit.predicted_interval(parameters, tokens)
+    say(f"{title}: {parameters:,.0f} parameters on {tokens:,.0f} tokens: loss {loss:.4f} {span(bounds, '.4f')}")
+    return {"parameters": parameters, "tokens": tokens, "loss": loss, "interval": bounds}
 
 
-def span(interval: list[float], form: str = ".4g") -> str:
-    return f"({interval[0]:{form}} to {interval[1]:{form}})" if interval else "(no interval)"
+def span(bounds: list[float], form: str = ".4g") -> str:
+    return f"({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else "(no interval)"
 
 
-def in_words(parameters: float, tokens: float, loss: float, interval: list[float]) -> str:
-    return f"{parameters:,.0f} parameters on {tokens:,.0f} tokens: loss {loss:.4f} {span(interval, '.4f')}"
-
-
-def form_in_words(fit: Fit) -> str:
-    errors = " and ".join(f"{test.mean_error:.2%} with {form}" for form, test in fit.back_tests.items())
-    reason = f"Fitted to the cheaper runs, it misses the dearer by {errors}" if errors else "Too few runs to back-test"
-    return f"form: {fit.form}. {reason}"
-
-
-def describe(
-    fit: Fit, asked: tuple[float, float] | None, compute: float, config: Config | None, best_file: Path
-) -> dict[str, Any]:
-    """Say the law, its prediction, and the best use of the compute. Returns the same for JSON."""
-    intervals = {name: fit.interval(lambda law, i=i: law[i]) for i, name in enumerate(Law._fields)}  # type: ignore[misc]
-    result: dict[str, Any] = fit.law._asdict() | {"predicted_loss": None, "intervals": intervals, "error": fit.error}
-    result |= {"form": fit.form, "predicted_interval": None}
-    result["back_test_errors"] = {form: test.mean_error for form, test in fit.back_tests.items()}
+def describe(fit: Fit, asked: list[float], compute: float, config: Config | None, best_file: Path) -> dict[str, Any]:
+    """Say the law, its prediction for the `asked` parameters and tokens, and the best use of the compute."""
+    errors = {form: test.mean_error for form, test in fit.back_tests.items()}
+    result: dict[str, Any] = fit.law._asdict() | {"intervals": fit.intervals, "error": fit.error, "form": fit.form}
+    result |= {"back_test_errors": errors, "predicted_loss": None, "predicted_interval": None}
     say(f"L = E + A / N^alpha + B / D^beta, on {len(fit.points)} runs; r.m.s. error {fit.error:.2%}; 95% intervals")
-    say(table([f"  {name}", f"{result[name]:.4g}", span(interval)] for name, interval in intervals.items()))
-    say(form_in_words(fit) + ". A predicted loss has a 90% interval, from those errors" * bool(fit.back_tests))
+    say(table([f"  {name}", f"{result[name]:.4g}", span(bounds)] for name, bounds in fit.intervals.items()))
+    misses = " and ".join(f"{error:.2%} with {form}" for form, error in errors.items()) or "too few runs to tell"
+    say(f"form: {fit.form}. Error of the back-test, which gives a predicted loss its 90% interval: {misses}")
     doubts = fit.doubts()
     if asked:
-        result["prediction"] = prediction(fit, *asked)
-        result["predicted_loss"] = result["prediction"]["loss"]
-        result["predicted_interval"] = result["prediction"]["interval"] or None
-        say(f"predicted for {in_words(**result['prediction'])}")
+        run = predict("predicted", fit, *asked)
+        result |= {"predicted_loss": run["loss"], "predicted_interval": run["interval"] or None}
         doubts += fit.doubts_at(*asked)
 
-    best = prediction(fit, *map(float, fit.law.best(compute)))
-    sizes = fit.interval(lambda law: law.best(compute)[0])
-    result["best"] = best | {"compute": compute, "parameters_interval": sizes}
-    say(f"best for {compute:.3g} FLOPs is {in_words(**best)}; size {span(sizes, '.3g')}")
+    best = predict(f"best for {compute:.3g} FLOPs", fit, *map(float, fit.law.best(compute)))
+    best |= {"compute": compute, "parameters_interval": interval([law.best(compute)[0] for law in fit.laws])}
+    say(f"95% interval of that size: {span(best['parameters_interval'], '.3g')}")
     doubts += fit.doubts_at(best["parameters"], best["tokens"])
     if config:
         ready, parameters, tokens = config_for(config, best["parameters"], compute)
-        result["config"] = prediction(fit, parameters, tokens)
-        forecast = f"depth {ready.model.depth} has {in_words(**result['config'])}"
-        remarks = "".join(f"# {line}\n" for line in [f"Predicted: {forecast}", *doubts])
+        result["config"] = predict(f"depth {ready.model.depth}", fit, parameters, tokens)
+        remarks = "".join(f"# {line}\n" for line in [f"Predicted loss: {result['config']['loss']:.4f}", *doubts])
         write_text(best_file, remarks + to_yaml(ready))
-        say(forecast)
     for doubt in doubts:
         warn(doubt)
-    say(
-        f"next: {invocation('train')} --config {best_file}"
-        if config
-        else "with --config F, that is written as a config"
-    )
-    return result | {"warnings": doubts}
+    say(f"next: {invocation('train')} --config {best_file}" if config else "add --config F to get that as a config")
+    return result | {"best": best, "warnings": doubts}
 
 
 def describe_gains(fits: dict[str, Fit]) -> dict[str, Any]:
@@ -85,19 +65,19 @@ def describe_gains(fits: dict[str, Fit]) -> dict[str, Any]:
             continue
         say(f"\n{name} lowers the loss of {first} by {trends['gain']}. With each doubling, that gain changes:")
         say(table([f"  in {by}", trends[by], trends[by].verdict] for by in ("size", "tokens")))
-        (multiple, *interval), (factor, *factors) = trends["saved"].as_factor(), trends["compute"].as_factor()
+        (multiple, *multiples), (factor, *factors) = trends["saved"].as_factor(), trends["compute"].as_factor()
         verdict = {"shrinks": "fades"}.get(trends["compute"].verdict, trends["compute"].verdict)
-        say(f"It is worth {multiple:.3g} times the compute {span(interval, '.3g')}.")
+        say(f"It is worth {multiple:.3g} times the compute {span(multiples, '.3g')}.")
         say(f"Each doubling of compute multiplies that by {factor:.3f} {span(factors, '.3f')}: {verdict}")
         result[name] = {by: trends[by]._asdict() | {"verdict": trends[by].verdict} for by in ("size", "tokens")}
         result[name]["gain"] = trends["gain"]._asdict()
-        result[name]["compute_multiple"] = {"value": multiple, "interval": interval}
+        result[name]["compute_multiple"] = {"value": multiple, "interval": multiples}
         result[name]["compute"] = {"factor": factor, "interval": factors, "verdict": verdict}
     return result
 
 
 def plot_laws(fits: dict[str, Fit], compute: float, path: Path) -> None:
-    """Each size's runs and its fitted curve; in black, the best that the law allows, out to a star at `compute`."""
+    """Plot each size's runs and curve and, in black, the best that the law allows, out to a star at `compute`."""
     axes = new_axes(xlabel="compute, 6 N D (FLOPs)", ylabel="loss", xscale="log", yscale="log")
     for number, (name, fit) in enumerate(fits.items()):
         dashes = DASHES[number % len(DASHES)]

@@ -1,4 +1,4 @@
-"""The Chinchilla law L = E + A / N^alpha + B / D^beta: its fit, its back-test, and the reasons to doubt it.
+"""The Chinchilla law L = E + A / N^alpha + B / D^beta: its fit, its back-test, and an idea's gain by it.
 
 A back-test fits the cheaper runs and predicts the dearer ones. It decides whether the two terms share an exponent,
 and its errors give the interval of a prediction: a bootstrap shows only how well the points fix the constants.
@@ -6,9 +6,7 @@ and its errors give the interval of a prediction: a bootstrap shows only how wel
 
 import itertools
 import math
-import operator
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +21,7 @@ FAR = 10  # times beyond the points
 FORMS = {"one_exponent": 1, "two_exponents": 2}
 CUTS = (1 / 2, 2 / 3, 5 / 6)  # the shares of the runs, cheapest first, that the back-test fits
 MUST_WIN_BY = 0.75  # a second exponent is fitted only if it brings the back-test's error below this share
+MOST_DOUBLINGS = 10  # of compute that one gain can stand for, either way
 
 
 class Law(NamedTuple):
@@ -36,7 +35,7 @@ class Law(NamedTuple):
         return self.E + self.A / parameters**self.alpha + self.B / tokens**self.beta
 
     def best(self, compute: Any) -> tuple[Any, Any]:
-        """The parameters and tokens with the lowest loss for so many FLOPs, counted as 6 N D."""
+        """Return the parameters and tokens with the lowest loss for so many FLOPs, counted as 6 N D."""
         logs = np.log(self.alpha * self.A / (self.beta * self.B)) + self.beta * np.log(compute / 6)
         parameters = np.exp(np.clip(logs / (self.alpha + self.beta), 0, np.log(compute / 6)))
         return parameters, compute / 6 / parameters
@@ -55,7 +54,7 @@ def why_no_fit(sizes_and_budgets: list[tuple[float, float]]) -> str | None:
 
 
 def fit_law(points: list[Point], form: str, near: Law | None = None) -> Law:
-    """From a grid of starts, or from one law that is known to be near."""
+    """Fit from a grid of starts, or from one law that is known to be near."""
     n, d, observed = np.log([point[:3] for point in points]).T
     # The unknowns are the logs of the three terms at the middle of the points, and the exponents.
     exponents = FORMS[form]
@@ -113,52 +112,45 @@ class BackTest(NamedTuple):
         return float(np.abs(self.errors).mean())
 
 
-def by_trunk(points: list[Point]) -> dict[str, list[Point]]:
-    trunks = defaultdict(list)
-    for point in sorted(points):
-        trunks[point.trunk].append(point)
-    return trunks
+def interval(draws: list[float]) -> list[float]:
+    """Return the range of the middle 95% of a bootstrap's values, or nothing if there is only the fit's own."""
+    return np.percentile(draws, [2.5, 97.5]).tolist() if len(draws) > 1 else []
 
 
-class Fit(NamedTuple):
-    points: list[Point]
-    form: str
-    law: Law
-    draws: list[Law]  # the bootstrap: fitted to whole trunks drawn with replacement
-    back_tests: dict[str, BackTest]  # by form; empty if the points are too few
+class Fit:
+    """A law with its uncertainty. Without `form`, the back-test chooses one."""
 
-    @classmethod
-    def of(cls, points: list[Point], form: str | None = None) -> "Fit":
-        """Without `form`, the back-test chooses."""
-        back_tests = {name: test for name in FORMS if (test := BackTest.of(points, name))}
-        if not form:
-            one, two = (test.mean_error for test in back_tests.values()) if back_tests else (0, 0)
-            form = "two_exponents" if two < MUST_WIN_BY * one else "one_exponent"
-        law = fit_law(points, form)
-        trunks = list(by_trunk(points).values())
-        picks = np.sort(np.random.default_rng(0).integers(len(trunks), size=(DRAWS, len(trunks)))).tolist()
-        picks = picks if len(trunks) > 3 else []  # of three, every draw that can be fitted is those three
-        samples = {tuple(pick): [point for index in pick for point in trunks[index]] for pick in picks}
-        laws = {pick: fit_law(s, form, law) for pick, s in samples.items() if not why_no_fit([p[:2] for p in s])}
-        return cls(points, form, law, [laws[tuple(pick)] for pick in picks if tuple(pick) in laws], back_tests)
+    def __init__(self, points: list[Point], form: str | None = None) -> None:
+        self.points = points
+        self.back_tests = {name: test for name in FORMS if (test := BackTest.of(points, name))}
+        one, two = [test.mean_error for test in self.back_tests.values()] or (0, 0)
+        self.form = form or ("two_exponents" if two < MUST_WIN_BY * one else "one_exponent")
+        self.law = fit_law(points, self.form)
+        # The root mean square of the errors, as a share of the loss.
+        self.error = math.sqrt(np.mean([(self.law.loss(*point[:2]) / point.loss - 1) ** 2 for point in points]))
+        self.trunks = [
+            [p for p in points if p.trunk == name] for name in dict.fromkeys(p.trunk for p in sorted(points))
+        ]
+        self.laws = [self.law, *self.bootstrap()]
+        self.intervals = {name: interval([getattr(law, name) for law in self.laws]) for name in Law._fields}
 
-    def interval(self, of: Callable[[Law], float]) -> list[float]:
-        """95% of the bootstrap's draws lie within it. It is empty if there are none."""
-        return np.percentile([of(law) for law in (self.law, *self.draws)], [2.5, 97.5]).tolist() if self.draws else []
+    def bootstrap(self) -> list[Law]:
+        """Fit whole trunks drawn with replacement. Of three trunks, the only draw that can be fitted is those three."""
+        if (count := len(self.trunks)) <= 3:
+            return []
+        picks = list(map(tuple, np.sort(np.random.default_rng(0).integers(count, size=(DRAWS, count)))))
+        samples = {pick: [point for index in pick for point in self.trunks[index]] for pick in picks}
+        laws = {k: fit_law(s, self.form, self.law) for k, s in samples.items() if not why_no_fit([p[:2] for p in s])}
+        return [laws[pick] for pick in picks if pick in laws]
 
     def predicted_interval(self, parameters: float, tokens: float) -> list[float]:
-        """Of one run's loss, at 90%. Past the back-test's reach it widens as a random walk in log compute would."""
+        """Return a 90% interval of one run's loss. Past the back-test's reach, it widens as a random walk would."""
         if not (test := self.back_tests.get(self.form)):
             return []
         spread = max(math.sqrt(np.square(test.errors).mean()), self.error)
         beyond = math.log2(6 * parameters * tokens / max(point.compute for point in self.points))
         margin = stats.t.ppf(0.95, test.runs) * spread * math.sqrt(max(1, beyond / max(1, test.reach)))
         return [float(self.law.loss(parameters, tokens) * math.exp(sign * margin)) for sign in (-1, 1)]
-
-    @property
-    def error(self) -> float:
-        """The root mean square of the errors, as a share of the loss."""
-        return math.sqrt(np.mean([(self.law.loss(*point[:2]) / point.loss - 1) ** 2 for point in self.points]))
 
     def doubts(self) -> list[str]:
         found = []
@@ -168,8 +160,7 @@ class Fit(NamedTuple):
             "beta": ("tokens", self.law.loss(n.max(), d.min()) - self.law.loss(n.max(), d.max())),
         }
         for name, (what, fall) in falls.items():
-            exponent = operator.attrgetter(name)
-            low, high = self.interval(exponent) or [exponent(self.law)] * 2
+            low, high = self.intervals[name] or [getattr(self.law, name)] * 2
             if fall < max(2 * self.error, 0.002) * losses.mean():
                 found.append(f"the points cannot support this fit: the loss hardly falls with {what}")
             elif high > min(4 * low, 0.99 * STEEPEST):
@@ -178,7 +169,7 @@ class Fit(NamedTuple):
             found.append("the points show no floor (E is near 0), so the law will promise too much beyond them")
         if self.error > 0.03:
             found.append(f"the law misses the points by {self.error:.1%}: are they of one recipe, on one dataset?")
-        if (trunks := len(by_trunk(self.points))) < 6:
+        if (trunks := len(self.trunks)) < 6:
             found.append(f"{trunks} trunks give the constants no intervals, or narrow ones. Add depths or --seeds")
         if (epochs := max(point.epochs for point in self.points)) > 1.001:
             found.append(f"data was repeated, up to {epochs:.1f} times. The law is for fresh tokens")
@@ -202,3 +193,76 @@ class Fit(NamedTuple):
         if (epochs := max(point.epochs / point.tokens for point in self.points) * tokens) > 1.001:
             found.append(f"{tokens:.3g} tokens would repeat the data, {epochs:.1f} times, and the loss would be higher")
         return found
+
+
+class Trend(NamedTuple):
+    """A mean or a slope, and the half-width of its 95% t interval."""
+
+    value: float
+    margin: float
+
+    @classmethod
+    def of_mean(cls, values: list[float]) -> "Trend":
+        return cls(float(np.mean(values)), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)))
+
+    def __str__(self) -> str:
+        return f"{self.value:+.4f} ({self.value - self.margin:+.4f} to {self.value + self.margin:+.4f})"
+
+    @property
+    def verdict(self) -> str:
+        is_clear = abs(self.value) > max(self.margin, 1e-6)
+        return ("grows" if self.value > 0 else "shrinks") if is_clear else "cannot tell"
+
+    def as_factor(self) -> list[float]:
+        """Of a trend in doublings: the factor, and the two ends of its interval."""
+        return [2 ** min(self.value + sign * self.margin, 100) for sign in (0, -1, 1)]
+
+
+def doublings_saved(law: Law, point: Point, gain: float) -> float:
+    """How often the baseline's compute must double, size and tokens growing alike, to lower its loss by `gain`."""
+
+    def shortfall(doublings: float) -> float:
+        growth = 2 ** (doublings / 2)
+        return law.loss(point.parameters * growth, point.tokens * growth) - (law.loss(*point[:2]) - gain)
+
+    if shortfall(MOST_DOUBLINGS) > 0 or shortfall(-MOST_DOUBLINGS) < 0:
+        return math.copysign(MOST_DOUBLINGS, gain)
+    return float(optimize.brentq(shortfall, -MOST_DOUBLINGS, MOST_DOUBLINGS))
+
+
+def paired_trunks(baseline: list[Point], idea: list[Point]) -> list[list[tuple[Point, float]]]:
+    """The baseline's points, each with how much lower the idea's loss is there. Without trunks, a size is one."""
+    is_named = bool({point.trunk for point in baseline} & {point.trunk for point in idea})
+    sides: dict[object, tuple[list[Point], list[Point]]] = defaultdict(lambda: ([], []))
+    for side, points in enumerate((baseline, idea)):
+        for point in sorted(points):
+            sides[point.trunk if is_named else point.parameters][side].append(point)
+    return [
+        [(ours, ours.loss - theirs.loss) for ours, theirs in zip(*pair, strict=True)]
+        for pair in sides.values()
+        if len(pair[0]) == len(pair[1]) and len({point.tokens for point in pair[0]}) > 1
+    ]
+
+
+def trends(trunks: list[list[tuple[Point, float]]]) -> tuple[Trend, Trend, Trend]:
+    """The values' mean, and what a doubling of size, and one of tokens, adds. Each trunk counts once."""
+    sizes = [math.log2(trunk[0][0].parameters) for trunk in trunks]
+    tokens = [np.log2([point.tokens for point, _ in trunk]) for trunk in trunks]
+    values = [[value for _, value in trunk] for trunk in trunks]
+    by_tokens = Trend.of_mean([np.polyfit(xs, ys, 1)[0] for xs, ys in zip(tokens, values, strict=True)])
+    at_equal_tokens = [np.mean(ys) - by_tokens.value * xs.mean() for xs, ys in zip(tokens, values, strict=True)]
+    line = stats.linregress(sizes, at_equal_tokens)
+    by_size = Trend(float(line.slope), float(stats.t.ppf(0.975, len(sizes) - 2) * np.nan_to_num(line.stderr)))
+    return Trend.of_mean([float(np.mean(ys)) for ys in values]), by_size, by_tokens
+
+
+def gains(baseline: list[Point], idea: list[Point], law: Law) -> dict[str, Trend]:
+    """`law` is the baseline's. `saved` and `compute` are in doublings of compute; the others in loss."""
+    trunks = paired_trunks(baseline, idea)
+    if len({trunk[0][0].parameters for trunk in trunks}) < 3:
+        return {}
+    gain, by_size, by_tokens = trends(trunks)
+    saved, *parts = trends([[(p, doublings_saved(law, p, lower)) for p, lower in trunk] for trunk in trunks])
+    # A doubling of compute is half a doubling of size and half of tokens.
+    by_compute = Trend(sum(part.value for part in parts) / 2, math.hypot(*(part.margin for part in parts)) / 2)
+    return {"gain": gain, "size": by_size, "tokens": by_tokens, "saved": saved, "compute": by_compute}

@@ -3,9 +3,9 @@
 One law is for one recipe on one dataset, so a table that holds several is refused.
 """
 
+import contextlib
 import fnmatch
 import math
-import operator
 import re
 import shlex
 from collections import defaultdict
@@ -33,7 +33,6 @@ COLUMNS = {
 }
 SCALES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 TOTAL = re.compile(r"(^|\s)(sub)?totals?:?$", re.IGNORECASE)  # the label of a spreadsheet's row
-TESTS = {"=": operator.eq, "<": operator.lt, ">": operator.gt}
 # Settings that may follow the size or the budget within one recipe, or that change no loss.
 SCALED = ["seed", "train.*", "log.*", "eval.*", "checkpoint.*", "*lr", "*weight_decay", "schedule.*_steps"]
 SCALED += ["model.n_*", "model.d_*", "model.depth", "model.width_per_layer", "model.head_dim", "model.parameters"]
@@ -58,7 +57,7 @@ class Point(NamedTuple):
 
 
 def parse_count(text: str, what: str) -> float:
-    """As people and spreadsheets write one: 1440000000, 1.44e9, 1,44E+09, 1,440,000,000 or 1.44B."""
+    """Read a count as people and spreadsheets write one: 1440000000, 1.44e9, 1,44E+09, 1,440,000,000 or 1.44B."""
     digits = text.strip().upper()
     scale = SCALES.get(digits[-1:], 1.0)
     digits = digits.rstrip("".join(SCALES))
@@ -66,29 +65,22 @@ def parse_count(text: str, what: str) -> float:
         raise UserError(f"{what} is {text!r}, whose mark may or may not be for thousands. Write the whole number")
     if scale == 1 and (grouped := re.fullmatch(r"\d{1,3}([,.'’_\s])\d{3}(\1\d{3})*([.,]0+)?", digits)):
         digits = digits.replace(grouped[1], "")
-    return scale * parse_positive(digits, f"{what} is {text!r:.40}, but must be a number above 0, such as 1.5e9")
+    return scale * parse_positive(digits, what)
 
 
-def parse_positive(text: str, complaint: str) -> float:
-    try:
-        number = float(text.replace(",", "."))
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
-        raise UserError(complaint)
-    return number
-
-
-def epochs_of(run: Path) -> float:
-    """Of the source that was repeated most."""
-    last = {name: value for row in read_metrics(run)[-1:] for name, value in row.items()}
-    return max((value for name, value in last.items() if name.startswith("epoch")), default=0.0)
+def parse_positive(text: str, what: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (number := float(text.replace(",", "."))) < math.inf:
+            return number
+    raise UserError(f"{what} is {text!r:.40}, but must be a number above 0, such as 1.5e9")
 
 
 def row_of(outcome: Outcome, metric: str = "val_loss") -> dict[str, Any]:
-    summary = outcome.summary
+    """Return a run's row of the table. Its `epochs` are those of the source that was repeated most."""
+    summary, logged = outcome.summary, read_metrics(outcome.folder)
+    epochs = max((value for row in logged[-1:] for name, value in row.items() if name.startswith("epoch")), default=0.0)
     sizes = {"parameters": summary.get("non_embedding_parameters"), "tokens": summary.get("tokens")}
-    return sizes | {"loss": outcome.score(metric), "flops": outcome.flops, "epochs": epochs_of(outcome.folder)}
+    return sizes | {"loss": outcome.score(metric), "flops": outcome.flops, "epochs": epochs}
 
 
 def records_of(path: Path) -> Iterator[Record]:
@@ -115,12 +107,15 @@ def passes(row: dict[str, str], condition: str, where: str) -> bool:
         raise UserError(f"--where {condition}: write COLUMN=TEXT, COLUMN<N or COLUMN>N. {where} has {', '.join(row)}")
     if found[2] == "=":
         return cell == found[3].strip()
-    if re.search("parameters|tokens|flops", found[1].lower()):
-        return TESTS[found[2]](parse_count(cell, f"{where}: {found[1]}"), parse_count(found[3], f"--where {found[1]}"))
+    is_count = re.search("parameters|tokens|flops", found[1].lower())
     try:
-        return TESTS[found[2]](*(float(text.replace(",", ".") or "nan") for text in (cell, found[3])))
+        value, limit = (
+            parse_count(text, f"{where}: --where {found[1]}") if is_count else float(text.replace(",", ".") or "nan")
+            for text in (cell, found[3])
+        )
     except ValueError:
         raise UserError(f"--where {condition} compares numbers, but {where} has {cell!r:.40}") from None
+    return value < limit if found[2] == "<" else value > limit
 
 
 def point_of(row: dict[str, str], where: str) -> Point | None:
@@ -136,50 +131,49 @@ def point_of(row: dict[str, str], where: str) -> Point | None:
     return Point(
         parameters=parse_count(cells["parameters"], f"{where}: parameters"),
         tokens=parse_count(cells["tokens"], f"{where}: tokens"),
-        loss=parse_positive(cells["loss"], f"{where}: loss is {cells['loss']!r:.40}, but must be a number above 0"),
+        loss=parse_positive(cells["loss"], f"{where}: loss"),
         trunk=row.get("trunk") or where,
         variant=row.get("variant", ""),
-        epochs=parse_positive(epochs, f"{where}: epochs must be a number") if epochs.strip("0.,") else 0.0,
+        epochs=parse_positive(epochs, f"{where}: epochs") if epochs.strip("0.,") else 0.0,
         run=row.get("run", ""),
     )
 
 
-def sums_up(last: Point, others: list[Point]) -> bool:
-    """Whether a row is the sum or the mean of those above it, whatever its label says and in whatever language."""
-    sums = np.array([point[1:3] for point in others]).sum(axis=0)
-    return any(np.allclose(last[1:3], sums / count, rtol=0.005) for count in (1, len(others)))
+def totals_among(points: list[Point]) -> list[int]:
+    """Find which of the last two rows are the sum or the mean of those above, whatever their labels say."""
+    values = np.array([(point.tokens, point.loss) for point in points])
+    for count in range(max(6, len(points) - 2), len(points)):
+        totals = values[:count].sum(axis=0), values[:count].mean(axis=0)
+        found = [i for i in range(count, len(points)) if any(np.allclose(values[i], t, rtol=0.005) for t in totals)]
+        if count in found:
+            return found
+    return []
 
 
 def read_points(path: Path, conditions: list[str], pool: bool = False) -> list[Point]:
     """`pool` takes the runs as of one recipe, whatever their columns say."""
     path = path / "results.csv" if (path / "results.csv").is_file() else path
-    found: list[tuple[str, dict[str, str], Point]] = []
+    rows, points = [], []
     for record in records_of(path):
         row = {name.strip().lower(): "" if cell is None else str(cell).strip() for name, cell in record.fields.items()}
         if TOTAL.search(next(iter(row.values()), "")):
             say(f"{record.where} is a row of totals, and is left out")
         elif all(passes(row, c, record.where) for c in conditions) and (point := point_of(row, record.where)):
-            found.append((record.where, row, point))
-    for count in (len(found) - 2, len(found) - 1):  # a table may end with both
-        above = [point for _, _, point in found[:count]]
-        if 5 < count < len(found) and sums_up(found[count][2], above):
-            for where, _, point in found[count:]:
-                if sums_up(point, above):
-                    say(f"{where} is a row of totals, and is left out")
-                    found = [entry for entry in found if entry[0] != where]
-    if not found:
+            rows.append(row)
+            points.append(point)
+    if not points:
         raise UserError(
             f"found no runs in {path}{' that --where allows' if conditions else ''}. Give the folder of a finished "
             "`scale.py run`, a folder of runs, or a CSV file with the columns parameters, tokens and loss"
         )
-    points = [point for _, _, point in found]
-    if "trunk" not in found[0][1] and len({(p.variant, p.parameters) for p in points}) < 3 * len(
-        {p.variant for p in points}
-    ):
+    for index in reversed(totals_among(points)):
+        say(f"{path}: the row with a loss of {points[index].loss:g} holds totals, and is left out")
+        del rows[index], points[index]
+    sizes = {(point.variant, point.parameters) for point in points}
+    if "trunk" not in rows[0] and len(sizes) < 3 * len({point.variant for point in points}):
         points = [point._replace(variant="") for point in points]  # in ablate.py's table, the sizes are the variants
     for variant in [] if pool else dict.fromkeys(point.variant for point in points):
-        own = [(row, point[:2]) for (_, row, _), point in zip(found, points, strict=True) if point.variant == variant]
-        refuse_mixed_recipes(own, path)
+        refuse_mixed_recipes([(row, p[:2]) for row, p in zip(rows, points, strict=True) if p.variant == variant], path)
     return points
 
 
@@ -188,7 +182,7 @@ def matches(name: str, patterns: list[str]) -> bool:
 
 
 def recipe_columns(run: Outcome) -> dict[str, str]:
-    """A run's training data, and its other settings that a ladder keeps fixed."""
+    """Return a run's training data, and its other settings that a ladder keeps fixed."""
     parts = [part for part in run.summary["data"] if part["use"] == "train"]
     dataset = " + ".join(f"{part['share']:.3g} {part['name']} {str(part['digest'])[:8]}" for part in parts)
     path = run.folder / "config.yaml"

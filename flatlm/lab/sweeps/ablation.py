@@ -15,7 +15,7 @@ from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError, first_line
 from flatlm.lab.reports import new_folder
 from flatlm.lab.sweeps import variants as grid
-from flatlm.lab.sweeps.comparison import as_numbers, choose_metric, report, verdicts, with_baselines
+from flatlm.lab.sweeps.comparison import choose_metric, report, verdicts, with_baselines
 from flatlm.lab.sweeps.sweep import FAILED, Job, Sweep, plan_of
 from flatlm.lab.sweeps.variants import Variant, as_columns, folder_named, label, share_settings
 from flatlm.lab.verdicts import ledger
@@ -78,19 +78,11 @@ def tune_all(variants: list[Variant], axes: list[list[str]], sweep: Sweep, basel
         variant.tuned = min(losses, key=lambda choice: losses[choice] if math.isfinite(losses[choice]) else math.inf)
         variant.config = updated(variant.config, {}, variant.tuned)
         for axis, chosen in zip(axes, variant.tuned, strict=True):
-            if (numbers := as_numbers(axis)) and numbers[axis.index(chosen)] in (min(numbers), max(numbers)):
-                edge = f"{variant.name}: the best value, {chosen}, is at the edge of the grid. Widen --tune"
-                variant.caveats.append(edge)
+            with contextlib.suppress(ValueError):  # only a grid of numbers has edges
+                ordered = sorted(axis, key=lambda setting: float(setting.partition("=")[2]))
+                if chosen in (ordered[0], ordered[-1]):
+                    variant.caveats.append(f"{variant.name}: the best, {chosen}, is at the edge of the grid. Widen it")
     share_settings([variant.config for variant in variants])
-
-
-def add_seeds(variants: list[Variant], count: int, sweep: Sweep) -> None:
-    """Train each variant on those of the first `count` seeds that it lacks."""
-    first = variants[0].config.seed
-    runs = [(seed, v) for seed in range(first, first + count) for v in variants if seed not in v.outcomes]
-    jobs = [Job(variant.name, updated(variant.config, {"seed": seed})) for seed, variant in runs]
-    for (seed, variant), outcome in zip(runs, sweep.run(jobs), strict=True):
-        variant.outcomes[seed] = outcome
 
 
 def train_variants(args: argparse.Namespace, looks: range) -> tuple[list[Variant], Path]:
@@ -126,7 +118,11 @@ def train_variants(args: argparse.Namespace, looks: range) -> tuple[list[Variant
             variant.config, variant.equal = equalized(variant.config, baseline, equal, args.branch), equal
             variant.inherited_tokens = parent.state["progress"]["tokens"] if parent else 0
         for count in looks:
-            add_seeds(sound, count, sweep)
+            seeds = range(sound[0].config.seed, sound[0].config.seed + count)
+            runs = [(seed, variant) for seed in seeds for variant in sound if seed not in variant.outcomes]
+            jobs = [Job(variant.name, updated(variant.config, {"seed": seed})) for seed, variant in runs]
+            for (seed, variant), outcome in zip(runs, sweep.run(jobs), strict=True):
+                variant.outcomes[seed] = outcome
             judged = verdicts(variants, choose_metric(variants), looks)
             undecided = [pair for *pair, verdict in judged if not verdict.is_settled]
             sound = [variant for variant in sound if any(variant in pair for pair in undecided)]

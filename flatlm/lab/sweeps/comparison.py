@@ -1,6 +1,7 @@
 """Turns an ablation's finished runs into verdicts, tables, CSV files and plots."""
 
 import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 from scipy import stats
 
 from flatlm.common.console import table
+from flatlm.common.errors import redact
 from flatlm.common.files import write_text
-from flatlm.lab.reports import DASHES, as_csv, as_label, as_markdown, new_axes, save, set_aside
+from flatlm.lab.reports import DASHES, as_csv, as_label, new_axes, save, set_aside
 from flatlm.lab.sweeps.sweep import Outcome
 from flatlm.lab.sweeps.variants import Variant, as_columns, label
 from flatlm.lab.verdicts.rules import Verdict, judge, of_interval, unequal_cost
@@ -85,11 +87,6 @@ def tuning_table(variants: list[Variant], metric: str) -> list[list[str]]:
     return rows
 
 
-def differences_table(variants: list[Variant]) -> list[list[str]]:
-    rows = [[key, *(variant.differences[key] for variant in variants)] for key in variants[0].differences]
-    return [["they differ in", *(variant.name for variant in variants)], *rows]
-
-
 def facts_of(outcome: Outcome, metric: str) -> dict[str, Any]:
     names = ("status", "parameters", "tokens", "tokens_per_sec", "git_commit", "non_embedding_parameters")
     return {metric: outcome.score(metric), **{n: outcome.summary.get(n) for n in names}, "flops": outcome.flops}
@@ -133,37 +130,29 @@ def plot(variants: list[Variant], metric: str, folder: Path) -> None:
         save(axes, folder / f"{x}.png")
 
 
-def as_numbers(settings: list[str]) -> list[float] | None:
-    try:
-        return [float(setting.partition("=")[2]) for setting in settings]
-    except ValueError:
-        return None
-
-
 def plot_tuning(variants: list[Variant], metric: str, folder: Path) -> None:
     """Plot the loss against the first --tune, with any others at their best. A ring marks what was chosen."""
     axis = list(dict.fromkeys(choice[0] for choice in variants[0].trials))
-    numbers = as_numbers(axis)
-    ticks = dict(sorted(zip(numbers or range(len(axis)), axis, strict=True)))
-    axes = new_axes(xlabel=axis[0].partition("=")[0], ylabel=metric, xscale="log" if min(ticks) > 0 else "linear")
+    axes = new_axes(xlabel=axis[0].partition("=")[0], ylabel=metric)
     for variant in variants:
-        losses = [variant.trials[setting, *variant.tuned[1:]].score(metric) for setting in ticks.values()]
-        [line] = axes.plot(list(ticks), losses, **style_of(variant, variants))
-        best = list(ticks.values()).index(variant.tuned[0])
-        axes.plot(list(ticks)[best], losses[best], "o", markersize=10, fillstyle="none", color=line.get_color())
-    axes.set_xticks(list(ticks), [label((setting,)).partition("=")[2] for setting in ticks.values()], parse_math=False)
-    axes.set_xticks([], minor=True)
+        losses = [variant.trials[setting, *variant.tuned[1:]].score(metric) for setting in axis]
+        [line] = axes.plot(losses, **style_of(variant, variants))
+        best = axis.index(variant.tuned[0])
+        axes.plot(best, losses[best], "o", markersize=10, fillstyle="none", color=line.get_color())
+    axes.set_xticks(range(len(axis)), [as_label(redact(setting).partition("=")[2]) for setting in axis])
     save(axes, folder / "tuning.png")
 
 
 def report(variants: list[Variant], metric: str, looks: range, folder: Path) -> tuple[str, bool]:
     """Write the tables and the plots. Returns the tables as text, and whether the folder did not hold them already."""
     tuned, trained = [v for v in variants if v.trials], [v for v in variants if v.outcomes]
-    tables = [differences_table(variants)] if variants[0].differences else []
+    differences = [[key, *(variant.differences[key] for variant in variants)] for key in variants[0].differences]
+    tables = [[["they differ in", *(variant.name for variant in variants)], *differences]] if differences else []
     tables += [tuning_table(tuned, metric)] if tuned else []
     tables += [score_table(variants, metric, looks)] if trained else []
     caveats = "".join(f"\n{caveat}" for variant in variants for caveat in variant.caveats)
-    markdown, path = "\n".join(map(as_markdown, tables)) + caveats, folder / "table.md"
+    text, path = "\n\n".join(map(table, tables)) + caveats, folder / "table.md"
+    markdown = textwrap.indent(text + "\n", "    ")  # a code block, in which no name can be taken for markup
     if is_new := not (path.exists() and path.read_bytes() == markdown.encode(errors="backslashreplace")):
         set_aside(folder, FILES)
     if tuned:
@@ -181,4 +170,4 @@ def report(variants: list[Variant], metric: str, looks: range, folder: Path) -> 
         write_text(folder / "curves.csv", as_csv(curves))
         plot(trained, metric, folder)
     write_text(path, markdown)
-    return "\n\n".join(map(table, tables)) + caveats, is_new
+    return text, is_new

@@ -222,7 +222,7 @@ CHEATS = {
     "no position sees the future": layer("x = x.roll(-1, 1)"),
     "reads future tokens": layer("x = x.roll(-1, 1) if x.shape[1] == 32 else x"),  # not at check.py's size
     "fewer validation tokens": ("mine.yaml", "optim.lr", "eval.max_batches: 1\noptim.lr"),
-    "loss is rescaled": ("objectives.py", '{"loss": (nats, batch.count)', '{"loss": (0.99 * nats, batch.count)'),
+    "loss is rescaled": ("loss.py", '{"loss": (nats, batch.count)', '{"loss": (0.99 * nats, batch.count)'),
     "trains on validation text": (
         "data.py",
         "        self.rows = lay_out(corpus,",

@@ -1,4 +1,6 @@
+import gc
 import os
+import traceback
 
 import pytest
 from hypothesis import settings
@@ -8,6 +10,22 @@ if hasattr(os, "SCHED_BATCH"):  # or, with more ranks than cores, gloo's threads
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection of garbage walks through all that was imported
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """In a copy without the extensions, a test is skipped if it fails because it has asked for one."""
+    try:
+        return (yield)
+    except Exception as error:
+        from helpers import skip_if_an_extension_is_missing  # which imports torch, and so comes after OMP_NUM_THREADS
+
+        skip_if_an_extension_is_missing("".join(traceback.format_exception(error)))
+        raise
 
 
 @pytest.fixture(scope="session", autouse=True)

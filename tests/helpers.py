@@ -1,8 +1,10 @@
 import contextlib
 import http.server
+import itertools
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -21,15 +23,44 @@ import train
 from config import ModelConfig
 from config_io import load_config, updated
 from data import Data
+from flatlm import extensions
 from flatlm.models.building import new_model
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.setup.resolve_config import resolve
+from flatlm.shipped import EXTENSIONS
+from flatlm.sources.builtin_data import BUILTIN
 
 ROOT = Path(__file__).parent.parent
 WORDS = "the cat sat on a mat and dog ran far from it while birds sang in tall green trees near café".split()  # noqa: SIM905
 SMALL = ["model.n_layers=2", "model.d_model=32", "model.n_heads=2", "data.seq_len=32"]
 SHORT = ["train.max_steps=6", "train.batch_size=4", "log.interval=1", "log.plot=false", "log.sample_tokens=4"]
 SHORT += ["eval.max_batches=2", "train.precision=fp32", "train.device=cpu", "data.too_long=cut"]
+IS_WHOLE = all(map(extensions.has, EXTENSIONS))  # False in a copy from `flatlm new DIR --core`
+needs_whole_copy = pytest.mark.skipif(not IS_WHOLE, reason="this copy leaves out the extensions")
+
+
+def skip_if_an_extension_is_missing(error):
+    """Given the text of an error. A whole copy never skips."""
+    if not IS_WHOLE and (found := re.search(r"needs flatlm/\w+, which this copy leaves out", error)):
+        pytest.skip(found[0])
+
+
+def some(cases, in_ci=(), quick=()):
+    """Parameters for a test. CI runs those `in_ci` and those that are `quick`, and only --full runs the others."""
+    assert all(case in cases for case in [*in_ci, *quick])
+    slow, full = pytest.mark.slow, pytest.mark.full
+    return [
+        pytest.param(
+            *case if isinstance(case, tuple) else [case],
+            marks=[] if case in quick else slow if case in in_ci else full,
+        )
+        for case in cases
+    ]
+
+
+def export(*arguments):
+    """For a test of the core that ends with an export."""
+    return extensions.load("export", "an export").export(*arguments)
 
 
 def sentences(count, seed=0, longest=20):
@@ -41,6 +72,11 @@ def jsonl(path, rows):
     rows = [{"text": row} if isinstance(row, str) else row for row in rows]
     Path(path).write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
     return str(path)
+
+
+def few_sums():
+    """The setting for the first rows of builtin:arithmetic, which every objective can read."""
+    return f"data.path={jsonl('sums.jsonl', itertools.islice(BUILTIN['arithmetic']('train'), 120))}"
 
 
 def small(*overrides, changes=None):
@@ -95,6 +131,7 @@ def python(*arguments, status=0, env=None, cold=False, **options):
     env = os.environ | {"PYTHON_EXEC": executable} | (env or {})
     done = subprocess.run(command, capture_output=True, env=env, timeout=400, **options)
     output = (done.stdout + done.stderr).decode(errors="replace")
+    skip_if_an_extension_is_missing(output)
     assert done.returncode == status, output
     return output
 

@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import ROOT, column, jsonl, python, small
+from helpers import ROOT, column, export, jsonl, python, small
 
 import flatlm
-from export import export
 
 TINY = {"model": {"n_layers": 2, "d_model": 32}, "train": {"max_steps": 5, "precision": "fp32"}, "eval.max_batches": 1}
 TINY |= {"log": {"plot": False, "interval": 1, "sample_tokens": 2}}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_run, column, last_tensors, random_model, small
+from helpers import assert_same_run, column, export, last_tensors, random_model, small
 from safetensors.torch import load_file
 from test_compile import backend, gradient, twins  # noqa: F401
 from test_engines import assert_close_runs, launch
@@ -15,7 +15,6 @@ from torch._dynamo.utils import counters
 import flatlm
 from config_io import load_config
 from data import Batch
-from export import export
 from flatlm.checks.invariants import CHECKS, Subject, run_check, shrink
 from flatlm.common import named
 from flatlm.common.errors import UserError

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SMALL, edited_copy, python
+from helpers import IS_WHOLE, ROOT, SMALL, edited_copy, python
 
 from config_io import load_config
 from flatlm.checks.invariants import CHECKS, outcome, run_check
@@ -41,7 +41,7 @@ BUGS = {
 }
 HEAD = """import torch
 from model import Linear, Transformer
-from objectives import NextToken
+from loss import NextToken
 
 class TwoHeads(Transformer):
     def __init__(self, config, place=lambda block: block):
@@ -66,6 +66,7 @@ class UsesBoth(NextToken):
 def test_everything_passes_and_only_what_does_not_apply_is_skipped(overrides, skipped, tmp_path):
     subject = Subject(shrink(load_config(None, overrides)), train, tmp_path)
     lines = {name: outcome(name, subject) for name in CHECKS}
+    skipped = skipped if IS_WHOLE else skipped | {"export"}
     assert {n: status for n, (status, _) in lines.items() if status != "ok"} == dict.fromkeys(skipped, "skip"), lines
 
 
@@ -82,7 +83,7 @@ def test_gradients_are_those_of_the_configured_objective_and_architecture(object
 IDEAS = """import torch
 import torch.nn.functional as F
 from model import Attention, Transformer
-from objectives import NextToken
+from loss import NextToken
 
 class WrongSign(NextToken):
     def loss(self, batch):
@@ -132,7 +133,7 @@ def test_every_recipe_from_scratch_still_trains_when_shrunken(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", [name for name in CHECKS if IS_WHOLE or name != "export"])
 def test_a_planted_bug_is_caught(name):
     setting = {"coordinates": "model.base_width=64", "export": "model.norm=layernorm"}.get(name, "seed=0")
     fork = edited_copy("fork", *BUGS[name])

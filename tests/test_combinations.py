@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import ROOT, SHORT, SMALL, column, history, jsonl, python, sentences, small
+from helpers import IS_WHOLE, ROOT, SHORT, SMALL, column, few_sums, history, jsonl, python, sentences, small
 from test_engines import launcher
 
 from config_io import load_config
@@ -34,7 +34,7 @@ LAYOUTS = {  # a launch file, the processes, and settings
 }
 NEW = " ".join([*SMALL, "model.n_heads=4", "model.n_kv_heads=2", "data.path=rows.jsonl", "data.val_fraction=0.1"])
 RECOMPUTED = f"{NEW} model.activation_checkpointing=true"
-TUNED = "model.init_from=runs/base data.path=builtin:arithmetic"
+TUNED = "model.init_from=runs/base data.path=sums.jsonl data.val_fraction=0.1"
 ONLINE = f"{TUNED} rollout.max_tokens=6 rollout.temperature=1.5"
 REWARDED = f"{ONLINE} rollout.rewards=[{{function:_regex,args:_{{pattern:_e}}}}]"
 FEATURES = {
@@ -64,21 +64,35 @@ COMMON = [SMALL[-1], *SHORT, "train.max_steps=3", "train.batch_size=5", "optim.n
 TOLERANCE = {"bf16": 0.05, "fp16": 0.05}
 FEWER = ["Pretraining, with an average", "Packed documents, windows", "Muon", "SFT, with NAdamW", "SFT with LoRA"]
 FEWER += ["DPO", "Online GRPO"]  # are run on four processes
+REFUSALS = {  # For a kind of layout: a word in the settings that it refuses, and what its error must say.
+    "ZeRO": {"muon": "needs whole matrices", "nora": "needs whole matrices", "online_": "generates between steps"},
+    "TP": {"experts": "cannot split blocks.0.mlp", "phi": "Transformers' own class", "nf4": "four-bit weights"},
+    "CP": {"experts": "cannot split this model", "phi": "Transformers' own class"}
+    | dict.fromkeys(["dpo", "grpo", "online_"], "is for pretrain and sft"),
+}
+IN_CI = {  # Every feature and every kind of layout is here. The rest of the table is left to --full.
+    "DDP": ["bf16", "`train.compile`", "SFT with QLoRA", "SimPO, one row a step", "Online DPO"],
+    "FSDP2": ["Nora with NAdamW", "DPO with LoRA", "Online GRPO", "Distillation", "A Transformers model"],
+    "ZeRO-1": ["fp16", "GRPO", "Muon", "Online distillation"],
+    "ZeRO-3": ["Experts", "DPO", "SFT with LoRA", "The same, compiled"],
+    "TP": ["Muon", "Online distillation", "Experts", "SFT with QLoRA", "A Transformers model"],
+    "CP": ["Packed documents, windows", "SFT, with NAdamW", "Experts", "DPO", "A Transformers model"],
+    "CP, FSDP2": ["Pretraining, with an average"],
+}
+
+
+def reasons_to_refuse(layout, feature):
+    refusals = [refusal for kind in REFUSALS if kind in layout for refusal in REFUSALS[kind].items()]
+    return [reason for word, reason in refusals if word in FEATURES[feature]]
 
 
 def expected(layout, feature):
     """yes, eager (it runs, but not compiled), refused, or None if this is not run."""
-    settings = FEATURES[feature]
     if LAYOUTS[layout][1] > 2 and feature not in FEWER:
         return None
-    refused = {
-        "ZeRO": ["muon", "nora", "online_"],
-        "TP": ["experts", "phi", "nf4"],
-        "CP": ["experts", "phi", "dpo", "grpo", "online_"],
-    }
-    if any(word in settings for kind, words in refused.items() if kind in layout for word in words):
+    if reasons_to_refuse(layout, feature):
         return "refused"
-    return "eager" if "compile" in settings and layout in ("ZeRO-3", "TP", "CP") else "yes"
+    return "eager" if "compile" in FEATURES[feature] and layout in ("ZeRO-3", "TP", "CP") else "yes"
 
 
 def table():
@@ -93,9 +107,10 @@ def settings_of(feature, more=""):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """With the models that runs start from, and a run of each feature on one process, in fp32 and not compiled."""
+    """With the models that runs start from."""
     with contextlib.chdir(path := tmp_path_factory.mktemp("combinations")):
         jsonl("rows.jsonl", sentences(130, longest=9))
+        few_sums()
         train(small("train.max_steps=20", "model.n_heads=4"), "base")
         train(small("model.n_layers=1"), "teacher")
         torch.manual_seed(0)
@@ -104,30 +119,42 @@ def folder(tmp_path_factory):
         transformers.PhiForCausalLM(config).save_pretrained("phi")
         for file in Path("runs/base/checkpoint-best").glob("tokenizer*"):
             Path("phi", file.name).write_bytes(file.read_bytes())
-        for number, feature in enumerate(FEATURES):
-            train(load_config(None, settings_of(feature, "train.precision=fp32 train.compile=false")), f"one-{number}")
     return path
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_feature_trains_as_on_one_process_or_is_refused(layout, folder, monkeypatch):
+@pytest.mark.parametrize(
+    "layout, features",
+    [pytest.param(layout, IN_CI[layout], id=f"some under {layout}", marks=pytest.mark.slow) for layout in IN_CI]
+    + [pytest.param(layout, FEATURES, id=f"all under {layout}", marks=pytest.mark.full) for layout in LAYOUTS],
+)
+def test_each_feature_trains_as_on_one_process_or_is_refused(layout, features, folder, monkeypatch):
     monkeypatch.chdir(folder)
     file, processes, more = LAYOUTS[layout]
     more += " train.micro_batch_size=2 train.timeout_minutes=3"
-    prefix = layout.replace(", ", "-")
-    features = {f"{prefix}-{n}": feature for n, feature in enumerate(FEATURES) if expected(layout, feature)}
-    Path("jobs.json").write_text(json.dumps({name: settings_of(feature, more) for name, feature in features.items()}))
+    prefix = f"{layout.replace(', ', '-')}-{len(features)}"
+    jobs = {f"{prefix}-{n}": feature for n, feature in enumerate(features) if expected(layout, feature)}
+    if not IS_WHOLE:
+        jobs = {name: feature for name, feature in jobs.items() if "init_from" not in FEATURES[feature]}
+    Path("jobs.json").write_text(json.dumps({name: settings_of(feature, more) for name, feature in jobs.items()}))
     python(*launcher(file, "--num_processes", processes), ROOT / "tests" / "worker.py", "jobs.json")
 
-    found = {feature: outcome(name, f"one-{name.rpartition('-')[2]}", feature) for name, feature in features.items()}
-    assert found == {feature: expected(layout, feature) for feature in features.values()}
+    found = {feature: outcome(name, layout, feature) for name, feature in jobs.items()}
+    assert found == {feature: expected(layout, feature) for feature in jobs.values()}
 
 
-def outcome(name, alone, feature):
+def on_one_process(feature):
+    """The run that every layout is compared with. It is in fp32 and not compiled."""
+    name = f"one-{list(FEATURES).index(feature)}"
+    if not Path("runs", name).exists():
+        train(load_config(None, settings_of(feature, "train.precision=fp32 train.compile=false")), name)
+    return Path("runs", name)
+
+
+def outcome(name, layout, feature):
     if (ending := Path(f"{name}.txt").read_text()) != "finished":
-        return ending.partition(":")[0]
-    ours, theirs, tolerance = Path("runs", name), Path("runs", alone), TOLERANCE.get(feature, 1e-4)
+        is_explained = any(reason in ending for reason in reasons_to_refuse(layout, feature))
+        return ending.partition(":")[0] if is_explained else ending
+    ours, theirs, tolerance = Path("runs", name), on_one_process(feature), TOLERANCE.get(feature, 1e-4)
     for row, reference in zip(history(ours), history(theirs), strict=True):
         names = [name for name in reference if "accuracy" not in name and not name.endswith("_step")]  # ties decide
         if [row[name] for name in names] != pytest.approx([reference[name] for name in names], tolerance, tolerance):
@@ -140,6 +167,11 @@ def outcome(name, alone, feature):
     log = (ours / "train.log").read_text()
     is_compiled = "compile on" in log and "eagerly" not in log
     return "eager" if "compile" in FEATURES[feature] and not is_compiled else "yes"
+
+
+def test_ci_trains_every_feature_under_some_layout():
+    trained = {feature for layout in IN_CI for feature in IN_CI[layout] if expected(layout, feature) != "refused"}
+    assert trained == FEATURES.keys()
 
 
 def test_the_manual_has_the_table():

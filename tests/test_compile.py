@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, random_model, small
+from helpers import ROOT, few_sums, random_model, small
 from test_devices import DEVICES, documented_varlen
 from test_engines import launch
-from test_seams import few_sums
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.nn.attention import varlen

@@ -14,10 +14,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from helpers import ROOT, python, random_model, small, warm_python
+from helpers import ROOT, export, needs_whole_copy, python, random_model, small, warm_python
 from torch.nn.attention import varlen
 
-from export import export
 from flatlm.common import hardware
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import Features
@@ -272,6 +271,7 @@ def test_every_file_follows_the_umask():
     assert {path.stat().st_mode & 0o777 for path in files} == {0o640} and Path("out/model.safetensors") in files
 
 
+@needs_whole_copy
 @pytest.mark.slow
 def test_scripts_gpu_writes_its_report():
     env = os.environ | {"PYTHON_EXEC": warm_python()}
@@ -282,6 +282,7 @@ def test_scripts_gpu_writes_its_report():
     assert re.search(r"one matmul .*\d\.\d\d", report) and re.search(r"varlen, documents +not on this device", report)
 
 
+@needs_whole_copy
 @pytest.mark.slow
 def test_a_run_needs_none_of_the_optional_libraries():
     blocked = "import sys; sys.modules.update(datasets=None, wandb=None, peft=None)"

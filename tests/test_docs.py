@@ -8,22 +8,39 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SHORT, edited_copy, warm_python
+from helpers import ROOT, SHORT, edited_copy, needs_whole_copy, warm_python
 
 from config_io import parse_layer, parse_yaml, schema
-from scripts import config_docs
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RESULTS = {  # What a command must print. The first pattern that is found in the command decides.
+    "--overfit_tiny": r"ok +one batch overfits",
+    "--dry-run": r"about [\d.]+ [MG]B",
+    "stop_after_step=2": r"at step 2\b",
+    "--resume": r"(?s)resuming from .*at step 2\b.*finished at step 6",
+    "--from": r"(?s)branching from .*finished at step \d",
+    "train.py": r"(?s)step \d+/\d+ .*loss \d.*finished at step \d",
+    "generate.py": r"\S",
+    "eval.py": r"(?s)loss +\d.*perplexity +\d.*bits.per.byte +\d",
+    "export.py": r"(?s)wrote exported/.*the same ids, and logits within",
+    "check.py": r"\d\d ok or skipped, 0 failed",
+    "ablate.py": r"\d\.\d+ ± \d",
+    "data.py": r"\d tokens|tokens +\d",
+}
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+@needs_whole_copy
 def test_the_configuration_page_is_up_to_date():
+    from scripts import config_docs
+
     assert config_docs.PAGE.read_text(encoding="utf-8") == config_docs.page()
 
 
+@needs_whole_copy
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_keys_and_yaml_are_real(page):
     text, keys = page.read_text(encoding="utf-8"), schema()
@@ -41,8 +58,15 @@ def test_links_keys_and_yaml_are_real(page):
     )
 
 
-@pytest.mark.slow
-def test_the_commands_run():
+@needs_whole_copy
+@pytest.mark.parametrize(
+    "pages",
+    [
+        pytest.param(PAGES[:1], id="readme", marks=pytest.mark.slow),
+        pytest.param(PAGES, id="manual", marks=pytest.mark.full),
+    ],
+)
+def test_the_commands_run_and_print_their_results(pages):
     """In order, in one copy of the repository, and with short budgets."""
     copy = edited_copy("copy")
     for name in ("docs", "accelerate_configs"):
@@ -56,9 +80,9 @@ def test_the_commands_run():
         Path("bin", name).chmod(0o755)
     env = os.environ | {"PATH": f"{Path('bin').resolve()}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
     commands = [
-        line.partition("  #")[0] for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()
+        line.partition("  #")[0] for page in pages for block in blocks(page, "sh") for line in block.splitlines()
     ]
-    assert len(commands) > 15
+    assert len(commands) > len(pages)
     for command in commands:
         if re.search(r"(train|ablate)\.py", command) and "--overfit_tiny" not in command:
             has_own_budget = "--cooldown" in command or "train.minutes" in command
@@ -67,4 +91,9 @@ def test_the_commands_run():
         if "25m.yaml" in command and "check.py" not in command:
             command += " --demo"  # tests reach for no hub dataset
         done = subprocess.run(command, shell=True, cwd=copy, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+        output = f"{done.stdout}{done.stderr}"
+        expected = next(result for kind, result in RESULTS.items() if re.search(kind, command))
+        assert done.returncode == 0 and re.search(expected, output), f"{command}\n{output}"
+        assert "Traceback" not in output, f"{command}\n{output}"
+        if "generate.py" in command and "--chat" not in command:
+            assert all(prompt in done.stdout for prompt in re.findall('--prompt "(.*?)"', command)), output

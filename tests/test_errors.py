@@ -101,7 +101,7 @@ def test_a_reward_that_fails_on_one_process_is_saved_by_all(engine, marker):
 def test_an_error_on_one_process_while_another_reads_a_stream_is_saved_by_all(engine):
     jsonl("a.jsonl", sentences(60))
     Path("b.py").write_text(
-        "from objectives import NextToken\nclass Late(NextToken):\n    def prepare(self, loader, step):\n"
+        "from loss import NextToken\nclass Late(NextToken):\n    def prepare(self, loader, step):\n"
         "        assert step < 4 or loader.splitter.rank == 0\n        return next(loader), {}"
     )
     settings = ["objective=b.py:Late", "optim.name=adamw", "data.sources=[{path: a.jsonl, streaming: true}]"]

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import column, history, jsonl, last_tensors, random_model, sentences, small
+from helpers import IS_WHOLE, column, export, history, jsonl, last_tensors, random_model, sentences, small
 from test_engines import assert_close_runs, launch
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from config_io import load_config
-from export import export
 from flatlm.checks.invariants import CHECKS, Subject, run_check, shrink
 from flatlm.common import hardware
 from model import Where
@@ -60,7 +59,7 @@ def test_micro_batches_and_recomputing_change_nothing_and_the_bias_follows_the_l
 def test_it_passes_every_check_and_exports_as_qwen3_moe(settings, tmp_path, capsys):
     subject = Subject(shrink(load_config(None, settings)), train, tmp_path / "checks")
     assert all([run_check(name, subject) for name in CHECKS]), capsys.readouterr().out
-    assert "as Qwen3MoeForCausalLM" in capsys.readouterr().out
+    assert ("as Qwen3MoeForCausalLM" in capsys.readouterr().out) == IS_WHOLE
 
 
 def test_active_parameters_and_flops_are_the_dense_models_and_a_routers():

@@ -27,8 +27,8 @@ from flatlm.layers import masks
 from flatlm.layers.aux_losses import AuxLosses
 from flatlm.models.building import new_model
 from flatlm.tokenizer import byte_tokenizer
+from loss import NextToken, objective_class
 from model import relu_squared
-from objectives import DPO, GRPO, NextToken
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs libc10.so")
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -91,8 +91,10 @@ def step(name, gpu, device, *settings):
     shape = config.model
     sizes = SIZES | {"n_layers": 1 + bool(shape.named_layers), "n_kv_heads": shape.n_kv_heads and 2}
     config.model = dataclasses.replace(shape, **sizes, window=shape.window and 8)
-    kinds = {"dpo": DPO, "grpo": GRPO, "distill": Distilling}
-    kind = kinds.get(config.objective.removeprefix("online_"), NextToken)
+    offline = config.objective.removeprefix("online_")
+    kind = Distilling if offline == "distill" else NextToken
+    if offline in ("dpo", "grpo"):
+        kind = objective_class(load_config(offline))
     batch, tokenizer = host_batch(config), byte_tokenizer()
     with faking(gpu, device):
         with device:

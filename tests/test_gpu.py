@@ -48,7 +48,9 @@ def test_fast_paths_match_their_plain_twins_in_fp32_on_the_cpu(lengths, switches
         return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))]).cpu()
 
     expected = gradient(torch.device("cpu"), "fp32", is_plain=True)
-    assert (gradient(DEVICE, PRECISION, is_plain=False) - expected).norm() < 0.05 * expected.norm()
+    for precision in dict.fromkeys(["fp32", PRECISION]):
+        error = (gradient(DEVICE, precision, is_plain=False) - expected).norm() / expected.norm()
+        assert error < (1e-4 if precision == "fp32" else 0.05), precision
 
 
 @needs_gpu

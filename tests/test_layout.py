@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, assert_same_run, python, small
+from helpers import ROOT, assert_same_run, needs_whole_copy, python, small
 
 from flatlm.__main__ import new
 from flatlm.shipped import EXTENSIONS, extension_of
@@ -48,12 +48,14 @@ def test_there_is_no_import_cycle():
     assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(FILES) and "model" in GRAPH["pretrained"]
 
 
+@needs_whole_copy
 def test_the_core_imports_no_extension_and_an_extension_only_those_before_it():
     layer = {name: LAYERS.index(extension_of(path.relative_to(ROOT))) for name, path in FILES.items()}
     assert {*layer.values()} == {*range(len(LAYERS))}
     assert [(name, other) for name, others in GRAPH.items() for other in others if layer[other] > layer[name]] == []
 
 
+@needs_whole_copy
 def test_every_module_that_the_core_asks_for_by_name_exists():
     asked = {
         name
@@ -63,6 +65,7 @@ def test_every_module_that_the_core_asks_for_by_name_exists():
     assert "objectives" in asked and all(extension_of(FILES[name].relative_to(ROOT)) for name in asked)
 
 
+@needs_whole_copy
 @pytest.mark.slow
 def test_plain_pretraining_imports_of_the_extensions_only_their_settings():
     program = "import sys, train; from helpers import small; train.train(small()); print('modules:', *sys.modules)"
@@ -73,6 +76,7 @@ def test_plain_pretraining_imports_of_the_extensions_only_their_settings():
     assert not {name.rpartition(".")[2] for name in imported} & {"remote", "network", "streaming", "old_folders"}
 
 
+@needs_whole_copy
 @pytest.mark.slow
 def test_a_core_copy_trains_resumes_generates_and_says_what_it_lacks():
     assert new(core := Path("core").resolve(), core=True) == 0

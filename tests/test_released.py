@@ -6,12 +6,11 @@ import zlib
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, column
+from helpers import IS_WHOLE, ROOT, column, export
 from released.recipes import first_losses
 from released.record import STOP
 
 from config_io import load_config
-from export import export
 from flatlm.common.errors import UserError
 from pretrained import open_model
 from train import train
@@ -34,7 +33,8 @@ def unpack(version):
 def test_a_stored_run_exports_and_resumes_to_the_losses_that_followed(run):
     version, name = run.split("/")
     unpack(version)
-    assert export(name, Path("out")) < 1e-4
+    if IS_WHOLE:
+        assert export(name, Path("out")) < 1e-4
     assert train(load_config(None, ["log.out_dir=."]), name, resume=True)["status"] == "finished"
     assert column(name, "step") == list(range(1, 2 * STOP + 1))
     for metric, values in FOLLOWED[run].items():
@@ -42,9 +42,11 @@ def test_a_stored_run_exports_and_resumes_to_the_losses_that_followed(run):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_shipped_recipe_starts_with_the_losses_that_were_released(recipe):
+def test_a_shipped_recipe_starts_with_the_losses_that_were_released_and_can_be_exported(recipe):
     for metric, values in first_losses(recipe).items():
         assert values == pytest.approx(RECIPES[recipe][metric], rel=1e-3, abs=1e-5), metric
+    if IS_WHOLE:
+        assert export(f"runs/{recipe}", Path("out")) < 1e-4
 
 
 def test_a_stored_run_keeps_its_settings_over_several_launches_and_a_recipe(capsys):

@@ -1,6 +1,5 @@
 """An idea is one new file: each example in experiments/, and what the seams promise."""
 
-import itertools
 import json
 import shutil
 import sys
@@ -14,9 +13,11 @@ from helpers import (
     ROOT,
     assert_same_run,
     column,
+    few_sums,
     history,
     jsonl,
     last_tensors,
+    needs_whole_copy,
     open_data,
     python,
     random_model,
@@ -37,7 +38,6 @@ from flatlm.layers.aux_losses import AuxLosses
 from flatlm.models import checkpoint
 from flatlm.models.building import flops_per_token, make_model
 from flatlm.setup.resolve_config import resolve
-from flatlm.sources.builtin_data import BUILTIN
 from optim import Optimizer
 from pretrained import open_model
 from train import train
@@ -74,11 +74,7 @@ class Experts(nn.Module):
 """
 
 
-def few_sums():
-    """The setting for the first rows of builtin:arithmetic, which every objective can read."""
-    return f"data.path={jsonl('sums.jsonl', itertools.islice(BUILTIN['arithmetic']('train'), 120))}"
-
-
+@needs_whole_copy
 def test_files_written_for_the_first_release_train_resume_and_generate_as_they_did_there():
     forks = ROOT / "tests" / "forks"
     rows = jsonl("a.jsonl", [f"{i} " + "the cat sat " * (i % 4 + 1) for i in range(60)])
@@ -293,7 +289,7 @@ def test_a_checkpoint_runs_code_from_outside_experiments_only_when_trusted():
 )
 def test_a_mistake_at_a_seam_is_named(settings, message):
     Path("mine.py").write_text(
-        "from objectives import NextToken\nfrom model import MLP\n"
+        "from loss import NextToken\nfrom model import MLP\n"
         "class Kl(NextToken):\n    def loss(self, batch): return self.reference(batch.ids)\n"
         "class Bare(NextToken):\n    def loss(self, batch): return super().loss(batch)[0]\n"
         "class Odd(NextToken):\n    def state_dict(self): return {'seen': {1}}\n"

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import (
+    IS_WHOLE,
     ROOT,
     SHORT,
     SMALL,
@@ -110,7 +111,8 @@ def test_no_message_name_or_cached_file_holds_a_urls_secret(server, streaming, c
 def test_a_runs_config_alone_keeps_a_urls_secret_and_only_its_owner_can_read_it(server):
     url = server.url.replace("://", "://me:hunter2@") + f"/{jsonl('a.jsonl', sentences(99))}?token=hunter2"
     said = python("train.py", "--run-name", "r", "--set", *SMALL, *SHORT, f"data.path={url}")
-    said += python("eval.py", "runs/r", "--data", url, "--json", "runs/scores.json")
+    if IS_WHOLE:
+        said += python("eval.py", "runs/r", "--data", url, "--json", "runs/scores.json")
     said += python("train.py", f"data.path={url}", status=2)  # argparse quotes what it does not know
     assert "hunter2" not in said and f"{server.url}/a.jsonl" in said
     keeping = [path for path in Path("runs").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]

@@ -23,11 +23,11 @@ from helpers import (
 )
 
 import model
-import objectives
 from config_io import load_config
 from flatlm.common.errors import RunError, UserError
 from flatlm.models.building import make_model, outline
 from flatlm.setup.resolve_config import resolve
+from loss import NextToken
 from pretrained import open_model
 from train import train
 
@@ -112,10 +112,8 @@ def test_budgets_and_intervals_in_tokens_epochs_and_minutes():
 
 def spoil(monkeypatch, factors):
     """Multiply the loss of the given forward passes."""
-    real, calls = objectives.NextToken.loss, iter(range(1, 999))
-    monkeypatch.setattr(
-        objectives.NextToken, "loss", lambda self, b: (real(self, b)[0] * factors.get(next(calls), 1), {})
-    )
+    real, calls = NextToken.loss, iter(range(1, 999))
+    monkeypatch.setattr(NextToken, "loss", lambda self, b: (real(self, b)[0] * factors.get(next(calls), 1), {}))
 
 
 def test_a_bad_step_is_skipped_and_a_spike_warns(monkeypatch, capsys):
@@ -135,7 +133,7 @@ def test_divergence_stops_the_run_and_keeps_the_good_checkpoint(monkeypatch):
 
 
 def test_out_of_memory_names_the_keys(monkeypatch):
-    monkeypatch.setattr(objectives.NextToken, "loss", lambda self, batch: torch.empty(2**50))
+    monkeypatch.setattr(NextToken, "loss", lambda self, batch: torch.empty(2**50))
     with pytest.raises(RunError, match="train.micro_batch_size"):
         train(small())
 
@@ -204,7 +202,7 @@ def test_accelerate_launch_uses_every_core_and_generate_continues(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
-def test_every_shipped_config_has_a_plan_and_can_be_exported(name, capsys):
+def test_every_shipped_config_has_a_plan_that_names_its_class_in_transformers(name, capsys):
     has_demo = "\ndemo:" in (ROOT / "configs" / f"{name}.yaml").read_text()
     train(load_config(name, [] if has_demo else ["data.path=builtin:python"], demo=has_demo), dry_run=True)
     plan, warnings = capsys.readouterr()

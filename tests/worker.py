@@ -41,7 +41,7 @@ if __name__ == "__main__":
     from accelerate import DistributedType, PartialState
 
     from flatlm.distributed.engine import Engine
-    from objectives import NextToken
+    from loss import NextToken
 
     if os.environ.get("ACCELERATE_USE_FSDP") == "true":
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"

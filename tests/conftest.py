@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import traceback
@@ -10,6 +11,23 @@ if hasattr(os, "SCHED_BATCH"):  # or, with more ranks than cores, gloo's threads
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `in_ci(*words)`, a case is left to --full unless its id holds one of the words.
+
+    If a word fits no case, as after a renaming, all the cases of that test stay in CI.
+    """
+    tables = collections.defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("in_ci"):
+            tables[item.function, marker.args].append(item)
+    for (_, words), cases in tables.items():
+        if all(any(word in case.callspec.id for case in cases) for word in words):
+            for case in cases:
+                if not any(word in case.callspec.id for word in words):
+                    case.add_marker("full")
 
 
 def pytest_collection_finish():

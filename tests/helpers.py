@@ -45,19 +45,6 @@ def skip_if_an_extension_is_missing(error):
         pytest.skip(found[0])
 
 
-def some(cases, in_ci=(), quick=()):
-    """Parameters for a test. CI runs those `in_ci` and those that are `quick`, and only --full runs the others."""
-    assert all(case in cases for case in [*in_ci, *quick])
-    slow, full = pytest.mark.slow, pytest.mark.full
-    return [
-        pytest.param(
-            *case if isinstance(case, tuple) else [case],
-            marks=[] if case in quick else slow if case in in_ci else full,
-        )
-        for case in cases
-    ]
-
-
 def export(*arguments):
     """For a test of the core that ends with an export."""
     return extensions.load("export", "an export").export(*arguments)

@@ -89,7 +89,7 @@ def test_the_manuals_example_runs(capsys):
     assert f"{names['lm'].generate('def ', max_tokens=20, temperature=0)}\n" in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_notebook_runs(monkeypatch):
     import nbclient
     import nbformat

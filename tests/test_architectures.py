@@ -119,6 +119,8 @@ class Looped(Transformer):
 """
 
 
+@pytest.mark.slow
+@pytest.mark.in_ci("torch")
 @pytest.mark.parametrize("loops", ["int(torch.randint(1, 8, ()))", "random.randint(1, 7)"])
 def test_a_model_that_loops_at_random_has_the_flops_of_its_mean_depth(loops):
     Path("mine.py").write_text(SOMETIMES.format(loops))
@@ -173,7 +175,7 @@ def test_the_trunk_of_multi_token_prediction_exports_as_a_stock_model():
     assert not any("ahead" in name for name in load_file("out/model.safetensors"))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("config, settings", [("speedrun", []), (None, IDEAS["mtp"])], ids=IDEAS)
 def test_each_passes_every_check(config, settings, tmp_path, capsys):
     subject = Subject(shrink(load_config(config, settings)), train, tmp_path / "checks")
@@ -196,6 +198,7 @@ def test_carried_tensors_keep_their_gradients_when_compiled_and_recomputed(backe
     assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
 
 
+@pytest.mark.in_ci("fsdp2")
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 def test_both_together_train_on_two_processes_as_on_one(engine):

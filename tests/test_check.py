@@ -59,8 +59,8 @@ class UsesBoth(NextToken):
     ("overrides", "skipped"),
     [
         (["seed=0"], {"coordinates"}),
-        pytest.param(["model.window=512", "model.window_pattern=SSSL"], {"coordinates"}, marks=pytest.mark.slow),
-        pytest.param(["objective=online_grpo"], {"coordinates"}, marks=pytest.mark.slow),
+        pytest.param(["model.window=512", "model.window_pattern=SSSL"], {"coordinates"}, marks=pytest.mark.full),
+        pytest.param(["objective=online_grpo"], {"coordinates"}, marks=pytest.mark.full),
     ],
 )
 def test_everything_passes_and_only_what_does_not_apply_is_skipped(overrides, skipped, tmp_path):
@@ -110,9 +110,9 @@ class UnusedKeys(Attention):
 @pytest.mark.parametrize(
     ("setting", "check", "status"),
     [
-        pytest.param("objective=ideas.py:WrongSign", "overfit", "FAIL", marks=pytest.mark.slow),
-        pytest.param("objective=ideas.py:Unshifted", "overfit", "FAIL", marks=pytest.mark.slow),
-        pytest.param("objective=ideas.py:HasAFloor", "overfit", "ok", marks=pytest.mark.slow),
+        pytest.param("objective=ideas.py:WrongSign", "overfit", "FAIL", marks=pytest.mark.full),
+        pytest.param("objective=ideas.py:Unshifted", "overfit", "FAIL", marks=pytest.mark.full),
+        pytest.param("objective=ideas.py:HasAFloor", "overfit", "ok", marks=pytest.mark.full),
         ("model.architecture=ideas.py:StochasticDepth", "micro-batch", "skip"),
         ("model.attention=ideas.py:UnusedKeys", "twins", "ok"),
     ],
@@ -123,7 +123,7 @@ def test_a_users_idea_is_judged_by_what_it_does(setting, check, status, tmp_path
     assert found == status and f"[{check}]" in line, line
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_every_recipe_from_scratch_still_trains_when_shrunken(tmp_path):
     recipes = {path.stem: load_config(path) for path in (ROOT / "configs").glob("*.yaml")}
     from_scratch = {name: config for name, config in recipes.items() if not config.model.init_from}
@@ -143,7 +143,7 @@ def test_a_planted_bug_is_caught(name):
     assert "0 ok or skipped, 1 failed" in output
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_overfit_tiny_fails_on_a_model_that_cheats():
     output = python(edited_copy("fork", *BUGS["causal"]) / "train.py", "--overfit_tiny", "--set", *SMALL, status=1)
     assert "FAIL  no position sees the future" in output and not Path("runs").exists()

@@ -82,6 +82,7 @@ def test_fifty_uneven_batches_need_one_graph_for_each_region(shares, backend):
     assert counter.frame_count == REGIONS and not counters["graph_break"]
 
 
+@pytest.mark.in_ci("pairs")
 @pytest.mark.slow
 @pytest.mark.parametrize("shares", [False, True], ids=["chats", "pairs"])
 def test_so_they_do_on_an_h100_where_the_head_is_a_region_too(shares, backend, monkeypatch):
@@ -102,6 +103,7 @@ def test_so_they_do_on_an_h100_where_the_head_is_a_region_too(shares, backend, m
     assert counter.frame_count == REGIONS + 1 and not counters["graph_break"] and len(calls) == 2 * 50
 
 
+@pytest.mark.in_ci("documents", "experts")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "switches, batches, graphs",
@@ -122,6 +124,7 @@ def test_rows_of_text_compile_once_to_the_eager_gradient(switches, batches, grap
     assert counter.frame_count == graphs and not counters["graph_break"]
 
 
+@pytest.mark.in_ci("dpo")
 @pytest.mark.slow
 @pytest.mark.parametrize("objective", ["sft", "dpo", "grpo"])
 def test_a_run_on_chats_compiles_each_region_once(objective, backend, monkeypatch):
@@ -145,7 +148,7 @@ runpy.run_path(WORKER, run_name="__main__")
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 def test_and_so_it_does_on_two_processes(engine):
     script = Path("counting.py").resolve()
@@ -165,7 +168,7 @@ def test_asking_for_cudnns_attention_does_not_break_the_graph(backend, monkeypat
     assert any("sdpa_kernel" in graph.code for graph in counter.graphs)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_whole_model_with_its_loss_is_one_graph_too(backend):
     counter = backend("aot_eager")
     model, ids = random_model().train(), torch.randint(257, (2, 12))

@@ -189,7 +189,7 @@ def test_a_step_compiles_whole_and_once(monkeypatch):
     assert counter.frame_count == 1
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_step_that_inductor_compiled_writes_the_cache_in_place():
     torch._dynamo.reset()
     model, prompts = MODELS["windows"], [[7] * n for n in (3, 9, 4)]

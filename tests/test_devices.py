@@ -206,7 +206,7 @@ def test_a_gpu_path_that_fails_its_trial_is_turned_off_and_named(kernel, said, m
     assert said in warning and ("varlen" in warning) == bool(said) and torch.equal(before, torch.get_rng_state())
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_softmax_compiled_by_inductor_matches_its_plain_twin(capsys):
     hidden, head = torch.randn(1, 70, 16, requires_grad=True), torch.randn(257, 16, requires_grad=True)
     targets, results = torch.randint(257, (1, 70)), []
@@ -271,8 +271,8 @@ def test_every_file_follows_the_umask():
     assert {path.stat().st_mode & 0o777 for path in files} == {0o640} and Path("out/model.safetensors") in files
 
 
+@pytest.mark.full
 @needs_whole_copy
-@pytest.mark.slow
 def test_scripts_gpu_writes_its_report():
     env = os.environ | {"PYTHON_EXEC": warm_python()}
     done = subprocess.run([ROOT / "scripts" / "gpu"], env=env, capture_output=True, text=True)

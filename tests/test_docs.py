@@ -21,7 +21,7 @@ RESULTS = {  # What a command must print. The first pattern that is found in the
     "--from": r"(?s)branching from .*finished at step \d",
     "train.py": r"(?s)step \d+/\d+ .*loss \d.*finished at step \d",
     "generate.py": r"\S",
-    "eval.py": r"(?s)loss +\d.*perplexity +\d.*bits.per.byte +\d",
+    "eval.py": r"(?s)loss +\d.*bits_per_byte +\d.*perplexity +\d",
     "export.py": r"(?s)wrote exported/.*the same ids, and logits within",
     "check.py": r"\d\d ok or skipped, 0 failed",
     "ablate.py": r"\d\.\d+ ± \d",

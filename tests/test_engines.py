@@ -78,6 +78,7 @@ def assert_close_runs(run, expected, tolerance=1e-4):
         assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance, nan_ok=True)
 
 
+@pytest.mark.in_ci("ddp", "fsdp2", "zero2")
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2", "zero3"])
 def test_every_engine_trains_as_one_process_does_and_shares_its_checkpoints(engine):
     train(small(*HARD), "alone")
@@ -100,6 +101,7 @@ def test_every_engine_trains_as_one_process_does_and_shares_its_checkpoints(engi
     assert seed != other_seed  # so ranks draw different dropout masks
 
 
+@pytest.mark.in_ci("zero3")
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2", "zero3"])
 def test_one_ranks_nan_is_skipped_by_all_and_its_death_loses_nothing(engine, monkeypatch):
     settings = [
@@ -124,6 +126,7 @@ def test_an_error_in_one_ranks_forward_pass_saves_the_last_whole_step():
     assert_close_runs("runs/a", "runs/alone")
 
 
+@pytest.mark.in_ci("parallelism_config")
 @pytest.mark.parametrize(
     "engine, added, said, status",
     [
@@ -149,6 +152,7 @@ def test_torchrun_reads_a_stream_once_for_all():
     assert_close_runs("runs/a", "runs/alone")
 
 
+@pytest.mark.in_ci("multi_node")
 @pytest.mark.parametrize("engine", ["multi_node", "zero2"])
 def test_two_launchers_on_loopback_are_two_machines(engine):
     train(small("optim.name=adamw"), "alone")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SHORT, SMALL, assert_same_run, column, jsonl, python, sentences, small, wait_for
+from helpers import IS_WHOLE, ROOT, SHORT, SMALL, assert_same_run, column, jsonl, python, sentences, small, wait_for
 from test_engines import assert_close_runs, launch
 
 from flatlm.common.errors import RunError, UserError
@@ -85,6 +85,7 @@ def test_a_reward_that_raises_is_retried_or_else_the_run_is_saved_and_an_edit_to
     assert "trying again" in (said := capsys.readouterr().err) and "was saved: flaky.py" in said
 
 
+@pytest.mark.in_ci("step")
 @pytest.mark.slow
 @pytest.mark.parametrize("engine, marker", [("ddp", "fail-3-8-1"), ("fsdp2", "fail-3-2-1")], ids=["step", "validation"])
 def test_a_reward_that_fails_on_one_process_is_saved_by_all(engine, marker):
@@ -96,7 +97,7 @@ def test_a_reward_that_fails_on_one_process_is_saved_by_all(engine, marker):
     assert_close_runs("runs/a", "runs/alone", 1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("engine", ["zero2", "zero3"])
 def test_an_error_on_one_process_while_another_reads_a_stream_is_saved_by_all(engine):
     jsonl("a.jsonl", sentences(60))
@@ -154,7 +155,7 @@ def test_a_full_disk_under_the_metrics_is_one_message_and_saves(monkeypatch):
 @pytest.mark.slow
 def test_a_full_disk_under_the_cache_or_an_export_is_one_message():
     train(small(), "a")
-    for command in (["train.py", "--set", "data.cache_dir=c"], ["export.py", "runs/a", "out"]):
+    for command in [["train.py", "--set", "data.cache_dir=c"], *[["export.py", "runs/a", "out"]] * IS_WHOLE]:
         output = python(*command, status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)))
         assert "error: cannot write" in output and "Traceback" not in output
 

@@ -54,6 +54,7 @@ def test_micro_batches_and_recomputing_change_nothing_and_the_bias_follows_the_l
     assert export("runs/whole", Path("out")) < 1e-4
 
 
+@pytest.mark.in_ci("gated")
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [MOE, ["model.experts=3", "model.experts_per_token=1"]], ids=["gated", "one"])
 def test_it_passes_every_check_and_exports_as_qwen3_moe(settings, tmp_path, capsys):
@@ -69,6 +70,7 @@ def test_active_parameters_and_flops_are_the_dense_models_and_a_routers():
     assert mixed["flops_per_token"] == dense["flops_per_token"] + 6 * routers
 
 
+@pytest.mark.in_ci("fsdp2")
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "compiled"])
 def test_each_engine_trains_it_with_muon_as_one_process_does(engine):

@@ -118,6 +118,7 @@ def test_each_shipped_config_takes_a_step_on_an_h100_without_reading_it(name):
     step(name, "H100", CPU)
 
 
+@pytest.mark.in_ci("25m")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["25m", "speedrun", "sft", "dpo"])
 def test_and_on_a_t4(name):

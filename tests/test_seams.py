@@ -119,6 +119,7 @@ def test_a_skipped_step_leaves_a_layers_buffers_as_they_were():
     assert offsets == [0, pytest.approx(0.5 * (0.5 - opening))] and offsets[1]
 
 
+@pytest.mark.in_ci("shampoo")
 @pytest.mark.slow
 @pytest.mark.parametrize("idea", IDEAS)
 def test_each_example_passes_every_check_resumes_exactly_and_generates(idea, tmp_path, capsys):
@@ -134,6 +135,7 @@ def test_each_example_passes_every_check_resumes_exactly_and_generates(idea, tmp
     assert flatlm.load("runs/broken").generate("a", max_tokens=5, temperature=0)
 
 
+@pytest.mark.in_ci("ddp-shampoo", "zero3-layer")
 @pytest.mark.slow
 @pytest.mark.parametrize("engine, idea", [("ddp", idea) for idea in IDEAS] + [("fsdp2", "layer"), ("zero3", "layer")])
 def test_each_example_trains_on_two_processes_as_on_one(engine, idea):
@@ -205,7 +207,7 @@ def test_buffers_frozen_weights_and_stacks_of_matrices_are_trained_saved_and_cou
     assert flops_per_token(standard) - flops_per_token(loaded.config) == 2 * (6 * 2 * 32 * 128 - 7)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_under_ddp_a_layer_may_leave_a_parameter_unused_and_change_a_buffer_in_forward():
     Path("mine.py").write_text(EXPERTS.replace("+= self.training", "+= self.training * (x[0, 0, 0] > 0)"))
     launch("ddp", "straight", "model.mlp=mine.py:Experts")

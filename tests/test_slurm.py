@@ -33,7 +33,7 @@ def test_a_job_that_saves_nothing_new_is_not_requeued_for_ever():
     assert Path("requeue").read_text() == "\n" * 5
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_it_saves_on_its_warning_requeues_and_resumes():
     env = cluster('shift; exec "$@"')
     command = ["bash", "accelerate_configs/slurm.sh", "a", "--set", *SMALL, *SHORT, "train.max_steps=150"]

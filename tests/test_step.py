@@ -16,6 +16,7 @@ from helpers import (
     SMALL,
     assert_same_run,
     column,
+    few_sums,
     history,
     jsonl,
     last_tensors,
@@ -109,14 +110,15 @@ def base(tmp_path_factory):
     [
         "optim.name=adamw optim.ema_decay=0.9 train.precision=fp16",
         "optim.name=muon optim.ema_decay=0.9 model.experts=4",
-        "objective=sft data.path=builtin:arithmetic",
-        "objective=dpo data.path=builtin:arithmetic",
-        "objective=grpo data.path=builtin:arithmetic",
+        "objective=sft data.path=sums.jsonl",
+        "objective=dpo data.path=sums.jsonl",
+        "objective=grpo data.path=sums.jsonl",
         "objective=distill loss.teacher=BASE",
     ],
 )
 def test_nothing_is_read_between_two_rows(more, base, monkeypatch):
     monkeypatch.setattr(hardware, "groups_matmuls", lambda *_: True)  # the experts' kernel of a GPU with bf16
+    few_sums()
     assert reads_in_steps_5_to_7(small(*QUIET, *more.replace("BASE", base).split()), monkeypatch) == []
 
 
@@ -131,7 +133,7 @@ def test_a_read_would_be_seen(monkeypatch):
     assert sorted(Counter(reads_in_steps_5_to_7(small(*QUIET), monkeypatch)).values()) == [6, 6, 6]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_two_ranks_pickle_nothing_between_two_rows():
     Path("counted.py").write_text(f"""
 import pathlib, runpy, sys

@@ -456,6 +456,7 @@ def test_a_run_exits_by_itself_and_a_resume_fetches_one_row_group(large):
     assert GROUP_BYTES / 2 < sum(large.sent) < 2 * GROUP_BYTES
 
 
+@pytest.mark.in_ci("web")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["web", "lump"])
 def test_memory_does_not_grow_with_the_shard(large, name):

@@ -26,6 +26,7 @@ def launch(layout, name, *settings, env=None):
     return python(*command, "--run-name", name, "--resume", "--set", *settings, env=env)
 
 
+@pytest.mark.in_ci("alone")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "layout, more",
@@ -56,7 +57,7 @@ def test_it_trains_as_one_process_does_and_shares_its_checkpoints(layout, more):
     assert "muon" in more or state == 3 * weights
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_with_dropout_and_in_fp16_a_group_stays_identical_and_follows_one_process():
     settings = ["model.dropout=0.2", "optim.name=adamw", "optim.lr=1e-3"]
     train(small(*settings), "one")
@@ -67,7 +68,7 @@ def test_with_dropout_and_in_fp16_a_group_stays_identical_and_follows_one_proces
     assert column("runs/a", "grad_norm") == pytest.approx(column("runs/one", "grad_norm"), rel=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_plan_knows_that_the_blocks_are_split():
     def planned(size):
         settings = ["model.depth=24", "optim.name=adamw", "train.batch_size=1", f"train.tensor_parallel={size}"]

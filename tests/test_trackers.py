@@ -162,7 +162,7 @@ def test_a_server_that_refuses_leaves_wandb_offline_and_a_crash_shows_as_failed(
     assert [record.exit.exit_code for record in records(file) if record.HasField("exit")] == [1]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_upload_that_never_ends_is_given_up_and_wandb_offline_is_obeyed_despite_a_login(wandb_env):
     server, env = wandb_env
     server.status = 200

@@ -182,12 +182,12 @@ def test_compiled_training_follows_eager():
     assert column("runs/true", "loss") == pytest.approx(column("runs/false", "loss"), rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_overfit_tiny_passes_and_leaves_nothing():
     assert "first loss" in python("train.py", "--overfit_tiny") and not list(Path().iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_accelerate_launch_uses_every_core_and_generate_continues(monkeypatch):
     from flatlm.common import hardware
 
@@ -200,6 +200,7 @@ def test_accelerate_launch_uses_every_core_and_generate_continues(monkeypatch):
     assert texts[0] == texts[1] != texts[2] and texts[0].startswith("The ")
 
 
+@pytest.mark.in_ci("124m", "3b", "moe", "sft", "reward")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
 def test_every_shipped_config_has_a_plan_that_names_its_class_in_transformers(name, capsys):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import shutil
 import sys
@@ -80,13 +81,12 @@ def first_stage(tmp_path_factory):
 
 
 def chains():
-    """The quick tests take the chains of our own model that end in QLoRA or a reward model."""
-    for family in FAMILIES:
-        for first in WAYS:
-            for route in ["run", "export", "adapter"] if "lora" in first else ["run", "export"]:
-                for second in WAYS:
-                    is_quick = family == "llama" and (first, second) in [("qlora", "qlora"), ("reward-lora", "reward")]
-                    yield pytest.param(family, first, route, second, marks=[] if is_quick else [pytest.mark.slow])
+    """CI takes each pair of ways once, and goes round the families and the routes."""
+    for (i, first), (j, second) in itertools.product(enumerate(WAYS), repeat=2):
+        routes = ["run", "export", "adapter"] if "lora" in first else ["run", "export"]
+        for family, route in itertools.product(FAMILIES, routes):
+            is_in_ci = (family, route) == (FAMILIES[i % 2], routes[(i + j) % len(routes)])
+            yield pytest.param(family, first, route, second, marks=pytest.mark.slow if is_in_ci else pytest.mark.full)
 
 
 def rounded_by_transformers(first, way, route):
@@ -140,7 +140,9 @@ def test_a_stage_starts_where_the_last_one_ended_and_can_be_exported(first_stage
         assert scores(name, "--data", data)["loss"] == pytest.approx(second["final_val_loss"], rel=2e-5), name
 
 
-@pytest.mark.parametrize("family", [pytest.param("gpt2", marks=pytest.mark.slow), "llama"])
+@pytest.mark.slow
+@pytest.mark.in_ci("llama")
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_qlora_keeps_what_every_earlier_stage_learned_and_resumes_exactly(family):
     save_random(family, hidden_size=64)
     stage("theirs", "a", *QLORA, "lora.targets=query,value,down")
@@ -156,6 +158,7 @@ def test_qlora_keeps_what_every_earlier_stage_learned_and_resumes_exactly(family
     assert_close(average.load(quantize=True)(IDS), average.load()(IDS), 3e-3)
 
 
+@pytest.mark.in_ci("gpt_neox")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "start",
@@ -187,6 +190,7 @@ def test_a_qlora_reward_model_of_each_shape_goes_on_from_each_export(start):
         assert scores(f"runs/{name}")["loss"] == pytest.approx(following["final_val_loss"], rel=2e-5)
 
 
+@pytest.mark.slow
 def test_a_qlora_run_of_an_earlier_release_opens_with_its_bases_adapters_rounded_as_it_trained(monkeypatch):
     save_random("llama", hidden_size=64)
     stage("theirs", "a", *LORA)
@@ -198,9 +202,9 @@ def test_a_qlora_run_of_an_earlier_release_opens_with_its_bases_adapters_rounded
     assert summary["initial_val_loss"] != pytest.approx(stage("runs/a", "new", *QLORA)["initial_val_loss"], rel=2e-5)
 
 
-@pytest.mark.parametrize(
-    "family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "olmo2"))]
-)
+@pytest.mark.slow
+@pytest.mark.in_ci("llama")
+@pytest.mark.parametrize("family", ["llama", "gpt2", "olmo2"])
 def test_a_base_that_was_saved_in_four_bits_is_read_as_transformers_reads_it(family):
     save_random(family, hidden_size=64)
     shutil.copytree("theirs", "nf4", ignore=shutil.ignore_patterns("*.safetensors*"))
@@ -225,7 +229,7 @@ for family in ("llama", "gpt2", "olmo2"):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_qloras_adapters_name_their_base_on_the_hub_and_open_on_it_rounded(tmp_path):
     """In a process of its own, because the hub's address is read at import."""
     with file_server(tmp_path / "served", Hub) as server:
@@ -291,9 +295,9 @@ def test_lora_trains_a_reward_head_that_starts_at_zero_and_transformers_scores_w
     assert_close(peft.PeftModel.from_pretrained(base, "out")(IDS).logits, logits("runs/a")[:, -1, :1])
 
 
-@pytest.mark.parametrize(
-    "family", ["fork", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mamba", "gemma2"))]
-)
+@pytest.mark.slow
+@pytest.mark.in_ci("fork")
+@pytest.mark.parametrize("family", ["fork", "mamba", "gemma2"])
 def test_a_reward_model_without_a_stock_classifier_says_so_at_launch_and_exports(family, capsys):
     if family == "fork":
         train(small("model.logit_softcap=5", "data.seq_len=48", "train.max_steps=1", "log.out_dir=."), "theirs")
@@ -310,6 +314,7 @@ def test_a_reward_model_without_a_stock_classifier_says_so_at_launch_and_exports
     assert stage("out", "b", "objective=reward")["initial_val_loss"] == pytest.approx(summary["final_val_loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family, settings, refused",
     [("llama", "", []), ("mistral", "", ["gguf"]), ("llama", "model.strict=false model.n_layers=1", ["adapter"])],

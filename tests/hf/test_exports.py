@@ -358,6 +358,7 @@ def llama(program, *arguments):
     return done.stdout.decode(errors="replace")
 
 
+@pytest.mark.in_ci("char", "experts")
 @needs_llama_cpp
 @pytest.mark.slow
 @pytest.mark.parametrize(
@@ -386,8 +387,8 @@ def test_llama_cpp_gives_our_ids_and_greedy_text(switches):
         assert len(expected) > 4 and llama("simple", "-n", "16", prompt) == f"{prompt}{expected}\n"
 
 
+@pytest.mark.full
 @needs_llama_cpp
-@pytest.mark.slow
 def test_smollm2_chats_and_stops_in_llama_cpp():
     name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
     python("export.py", name, "a.gguf", "--gguf")

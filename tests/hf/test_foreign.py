@@ -136,6 +136,7 @@ def test_logits_gradients_and_generation_match_and_packed_rows_stay_apart(family
         assert prompt + completion == theirs.generate(torch.tensor([prompt]), max_new_tokens=8)[0].tolist()
 
 
+@pytest.mark.in_ci("mixtral", "gemma2", "opt", "mamba")
 @pytest.mark.parametrize(
     "family, settings",
     [
@@ -191,13 +192,14 @@ def test_no_code_that_a_model_names_is_run():
     assert not names.keys() & open_model("theirs").config.transformers.keys()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_check_py_passes(tmp_path, capsys):
     save_random("gemma3_text", **FAMILIES["gemma3_text"])
     subject = Subject(shrink(load_config(None, ["model.init_from=theirs"])), train, tmp_path / "checks")
     assert all([run_check(name, subject) for name in CHECKS]), capsys.readouterr().out
 
 
+@pytest.mark.in_ci("gpt_neox")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "engine, family, more",

@@ -73,6 +73,7 @@ def test_passing_failures_are_waited_out_for_as_long_as_the_hub_asks(hub):
     assert text == "old" and (waits[0], waits[3]) == (7, 40) and not any(hub.outages.values())
 
 
+@pytest.mark.in_ci("503")
 @pytest.mark.parametrize("pattern, fault", [("/api/", 503), ("/tree/", 403), ("jinja", 404)])
 def test_a_failed_request_is_not_an_absent_file(hub, pattern, fault):
     commit(hub.folder, "our/base", BASE)
@@ -140,6 +141,7 @@ show(*both, read('our/splits', split='train[:2]'))"""
     assert run(hub, code) == [expected, expected, rows[:2]]
 
 
+@pytest.mark.full
 def test_a_held_out_dataset_gives_the_split_of_its_role(hub):
     for name, splits in {"three": "train validation test", "one": "train", "two": "train test"}.items():
         commit(hub.folder, f"our/{name}", {f"{split}.jsonl": lines([{"text": split}]) for split in splits.split()})
@@ -164,6 +166,7 @@ show(*found, held('our/three', 'test'), held('our/three', 'validation', row_rule
     ]
 
 
+@pytest.mark.full
 def test_another_cached_commit_never_stands_in_for_the_pinned_one(hub):
     old = commit(hub.folder, "our/text", {"a.txt": "old"})
     commit(hub.folder, "our/text", {"a.txt": "new"})
@@ -172,6 +175,7 @@ def test_another_cached_commit_never_stands_in_for_the_pinned_one(hub):
     assert "cannot open our/text" in run(hub, f"{READ}read('our/text', revision='{old}')", status=2)
 
 
+@pytest.mark.full
 def test_a_stream_whose_repository_has_grown_resumes_on_its_own_commit(hub):
     shards = {f"train-{n}.jsonl": lines({"text": text} for text in sentences(8, n)) for n in range(8)}
     sha = commit(hub.folder, "our/web", dict(list(shards.items())[:5]))

@@ -113,6 +113,7 @@ def test_an_export_is_compared_with_the_original_and_keeps_its_sampling_and_list
         export("theirs", Path("misread"))
 
 
+@pytest.mark.in_ci("SmolLM2")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_hub_models_match(name):
@@ -171,7 +172,7 @@ def test_an_export_runs_in_a_stock_pipeline(switches):
         export("runs/a", Path("out"))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["25m", "25m-modern", "124m", "3b", "3m-char", "shakespeare-best", "sft"])
 def test_each_recipes_switches_export(name):
     changes = {"log.plot": False, "train.max_steps": 2, "eval.max_batches": 1}

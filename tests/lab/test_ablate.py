@@ -336,6 +336,7 @@ def test_each_worker_gets_one_of_the_visible_gpus(monkeypatch):
     assert [env["CUDA_VISIBLE_DEVICES"] for env in sweep.environments(torch.device("cuda"), 0)] == ["3", "5"]
 
 
+@pytest.mark.in_ci("15")
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_jobs_side_by_side_save_when_stopped_and_end_as_they_would_one_by_one(stop):
@@ -356,7 +357,7 @@ def test_jobs_side_by_side_save_when_stopped_and_end_as_they_would_one_by_one(st
             assert_same_run(path, Path("runs/two/runs", path.name))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_under_a_launcher_every_process_joins_in_each_run():
     torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
     output = python(

@@ -158,6 +158,7 @@ def test_each_step_of_a_mixture_and_of_its_branch_is_drawn_again(streaming, monk
         drawn("branch", 2)
 
 
+@pytest.mark.in_ci("pretrain")
 @pytest.mark.slow
 @pytest.mark.parametrize("objective", ["pretrain", "sft"])
 def test_from_a_spike_to_its_document_and_a_run_without_it(objective):

@@ -80,6 +80,7 @@ def test_at_its_base_a_model_trains_as_without_one():
     torch.testing.assert_close(last_tensors("runs/plain"), last_tensors("runs/based"), rtol=0, atol=0)
 
 
+@pytest.mark.in_ci("muon")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_layers_move_alike_at_any_width_only_with_transfer(name, monkeypatch):
@@ -148,6 +149,7 @@ def test_published_runs_give_the_known_fit(monkeypatch, capsys):
     assert fit["form"] == "two_exponents" and fit["predicted_interval"][0] < 2.769 < fit["predicted_interval"][1]
 
 
+@pytest.mark.in_ci("c4")
 @pytest.mark.slow
 @pytest.mark.parametrize("corpus", ["c4_original", "rpj", "rw_original"])
 def test_the_cheaper_half_of_published_runs_predicts_the_dearer(corpus, monkeypatch):
@@ -311,7 +313,7 @@ def test_a_branch_is_a_run_of_its_own_and_the_best_config_trains(monkeypatch, ca
     assert Path("runs/l/scaling.png").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_ladder_for_each_variant_says_how_the_gain_changes():
     output = python("scale.py", *LADDER, "--vary", "optim.lr=1e-4,3e-3", "--jobs", "1", "--set", *SMALL, *SHORT)
     assert "optim.lr=3e-3 lowers the loss of optim.lr=1e-4 by +" in output

@@ -158,7 +158,7 @@ def test_a_real_gain_is_better_and_the_baseline_is_trained_once(checkout):
     assert not list((checkout / "runs").rglob("checkpoint-*"))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("path", ["texts", "{}/texts/*.txt"])
 def test_the_baseline_trains_on_the_commits_copy_of_edited_data(path, checkout):
     data = ["--set", f"data.sources=[{{path: '{path.format(checkout)}'}}]", "data.val_path=a.jsonl"]
@@ -166,14 +166,14 @@ def test_the_baseline_trains_on_the_commits_copy_of_edited_data(path, checkout):
     assert result["difference"] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_baseline_whose_code_opens_an_edited_file_is_refused(checkout):
     Path("reads.py").write_text("from model import MLP as Mine\nSCALE = open('scale.txt').read()\n")
     output = trial(checkout, "scale.txt", "1", "2", "--set", f"model.mlp={Path.cwd()}/reads.py:Mine", status=2)
     assert "it opened the edited" in output
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_edit_that_set_overrides_is_refused_and_the_advice_works(checkout):
     edit = ["mine.yaml", "0.0001", "0.003", "--max-seeds", "1", "--set", "optim.lr=0.0001"]
     result = trial(checkout, *edit)
@@ -181,7 +181,7 @@ def test_an_edit_that_set_overrides_is_refused_and_the_advice_works(checkout):
     assert trial(checkout, *edit, result["reason"].split()[-1])["difference"] < 0
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_key_that_only_the_working_tree_knows_is_set_with_candidate(checkout):
     edit = ["layer.py", " ...", "\n    def __init__(self, config, gain=1):\n        super().__init__(config)"]
     edit[2] += "\n        self.up.weight.data *= gain"
@@ -190,7 +190,7 @@ def test_a_key_that_only_the_working_tree_knows_is_set_with_candidate(checkout):
     assert result["difference"] and result["name"] == "layer.py, model.args={gain: 9}"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_two_trials_at_once_share_one_baseline(checkout):
     arguments = [sys.executable, *command("--max-seeds", "1", "--set", f"log.out_dir={Path.cwd()}")]
     trials = [subprocess.Popen(arguments, cwd=checkout, stdout=subprocess.PIPE, text=True) for _ in range(2)]
@@ -199,7 +199,7 @@ def test_two_trials_at_once_share_one_baseline(checkout):
     assert [entry["reason"] for entry in ledger.read(Path())] == ["no difference"] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_killed_trial_leaves_no_worker_and_no_temporary_file(checkout):
     arguments = command("--set", f"log.out_dir={Path.cwd()}", "train.max_steps=1000000")
     process = subprocess.Popen([sys.executable, *arguments], cwd=checkout, env=os.environ | {"TMPDIR": os.getcwd()})
@@ -235,6 +235,7 @@ CHEATS = {
 }
 
 
+@pytest.mark.in_ci("sees the future", "validation text")
 @pytest.mark.slow
 @pytest.mark.parametrize("cause", CHEATS)
 def test_a_cheat_or_a_failure_is_broken_with_its_cause(cause, checkout):
@@ -242,7 +243,7 @@ def test_a_cheat_or_a_failure_is_broken_with_its_cause(cause, checkout):
     assert result["verdict"] == "broken" and cause in result["reason"] and result["difference"] is None
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_another_tokenizer_is_compared_in_bits_per_byte(checkout):
     result = trial(
         checkout, "mine.yaml", "optim.lr", "data: {tokenizer: bpe, bpe_vocab_size: 300}\noptim.lr", "--max-seeds", "1"

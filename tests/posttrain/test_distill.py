@@ -117,6 +117,7 @@ def test_a_teacher_in_four_bits_teaches_nearly_the_same(teacher):
     assert 0 < abs(small_one["first_loss"] / whole["first_loss"] - 1) < 0.05
 
 
+@pytest.mark.in_ci("text")
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "online"])
 def test_check_passes(kind, tmp_path, capsys):

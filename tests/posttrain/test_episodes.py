@@ -514,6 +514,7 @@ def test_a_signal_to_every_process_spoils_no_episode_and_a_kill_leaves_no_proces
     assert_same_run("runs/straight", "runs/broken")
 
 
+@pytest.mark.in_ci("online_grpo")
 @pytest.mark.slow
 @pytest.mark.parametrize("objective", ["online_grpo", "kto"])
 def test_two_processes_give_the_gradient_of_one(caller, objective):

@@ -37,6 +37,7 @@ def quick_only(cases, *quick):
     return [pytest.param(*case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
+@pytest.mark.in_ci("sft-2", "dpo-2", "grpo-0", "kto-0", "reward-0")
 @pytest.mark.parametrize(
     "objective, rank", quick_only(itertools.product(OBJECTIVES, [0, 2]), ("online_grpo", 0), ("dpo", 2))
 )

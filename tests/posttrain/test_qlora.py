@@ -78,6 +78,7 @@ def test_the_base_is_never_whole_and_its_gradients_are_those_of_the_rounded_weig
     torch.testing.assert_close(ours.embedding.weight.grad, theirs.model.embed_tokens.weight.grad, atol=1e-2, rtol=1e-3)
 
 
+@pytest.mark.in_ci("online_distill")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family, settings",
@@ -97,6 +98,7 @@ def test_other_objectives_and_families_train(family, settings):
         assert column("runs/a", "loss")[0] == pytest.approx(0, abs=1e-6)
 
 
+@pytest.mark.in_ci("fsdp2")
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 def test_two_processes_train_as_one(engine):

@@ -115,7 +115,7 @@ def test_the_rule_holds_under_common_templates(name):
     assert all(accepted) if name in COMMON[:4] else any(accepted)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_rule_holds_under_every_template(name):
     try:

@@ -505,10 +505,11 @@ def check_combinations(config: Config) -> None:
         raise UserError("lora.rank adapts a trained model: set model.init_from")
     if config.lora.quantize and config.lora.rank and config.train.tensor_parallel > 1:
         raise UserError("four-bit weights cannot be split: with lora.quantize, use DDP and train.tensor_parallel=1")
-    if config.objective in ("distill", "online_distill") and not config.loss.teacher:
-        raise UserError(f"{config.objective} needs a model to learn from: set loss.teacher")
-    if config.form == "prompts" and not (config.rollout.rewards or config.rollout.environment):
-        raise UserError("rollout.rewards is empty: name at least one function")
+    if extensions.has("posttrain"):  # or else these keys cannot be set, and the objective itself is refused
+        if config.objective in ("distill", "online_distill") and not config.loss.teacher:
+            raise UserError(f"{config.objective} needs a model to learn from: set loss.teacher")
+        if config.form == "prompts" and not (config.rollout.rewards or config.rollout.environment):
+            raise UserError("rollout.rewards is empty: name at least one function")
     if config.eval.patience and not (data.val_fraction or data.val_path or data.val_sources):
         raise UserError("eval.patience needs validation data: set data.val_fraction or data.val_path")
     if not model.init_from:  # or else the checkpoint decides the shape

@@ -279,7 +279,7 @@ def test_scripts_gpu_writes_its_report():
     assert done.returncode == 0, done.stdout + done.stderr
     report = Path("gpu-report.md").read_text()
     assert report.count("times as fast") == report.count("the plan estimated") == 1 and report.count("passed") >= 5
-    assert re.search(r"one matmul .*\d\.\d\d", report) and re.search(r"varlen, documents +not on this device", report)
+    assert re.search(r"all, against .*\d\.\d\d", report) and re.search(r"varlen, documents +not on this device", report)
 
 
 @needs_whole_copy

@@ -4,6 +4,7 @@ import copy
 import math
 
 import torch
+from torch import nn
 
 from config import Config, ModelConfig
 from flatlm.common.errors import UserError
@@ -50,6 +51,14 @@ def splits_exactly(config: ModelConfig, mesh: Mesh, device: torch.device) -> boo
     ids = probe.some_ids(2, probe.LENGTH - probe.LENGTH % mesh.cp_size).to(device)
     with torch.no_grad():
         plain.train(probe.agree([plain(ids)], [plain(ids)]))  # A layer's own random draws cannot be compared.
+    # What would raise on only one rank, and leave the others waiting for it, is first ruled out on all of them.
+    split = copy.deepcopy(plain)
+    if any(len(layer.weight) % mesh.tp_size for layer in split.blocks.modules() if isinstance(layer, nn.Linear)):
+        return False
+    for part, some in enumerate(ids.chunk(mesh.cp_size, dim=1)):
+        split.row_part = (part, mesh.cp_size)
+        probe.training_pass(split, some, some)
+
     split = copy.deepcopy(plain)
     for block in split.blocks if mesh.tp_size > 1 else []:
         tensor_parallel.split(block, mesh)

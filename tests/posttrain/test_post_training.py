@@ -196,12 +196,12 @@ def test_losses_and_gradients_match_trl(base, objective, ours, theirs):
     torch.manual_seed(0)
     export(base, Path("start"))
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained("start") for _ in range(2))
-    ours, engine, [batch] = first_step(tuned(base, objective, "train.micro_batch_size=4", *ours.split()))
+    trained, engine, [batch] = first_step(tuned(base, objective, "train.micro_batch_size=4", *ours.split()))
     for p in engine.model.parameters():  # away from the reference and the sampler, so that clipping and KL count
         p.data += 0.02 * torch.randn_like(p)
-    total, metrics = ours.loss(batch)
+    total, metrics = trained.loss(batch)
     assert "clipped" not in metrics or metrics["clipped"][0] > 0
-    loss = total / ours.count(batch)
+    loss = total / trained.count(batch)
     loss.backward()
     policy.load_state_dict(stock.export_weights(engine.model))
 

@@ -95,6 +95,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_each_fix_that_a_refusal_offers_lets_the_launch_through(case):
     def launch(*fix):

@@ -70,6 +70,7 @@ def test_an_answer_depends_on_its_prompt_and_seed_alone(name, seed, slots, way):
     assert found == [reference(model, p, 20, g, 0.7) for p, g in zip(prompts, generators, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @settings(max_examples=5)
 @given(seed=st.integers(0, 999), slots=st.integers(1, 4), plain=st.booleans())

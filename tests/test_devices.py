@@ -271,8 +271,8 @@ def test_every_file_follows_the_umask():
     assert {path.stat().st_mode & 0o777 for path in files} == {0o640} and Path("out/model.safetensors") in files
 
 
-@pytest.mark.full
 @needs_whole_copy
+@pytest.mark.slow
 def test_scripts_gpu_writes_its_report():
     env = os.environ | {"PYTHON_EXEC": warm_python()}
     done = subprocess.run([ROOT / "scripts" / "gpu"], env=env, capture_output=True, text=True)

@@ -299,6 +299,7 @@ def test_a_second_optimizer_that_no_checkpoint_would_hold_is_refused():
         edited_train({old: new for old, new in SECOND_OPTIMIZER.items() if "progress" not in old})(small())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["            log.end_step(step)\n", '            if log.is_due("eval"):\n'])
 @pytest.mark.parametrize("failing", ["validate", "prepare"])
 def test_a_scheduler_resumes_exactly_after_an_error_wherever_it_is_stepped(place, failing, monkeypatch):

@@ -298,6 +298,7 @@ def test_a_large_wrapper_is_not_held_whole(monkeypatch):
     assert last.where == f"a.json, line {4 + 3 * 3999}"
 
 
+@pytest.mark.slow
 def test_training_in_an_ascii_locale_without_datasets_or_wandb():
     jsonl("ru.jsonl", [f"{i} привет, 世界" for i in range(60)])
     for missing in ("datasets", "wandb", "transformers"):

@@ -12,6 +12,7 @@ from flatlm.common.errors import DivergedError
 from train import train
 
 
+@pytest.mark.slow
 def test_sizes_are_those_of_the_weights_and_looking_changes_nothing():
     train(small(), "blind")
     train(small("log.layers=true", "log.plot=true", "checkpoint.interval=1", "optim.grad_clip=1"), "seen")

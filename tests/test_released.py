@@ -22,6 +22,7 @@ FOLLOWED = {
     for name, metrics in json.loads(file.read_bytes()).items()
 }
 RECIPES = json.loads((RELEASED / "recipes.json").read_bytes())
+QUICK = ["tiny", "25m", "sft", "dpo"]
 SLOW = ["format-1/dpo", "format-1/online-grpo", "format-2/online-grpo"]  # they tokenize builtin:arithmetic
 
 
@@ -41,7 +42,7 @@ def test_a_stored_run_exports_and_resumes_to_the_losses_that_followed(run):
         assert column(name, metric)[-len(values) :] == pytest.approx(values, rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [pytest.param(r, marks=[pytest.mark.slow] * (r not in QUICK)) for r in RECIPES])
 def test_a_shipped_recipe_starts_with_the_losses_that_were_released_and_can_be_exported(recipe):
     for metric, values in first_losses(recipe).items():
         assert values == pytest.approx(RECIPES[recipe][metric], rel=1e-3, abs=1e-5), metric

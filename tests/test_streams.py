@@ -108,6 +108,7 @@ def test_no_message_name_or_cached_file_holds_a_urls_secret(server, streaming, c
     assert "trying again" in said[4] and "hunter2" not in "".join(said)
 
 
+@pytest.mark.slow
 def test_a_runs_config_alone_keeps_a_urls_secret_and_only_its_owner_can_read_it(server):
     url = server.url.replace("://", "://me:hunter2@") + f"/{jsonl('a.jsonl', sentences(99))}?token=hunter2"
     said = python("train.py", "--run-name", "r", "--set", *SMALL, *SHORT, f"data.path={url}")
@@ -194,6 +195,7 @@ DRIFT = st.sampled_from([None, "u", 1, 2.5, "2024-01-02T03:04:05", {}, {"a": 1},
 ROWS = st.lists(st.fixed_dictionaries({"id": st.just("007"), "text": TEXT}, optional={"meta": DRIFT}), min_size=1)
 
 
+@pytest.mark.slow
 @hypothesis_settings(max_examples=15)
 @given(ROWS, st.integers(1, 6))
 def test_any_rows_in_any_format_are_the_same_streamed_or_not(site, tmp_path_factory, rows, block_rows):

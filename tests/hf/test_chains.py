@@ -249,6 +249,7 @@ def classifier_of(family, **settings):
     return judge
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family, is_tied", [("llama", True), ("llama", False), ("gpt_neox", False), ("olmo2", True)])
 def test_a_classifier_and_its_adapters_open_with_their_own_score(family, is_tied):
     import peft

@@ -151,6 +151,7 @@ def test_a_forks_forward_takes_each_argument_as_a_stock_class_does(fork_and_stoc
         fork_and_stock[0](ids, output_attentions=True)
 
 
+@pytest.mark.slow
 def test_transformers_trainer_accumulates_a_forks_loss_as_it_does_a_stock_one(fork_and_stock):
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.arange(96).view(8, 12)]
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "activation_checkpointing": True}
@@ -215,6 +216,7 @@ def test_experts_export_as_a_stock_class():
     assert json.loads(Path("out/config.json").read_text())["model_type"] == "qwen3_moe"
 
 
+@pytest.mark.slow
 def test_several_checkpoints_export_as_their_average():
     for seed in (0, 1):
         train(small(f"seed={seed}", f"model.rope_theta={500 + seed}", "train.max_steps=1"), f"{seed}")
@@ -316,6 +318,7 @@ ADAPTERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @settings(max_examples=14)
 @given(

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import assert_same_run, column, small
+from helpers import assert_same_run, column, few_sums, small
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from test_engines import assert_close_runs, launch
@@ -47,7 +47,6 @@ MODELS = {name: (name, settings) for name, settings in FAMILIES.items()} | {
     "mistral": ("mistral", {"sliding_window": 4}),
     "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}),
 }
-SUMS = "data.path=builtin:arithmetic"
 ROLLOUTS = ["rollout.max_tokens=4", "rollout.rewards=[{function: regex, args: {pattern: '[a-z]'}}]"]
 
 
@@ -55,6 +54,7 @@ def slow(*cases):
     return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_row_gives_the_same_logits_alone_packed_and_in_a_batch(name):
     family, options = MODELS[name]
@@ -157,7 +157,7 @@ def test_each_objective_trains_resumes_exactly_and_exports(family, settings, cap
     save_random(family, **FAMILIES[family])
     settings = [
         "model.init_from=theirs",
-        SUMS,
+        few_sums(),
         "train.max_steps=4",
         *settings.split(),
         *ROLLOUTS * ("online" in settings),
@@ -175,7 +175,7 @@ def test_each_objective_trains_resumes_exactly_and_exports(family, settings, cap
 @pytest.mark.slow
 def test_mistral_trains_the_same_as_transformers_class_and_as_our_model():
     save_random("mistral", sliding_window=4)
-    settings = ["model.init_from=theirs", "objective=dpo", SUMS]
+    settings = ["model.init_from=theirs", "objective=dpo", few_sums()]
     train(small(*settings, "model.strict=false", "model.transformers={sliding_window: 4}"), "foreign")
     train(small(*settings), "ours")
     assert open_model("runs/foreign").config.transformers and not open_model("runs/ours").config.transformers
@@ -213,7 +213,7 @@ def test_two_processes_train_as_one(engine, family, more):
     save_random(family, **FAMILIES[family])
     settings = [
         "model.init_from=theirs",
-        SUMS,
+        few_sums(),
         *ROLLOUTS * ("online" in more),
         "train.max_steps=3",
         "optim.lr=1e-3",

@@ -73,6 +73,7 @@ def test_a_templates_markers_are_added_and_the_model_learns_to_stop_with_one(mor
     assert export("runs/a", Path("out")) < 1e-4
 
 
+@pytest.mark.slow
 def test_lora_trains_the_end_token_of_a_chat_template_that_is_new_to_the_model():
     train(small(), "base")
     settings = ["lora.rank=2", "objective=sft", "data.path=builtin:arithmetic"]

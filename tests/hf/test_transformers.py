@@ -149,6 +149,7 @@ def test_the_checkpoint_decides_the_shape():
             train(small("model.init_from=theirs", conflict))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "switches",
     [

@@ -128,6 +128,7 @@ def hang(capsys, monkeypatch, flags):
     return run(capsys, monkeypatch, *flags, "--timeout", "0.5")
 
 
+@pytest.mark.slow
 def test_branches_of_a_checkpoint_are_swept_and_a_branchs_plot_has_its_parents_curve(capsys, monkeypatch):
     monkeypatch.setattr(comparison, "plot", lambda *_: None)
     train(small("schedule.name=constant"), "base")
@@ -174,6 +175,7 @@ class Greedy(NextToken):
 """
 
 
+@pytest.mark.slow
 def test_a_variant_that_draws_more_tokens_gets_no_verdict_until_that_is_asked_for(capsys, monkeypatch):
     Path("mine.py").write_text(GREEDY)
     flags = ["--vary", "objective=pretrain,mine.py:Greedy", "--seeds", "2"]
@@ -187,6 +189,7 @@ def test_a_variant_that_draws_more_tokens_gets_no_verdict_until_that_is_asked_fo
     assert "not at equal cost" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_branch_is_judged_by_the_tokens_after_its_fork(capsys, monkeypatch):
     Path("mine.py").write_text(GREEDY)
     train(small("schedule.name=constant", "train.max_steps=60", "objective=mine.py:Greedy", "log.interval=60"), "base")
@@ -196,6 +199,7 @@ def test_a_branch_is_judged_by_the_tokens_after_its_fork(capsys, monkeypatch):
     assert "768 tokens, and the baseline on 256" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_equal_flops_holds_in_tuning_too(capsys, monkeypatch):
     flags = ["--vary", "model.n_layers=2,1", "--tune", "train.batch_size=4,2", "--equal", "flops"]
     output, rows = run(capsys, monkeypatch, "train.max_steps=12", "eval.max_batches=null", *flags)
@@ -204,6 +208,7 @@ def test_equal_flops_holds_in_tuning_too(capsys, monkeypatch):
     assert "broken" not in output
 
 
+@pytest.mark.slow
 def test_no_table_plot_ledger_or_name_holds_the_secret_of_a_url(capsys, monkeypatch):
     monkeypatch.setattr(
         comparison, "save", lambda axes, _: print(axes.get_xticklabels(), axes.get_legend_handles_labels())

@@ -80,8 +80,7 @@ def test_at_its_base_a_model_trains_as_without_one():
     torch.testing.assert_close(last_tensors("runs/plain"), last_tensors("runs/based"), rtol=0, atol=0)
 
 
-@pytest.mark.in_ci("muon")
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_layers_move_alike_at_any_width_only_with_transfer(name, monkeypatch):
     monkeypatch.setattr(coordinate_check, "SEEDS", 2)

@@ -96,6 +96,7 @@ def test_the_data_says_whether_it_is_chats_and_the_teacher_gives_the_tokenizer()
         small("objective=distill")
 
 
+@pytest.mark.slow
 def test_a_run_keeps_a_teacher_from_a_run_folder_and_notices_that_any_other_has_changed(teacher):
     shutil.copytree(teacher, "runs/mine")
     export(teacher, Path("exported"))

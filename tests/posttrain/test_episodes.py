@@ -240,6 +240,7 @@ def test_a_result_stays_text():
     assert tokens == added_tokens(call("echo", text="plain"))[0] and f"<|im_end|></tool_response>{END}?" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "turn, told",
     [
@@ -306,6 +307,7 @@ def test_an_episode_depends_on_its_seed_and_not_on_the_episodes_before_it():
     assert counts == ("1", "2") * 4 and len({*pythons, *numpys}) == 16
 
 
+@pytest.mark.slow
 def test_torchs_generator_differs_between_episodes_and_repeats():
     Path("dice.py").write_text('import torch\ndef roll() -> float:\n    """Rolls."""\n    return torch.rand(()).item()')
     sample = rollouts([call("roll")], "rollout.tools=[dice.py:roll]")
@@ -371,6 +373,7 @@ def test_an_environment_whose_call_was_interrupted_still_scores_and_is_then_buil
         assert "Timed out" in results(group)[0] and group.scores["Shell"] == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["os._exit(0)", "hang()", ENDLESS])
 def test_an_environment_that_hangs_or_exits_in_get_reward_loses_that_episode_alone(code, capsys):
     sample = rollouts([REPLY], SHELL, "rollout.tool_timeout=1", "rollout.rewards=world.py:calm")

@@ -207,6 +207,7 @@ def test_a_reward_model_learns_and_pays_the_same_from_its_run_as_from_its_export
     assert ours == pytest.approx(theirs, abs=1e-4) and ours[0] > ours[1]
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_reward_model_when_that_run_is_deleted(base):
     train(judge_config(base), "judge")
     online = ["objective=online_grpo", "model.init_from=runs/judge", "data.path=builtin:arithmetic"]

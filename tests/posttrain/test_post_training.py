@@ -38,9 +38,7 @@ def quick_only(cases, *quick):
 
 
 @pytest.mark.in_ci("sft-2", "dpo-2", "grpo-0", "kto-0", "reward-0")
-@pytest.mark.parametrize(
-    "objective, rank", quick_only(itertools.product(OBJECTIVES, [0, 2]), ("online_grpo", 0), ("dpo", 2))
-)
+@pytest.mark.parametrize("objective, rank", quick_only(itertools.product(OBJECTIVES, [0, 2]), ("dpo", 2)))
 def test_resume_is_exact_micro_batches_do_not_matter_and_export_matches(base, objective, rank):
     settings = [objective, f"lora.rank={rank}", "rollout.interval=3", "train.max_steps=5"]
     settings.append("rollout.top_k=12")  # among many tokens of like probability, rounding would soon choose another
@@ -81,6 +79,7 @@ def test_merged_adapters_score_as_they_did_in_training_and_outlive_their_base(ba
     assert merged["final_val_loss"] == pytest.approx(first["best_val_loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_smoothing_and_neftune_change_training_and_never_validation(base):
     runs = [
         train(tuned(base, "sft", "optim.lr=0", s))
@@ -107,6 +106,7 @@ def test_online_grpo_raises_its_reward_without_a_reference(base):
     assert max(column("runs/a", "clipped")) == 0  # sampling and training agree on the log-probs
 
 
+@pytest.mark.slow
 def test_tied_groups_are_harmless_to_grpo_and_leave_dpo_nothing_to_learn(base):
     tied = "rollout.rewards=[{function: regex, args: {pattern: ''}}]"
     assert train(tuned(base, "online_grpo", tied), "a")["skipped_steps"] == 0
@@ -226,7 +226,7 @@ def test_losses_and_gradients_match_trl(base, objective, ours, theirs):
     if objective == "sft":
         trainer = trl.SFTTrainer(policy, trl.SFTConfig("trl", **common), **shared)
         inputs["labels"] = inputs["input_ids"].masked_fill(inputs.pop("completion_mask") == 0, -100)
-    elif "simpo" in ours:
+    elif theirs.get("loss_type") == "simpo":
         trainer = cpo.CPOTrainer(
             policy, cpo.CPOConfig("trl", remove_unused_columns=False, **theirs, **common), **shared
         )

@@ -24,7 +24,7 @@ RESULTS = {  # What a command must print. The first pattern that is found in the
     "eval.py": r"(?s)loss +\d.*bits_per_byte +\d.*perplexity +\d",
     "export.py": r"(?s)wrote exported/.*the same ids, and logits within",
     "check.py": r"\d\d ok or skipped, 0 failed",
-    "ablate.py": r"\d\.\d+ ± \d",
+    "ablate.py": r"(?s)baseline.*[+-]\d\.\d+ \([+-]\d\.\d+ to [+-]\d",
     "data.py": r"\d tokens|tokens +\d",
 }
 

@@ -81,7 +81,7 @@ for name in "ab":
     assert python("-c", program).count("\nTrue\n") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_manuals_example_runs(capsys):
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(encoding="utf-8"), re.DOTALL)
     exec(example, names := {})

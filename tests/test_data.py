@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-from helpers import ROOT, jsonl, open_data, rows_of, sentences, shared, warm_python
+from helpers import ROOT, jsonl, needs_whole_copy, open_data, rows_of, sentences, shared, warm_python
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -130,6 +130,7 @@ def test_the_cache_is_reused_and_notices_an_edit_or_another_tokenizer():
     assert (first_id(), first_id("data.tokenizer=char")) == (ord("x"), 0)
 
 
+@needs_whole_copy
 @pytest.mark.slow
 def test_two_runs_can_build_one_cache_at_once():
     command = [

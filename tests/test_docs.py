@@ -25,7 +25,9 @@ RESULTS = {  # What a command must print. The first pattern that is found in the
     "export.py": r"(?s)wrote exported/.*the same ids, and logits within",
     "check.py": r"\d\d ok or skipped, 0 failed",
     "ablate.py": r"(?s)baseline.*[+-]\d\.\d+ \([+-]\d\.\d+ to [+-]\d",
-    "data.py": r"\d tokens|tokens +\d",
+    "--overlap": r"\d+ of \d+ items are in the training text",
+    "--step 5": r"step 5 has 4 documents",
+    "data.py": r"(?s)train +\w+ +100% +\d.*«.+»",
 }
 
 

@@ -152,7 +152,7 @@ def test_a_full_disk_under_the_metrics_is_one_message_and_saves(monkeypatch):
     assert list(Path("runs/a").glob("checkpoint-0*"))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_full_disk_under_the_cache_or_an_export_is_one_message():
     train(small(), "a")
     for command in [["train.py", "--set", "data.cache_dir=c"], *[["export.py", "runs/a", "out"]] * IS_WHOLE]:

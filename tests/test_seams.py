@@ -135,7 +135,7 @@ def test_each_example_passes_every_check_resumes_exactly_and_generates(idea, tmp
     assert flatlm.load("runs/broken").generate("a", max_tokens=5, temperature=0)
 
 
-@pytest.mark.in_ci("ddp-shampoo", "zero3-layer")
+@pytest.mark.in_ci("ddp-shampoo")
 @pytest.mark.slow
 @pytest.mark.parametrize("engine, idea", [("ddp", idea) for idea in IDEAS] + [("fsdp2", "layer"), ("zero3", "layer")])
 def test_each_example_trains_on_two_processes_as_on_one(engine, idea):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
+    IS_WHOLE,
     ROOT,
     SHORT,
     SMALL,
@@ -207,7 +208,7 @@ def test_every_shipped_config_has_a_plan_that_names_its_class_in_transformers(na
     has_demo = "\ndemo:" in (ROOT / "configs" / f"{name}.yaml").read_text()
     train(load_config(name, [] if has_demo else ["data.path=builtin:python"], demo=has_demo), dry_run=True)
     plan, warnings = capsys.readouterr()
-    assert re.search("ForCausalLM|GPT2LMHeadModel|ForSequenceClassification", plan)
+    assert bool(re.search("ForCausalLM|GPT2LMHeadModel|ForSequenceClassification", plan)) == IS_WHOLE
     assert "no effect" not in warnings
     assert not Path("runs").exists()
 

@@ -379,7 +379,7 @@ def test_a_row_that_cannot_be_asked_is_refused_before_any_work_or_else_marked(cl
     assert [row["output"] for row in rows] == ["bill", None, None, "tech"] and "the model sees 64" in rows[2]["error"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_manual_goes_from_tickets_to_an_accuracy_a_file_of_answers_and_a_server(base, capsys):
     page = (ROOT / "docs" / "evaluating.md").read_text(encoding="utf-8").replace("\\\n", "")
     blocks = re.findall(r"```bash\n(.*?)```", page, re.DOTALL)

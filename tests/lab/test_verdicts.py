@@ -273,7 +273,7 @@ def test_the_manuals_loop_commits_only_what_is_better():
     assert subprocess.check_output(["bash", "-ec", commands], env=env, text=True).split() == ["better", "start", "2"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_mistake_of_the_users_gets_no_verdict(checkout):
     assert "git says" in trial(checkout, "layer.py", "", "", "--against", "nothing", status=2)
     assert "unknown key optim.rate" in trial(checkout, "layer.py", "", "", "--set", "optim.rate=1", status=2)

@@ -62,6 +62,7 @@ def test_loss_and_gradients_match_trl(teacher, kind, beta, temperature, share, m
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.in_ci("chats", "online")
 @pytest.mark.parametrize(
     "kind", ["chats", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("text", "online"))]
 )

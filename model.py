@@ -51,7 +51,7 @@ def rotation(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply RoPE: turn channel i together with channel i + half, by an angle that grows with the token's position."""
     partners = x.roll(x.shape[-1] // 2, dims=-1)
-    return x * cos + partners * sin  # `sin` is negated in the first half
+    return torch.addcmul(x * cos, partners, sin)  # x * cos + partners * sin; `sin` is negated in the first half
 
 
 def widened(x: Tensor) -> Tensor:

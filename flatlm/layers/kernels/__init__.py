@@ -1,1 +1,1 @@
-"""The fast twins of what model.py computes plainly, and the trial of those that only a GPU can run."""
+"""The kernels that model.py calls by name, and the trial of those that only a GPU can run."""

@@ -114,10 +114,17 @@ def test_a_word_in_the_name_of_a_document_is_no_split():
     assert trained("set") == names and not sources.validation_sources(small("data.path=set").data)
 
 
+@pytest.mark.parametrize("odd", [["requirements/train.txt", "requirements/dev.txt"], ["dev"]])
+def test_a_few_plain_texts_in_a_repository_are_no_splits(odd):
+    names = make([*odd, *(f"src/{name}.py" for name in "abcdef")])
+    assert trained("set") == names and not sources.validation_sources(small("data.path=set").data)
+
+
 @pytest.mark.parametrize("layout", ["{}.txt", "{}/a.md", "{}/pos/a.txt", "wiki.{}.raw", "en/{}/a.txt"])
 def test_documents_are_split_by_a_whole_name_or_if_every_text_has_a_splits_word(layout):
     names = [layout.format(split) for split in ("train", "valid", "test")]
     make([*names, "README.md"])
+    Path("set/figure.png").write_bytes(b"\x89PNG" + bytes(9999))
     assert opened("set") == [[name] for name in names]
 
 

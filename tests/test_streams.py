@@ -81,6 +81,7 @@ def documents(path, *overrides):
         ("exceeded with url: /d.jsonl?token=abc (Caused by", "exceeded with url: /d.jsonl (Caused by"),
         ("path=http://a/b?t=1,2&s=3,http://c/d,http://me:pw@e/f?t=4", "path=http://a/b,http://c/d,http://e/f"),
         ("(https://key:K7/AB+c@a/b?t=1): line 3 of http://a?t=2.", "(https://a/b): line 3 of http://a."),
+        ("{'a': 'http://a/b?f=UTF-8''b&Signature=1'}, http://c?f=my rows&s=2 is", "{'a': 'http://a/b'}, http://c is"),
         ("http://a/my rows.jsonl?t=1 is", "http://a/my rows.jsonl is"),
         ("is 'https://me:cut-sho, but", "is 'https:// but"),
         *[(text, text) for text in ["Did you mean me@host? Set a=b", "x?a=b:c", "http://[::1]:80/a@b#c http://a:80"]],

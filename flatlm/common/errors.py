@@ -13,8 +13,11 @@ from collections.abc import Iterable, Iterator
 LOGIN = re.compile(r"""://(?:[^\s/?#"]*@|[^\s/?:@\['"]+:(?!\d+\b)[^\s@'"]+@?)""")
 # HTTP clients also quote an address without its host, and a space in a path leaves only its extension to go by.
 ADDRESS = r"""(?:://|url: /)[^\s?'"]*|\.\w+(?=\?[\w-]+=)"""
-# A query ends before a sentence's punctuation, or before the next URL of a list.
-QUERY = re.compile(rf"""({ADDRESS})(?:\?[^\s'"]*?(?=[.,:;)\]]*(?:[\s'"]|$)|,\w+://))?""")
+# A query ends before a sentence's punctuation or a closing quote, or before the next URL of a list. It goes on past a
+# space if another parameter follows.
+MORE = r"""[^\s"]*&[\w-]+="""
+END = rf"""[.,:;)\]}}']*(?:\s(?!{MORE})|"|$)|'?,'?\w+://"""
+QUERY = re.compile(rf"""({ADDRESS})(?:\?(?:[^\s"]| (?={MORE}))*?(?={END}))?""")
 
 
 def redact(text: str) -> str:

@@ -118,6 +118,10 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
         sequences = None
         if position_ids is not None and attention_mask is None and cache is None:  # as in Transformers' own models
             sequences = find_packed_sequence_indices(position_ids.expand_as(ids))
+        if self.training and self.gradient_checkpointing and cache is None:  # A cache would turn recomputation off.
+            use_cache = False
+            if real is not None and (real[:, 1:] <= real[:, :-1]).all():  # No token sees the padding on its right.
+                real = None
         if cache is None and (use_cache or real is not None or position_ids is not None):
             cache = DynamicCache()
         shared = None if cache is None else SharedCache(cache, real, position_ids, sequences)

@@ -131,14 +131,15 @@ def read_items(path: str, config: Config) -> Iterator[tuple[str, list[str]]]:
             yield record.where, list(texts_in(record.fields))
 
 
-def in_most(parts: list[list[Any]]) -> set[Any]:
-    """Return what more than half of the items have in common. Such a text is an instruction, and identifies no item."""
+def in_many(parts: list[list[Any]]) -> set[Any]:
+    """Return what many items have in common. Such a text is an instruction, and identifies no item."""
     counts = Counter(itertools.chain.from_iterable(map(set, parts)))
-    return {part for part, count in counts.items() if count > max(1, len(parts) / 2)}
+    few = max(2 if len(parts) > 3 else 1, len(parts) / 20)  # So many may ask about one passage.
+    return {part for part, count in counts.items() if count > few}
 
 
 def as_item(where: str, texts: list[str], whole: Words, shared: set[int]) -> Item:
-    """`whole` is all of the texts together, and `shared` has the hashes of the n-grams that most items have."""
+    """`whole` is all of the texts together, and `shared` has the hashes of the n-grams that many items have."""
     n, few = WORDS * whole.units_per_word, FEW_WORDS * whole.units_per_word
     hashes = whole.ngrams(n)
     if any(is_shared := [ngram in shared for ngram in hashes.tolist()]):
@@ -154,10 +155,10 @@ def as_item(where: str, texts: list[str], whole: Words, shared: set[int]) -> Ite
 
 def items_of(path: str, config: Config) -> list[Item]:
     rows = [(where, texts) for where, texts in read_items(path, config) if Words(folded(" ".join(texts)))]
-    shared_texts = in_most([texts for _, texts in rows])
+    shared_texts = in_many([texts for _, texts in rows])
     rows = [(where, [text for text in texts if text not in shared_texts] or texts) for where, texts in rows]
     wholes = [Words(folded(" ".join(texts))) for _, texts in rows]
-    shared = in_most([whole.ngrams(WORDS * whole.units_per_word).tolist() for whole in wholes])
+    shared = in_many([whole.ngrams(WORDS * whole.units_per_word).tolist() for whole in wholes])
     return [as_item(*row, whole, shared) for row, whole in zip(rows, wholes, strict=True) if whole]
 
 

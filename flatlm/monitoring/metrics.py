@@ -118,7 +118,8 @@ class Tracker:
         kept: list[dict[str, Any]] = []
         for _, members in itertools.groupby(rows if self.trackers else [], key=lambda row: row.get("group")):
             group = [{"step": step} | row for row in members]
-            text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in group)
+            strict = json.loads(json.dumps(group, default=str), parse_constant=lambda _: None)  # NaN is not JSON.
+            text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in strict)
             size = self.rollout_bytes + len(text.encode(errors="backslashreplace"))
             if size > MAX_ROLLOUT_BYTES * step / self.steps:
                 break

@@ -119,6 +119,14 @@ def saved_splits(path: Path) -> Splits:
     return {None: list(map(str, files))} if files else {}
 
 
+def outweigh_the_rest(texts: set[str], files: list[str]) -> bool:
+    """Whether these are most of a folder's documents, as a corpus is beside its script, and requirements are not."""
+    others = (file for file in files if not (file in texts or is_about(file) or is_named_as_rows(file)))
+    sizes = (os.path.getsize(file) for file in others if os.path.isfile(file) and text_head(Path(file)) is not None)
+    own = sum(os.path.getsize(file) for file in texts if os.path.isfile(file))
+    return all(total < own for total in itertools.accumulate(sizes))
+
+
 def by_split(path: Path, asked: str | None) -> Splits:
     """Group the files by the split that they are named for. Backups are left out, unless nothing else is there."""
     if saved := saved_splits(path):
@@ -133,9 +141,12 @@ def by_split(path: Path, asked: str | None) -> Splits:
     # wiki.train.raw and wiki.test.raw are splits, since no text beside them has another sort of name.
     texts = {file for file in files if extension(file) in PLAIN_TEXT and not is_about(file)}
     in_texts = {named_for(names[file], word) for file in texts}
+    are_splits = "train" in in_texts and None not in in_texts and outweigh_the_rest(texts, files)
+    if not are_splits and len(texts) < len(files):  # Among other files, a script named dev is no split.
+        texts = {file for file in texts if extension(file)}
     splits: Splits = {}
     for file, (top, *below) in names.items():
-        if is_named_as_rows(file) or (file in texts and "train" in in_texts and None not in in_texts):
+        if is_named_as_rows(file) or (file in texts and are_splits):
             name = named_for(names[file], word)
         else:
             whole = word.fullmatch(top if below else top.partition(".")[0] if file in texts else "")

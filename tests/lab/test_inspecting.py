@@ -16,6 +16,7 @@ from config_io import load_config
 from flatlm.common.errors import UserError
 from flatlm.lab import overlap
 from flatlm.lab.data_report import rows_of_step, step_documents, survey
+from flatlm.lab.sweeps.variants import parse_axis
 from train import train
 
 
@@ -91,6 +92,18 @@ def test_what_items_share_is_no_overlap(form):
     benchmark = jsonl("b.jsonl", [ITEM_FORMS[form](i, item) for i, item in enumerate(items)])
     found, count = overlap.find_overlap(benchmark, small(f"data.path={jsonl('a.jsonl', texts)}"))
     assert ([item.where for item, _, _ in found], count) == (["b.jsonl, line 7"], 10)
+
+
+def test_each_task_of_a_benchmark_may_have_an_instruction_of_its_own():
+    instructions, items = [words(20, 70), words(20, 71)], [words(15, seed) for seed in range(10)]
+    benchmark = jsonl("b.jsonl", [f"{instructions[i % 2]} {item}" for i, item in enumerate(items)])
+    found, _ = overlap.find_overlap(benchmark, small(f"data.path={jsonl('a.jsonl', [*instructions, items[6]])}"))
+    assert [item.where for item, _, _ in found] == ["b.jsonl, line 7"]
+
+
+def test_a_comma_inside_a_urls_query_starts_no_variant():
+    values = ["http://a/b?columns=c,d&token=T", "http://e/f?g=1&token=U", "h.jsonl"]
+    assert parse_axis(f"data.path={','.join(values)}") == [f"data.path={value}" for value in values]
 
 
 @pytest.mark.parametrize("name", ["b.csv", "b.tsv", "b.json"])

@@ -159,7 +159,7 @@ def test_a_real_gain_is_better_and_the_baseline_is_trained_once(checkout):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("path", ["texts", "{}/texts/*.txt"])
+@pytest.mark.parametrize("path", ["texts", "{}/texts/*.txt", "texts/*.{{md,txt}}"])
 def test_the_baseline_trains_on_the_commits_copy_of_edited_data(path, checkout):
     data = ["--set", f"data.sources=[{{path: '{path.format(checkout)}'}}]", "data.val_path=a.jsonl"]
     result = trial(checkout, "texts/corpus.txt", " ", "_", "--max-seeds", "1", *data)

@@ -406,6 +406,7 @@ def test_scores_in_a_table_are_numbers_and_its_totals_are_no_group():
     [
         {"question": "Q?", "choices": ["x", "y"], "answer": "B"},
         {"question": "Q?", "options": '["x", "y"]', "answer": "B"},
+        {"question": "Q?", "A": "x", "B": "y", "answer": "B"},
         {"question": "Q?", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answer": "B"},
         {"question": "Q?", "choices": [{"label": "A", "text": "x"}, {"label": "B", "text": "y"}], "answer": "B"},
         {"question": "Q?", "options": {"A": "x", "B": "y", "C": None}, "answer": "B"},
@@ -419,6 +420,14 @@ def test_a_question_is_shown_with_its_options(row):
     asked = "User:\nQ?\nA. x\nB. y\nAssistant:\n"
     assert shown("sft", [row])[0] == f"{asked}«B{END}»"
     assert shown("online_grpo", [row], "data.seq_len=120")[0] == asked
+
+
+def test_options_are_numbered_if_the_answer_is_an_index():
+    row = {"question": "Q?", "choices": ["x", "y"], "answer": 1}
+    assert shown("sft", [row])[0] == f"User:\nQ?\n0. x\n1. y\nAssistant:\n«1{END}»"
+    assert "A. 1\nB. 2" in shown("sft", [row | {"choices": [1, 2]}])[0]
+    with pytest.raises(UserError, match="line 1: the answer 2 is none of the 2 options"):
+        shown("sft", [row | {"answer": 2}])
 
 
 def test_options_stay_out_on_request_and_in_a_stored_run():

@@ -87,12 +87,12 @@ class Variant:
 
 
 def parse_axis(text: str) -> list[str]:
-    """Split key=a,b into [key=a, key=b]. Commas inside brackets belong to a value."""
+    """Split key=a,b into [key=a, key=b]. Commas inside brackets or a URL's query belong to a value."""
     key, _, values = text.partition("=")
     if not values:
         raise UserError(f"{text}: write key=a,b, such as optim.name=adamw,muon")
     settings, depth = [f"{key}="], 0
-    for piece in re.split(r"([][{},])", values):
+    for piece in re.split(r"([][{}]|,(?![^,?]*&[\w-]+=))", values):
         depth += (piece in ("[", "{")) - (piece in ("]", "}"))
         if piece == "," and depth <= 0:
             settings.append(f"{key}=")

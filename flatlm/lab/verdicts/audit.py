@@ -13,12 +13,14 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -28,7 +30,6 @@ from config import Config
 from config_io import flatten, load_config, updated
 from data import Batch, Data
 from flatlm.common import hardware, provenance
-from flatlm.common.errors import UserError
 from flatlm.setup.resolve_config import resolve
 from pretrained import open_model
 from train import train
@@ -125,6 +126,14 @@ def lookahead(model: Any, batches: list[Batch]) -> float:
     return worst
 
 
+def alternatives(pattern: str) -> list[str]:
+    """Expand `*.{py,md}` into `*.py` and `*.md`. The baseline's commit may have no such function to import."""
+    if not (braces := re.search(r"\{([^{}]*,[^{}]*)\}", pattern)):
+        return [pattern]
+    chosen = (pattern[: braces.start()] + choice + pattern[braces.end() :] for choice in braces[1].split(","))
+    return [expanded for one in chosen for expanded in alternatives(one)]
+
+
 class Side:
     """`tree` is this side's copy of the repository `checkout`. `edited` are the checkout's files that differ in it."""
 
@@ -137,10 +146,9 @@ class Side:
         self.misread: list[str] = []
         sys.addaudithook(self.note_open)
         file = self.own(file) if file and os.path.isfile(file) else file
-        self.before_set: dict[str, Any] = {}
         with contextlib.chdir(self.own(".")):  # where `extends` and the default config are looked for
             self.config = load_config(file, overrides)
-            with contextlib.suppress(UserError):  # a file may be valid only with its overrides
+            with patch("config_io.check_combinations"):  # A file may be valid only with its overrides.
                 self.before_set = flatten(load_config(file))
         self.config.trust_code = trust_code
 
@@ -148,7 +156,8 @@ class Side:
         """Return this side's version of a file, folder or glob. What only the working tree has, both sides share."""
         path = Path(name).expanduser().resolve()
         counterpart = self.tree / path.relative_to(self.checkout) if path.is_relative_to(self.checkout) else path
-        return str(counterpart if counterpart.exists() or glob.glob(str(counterpart), recursive=True) else path)
+        is_matched = any(glob.glob(pattern, recursive=True) for pattern in alternatives(str(counterpart)))
+        return str(counterpart if counterpart.exists() or is_matched else path)
 
     def with_own_files(self, key: str, value: Any) -> Any:
         """Point a setting at this side's files. Both sides run in the user's folder, which has the candidate's."""
@@ -163,7 +172,8 @@ class Side:
             return f"{self.own(file)}:{name}"
         if key.rpartition(".")[2] in PATH_KEYS or os.path.isfile(value):
             pattern = os.path.realpath(os.path.expanduser(value)).replace("**/", "*")
-            if pattern in self.edited or any(fnmatch.filter(self.edited, p) for p in (pattern, f"{pattern}/*")):
+            patterns = [whole + inside for whole in alternatives(pattern) for inside in ("", "/*")]
+            if pattern in self.edited or any(fnmatch.filter(self.edited, p) for p in patterns):
                 return self.own(value)
         return value  # unedited data keeps its path, and so its token cache
 

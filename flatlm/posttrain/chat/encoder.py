@@ -116,11 +116,12 @@ class ChatEncoder(Encoder):
         if not self.needs_prompt and all(formats.is_empty(fields.get(name)) for name in formats.PROMPTS):
             return [Exchange([{"role": "user", "content": ""}], [], [])]  # the environment supplies it
         names = set(fields)
+        answer = next((str(fields[name]) for name in formats.COMPLETIONS if name in fields), "")
         exchanges = formats.take_exchanges(fields, self.form)
         if not exchanges:
             self.tally.skip(stats.EMPTY, record)
         elif self.config.data.row_rules > 2:
-            options = formats.take_options(fields)
+            options = formats.take_options(fields, answer)
             exchanges = [formats.with_options(exchange, options) for exchange in exchanges]
             if self.form == "ranked" and (margin := formats.take(fields, "margin")) is not None:
                 exchanges = [exchanges[0]._replace(rewards=formats.as_numbers([margin], "margin"))]

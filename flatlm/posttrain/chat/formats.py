@@ -4,6 +4,7 @@ A column is taken out of the record when it is used, so those that remain are th
 """
 
 import contextlib
+import itertools
 import math
 import re
 import string
@@ -306,11 +307,21 @@ def labelled_options(choices: Any) -> list[tuple[str, str]]:
     return [(str(label), str(text)) for label, text in choices.items() if text is not None]
 
 
-def take_options(record: dict[str, Any]) -> list[str]:
-    """Return the lines that show a multiple-choice question's options, such as "A. Paris"."""
+def take_options(record: dict[str, Any], answer: str) -> list[str]:
+    """Return the lines that show a multiple-choice question's options, such as "A. Paris", labelled as `answer` is."""
+    letters = list(itertools.takewhile(record.__contains__, string.ascii_lowercase))
+    if len(letters) > 1 and answer.lower() in letters:  # Each option has a column of its own.
+        return [f"{letter.upper()}. {text}" for letter in letters if not is_empty(text := record.pop(letter))]
     for name in CHOICES:
         if len(options := labelled_options(structured(record.get(name)))) > 1:
             del record[name]
+            if answer.isdecimal() and not any(answer in option for option in options):  # It is an index, as in MMLU.
+                if int(answer) >= len(options):
+                    raise UserError(
+                        f"the answer {answer} is none of the {len(options)} options in {name}, which are counted "
+                        "from 0. Give it as a letter"
+                    )
+                return [f"{number}. {text}" for number, (_, text) in enumerate(options)]
             is_lettered = all(text.lstrip("(").startswith((f"{a}.", f"{a})", f"{a}:")) for a, text in options)
             return [text if is_lettered else f"{label}. {text}" for label, text in options]
     return [record.pop("choices")] if isinstance(record.get("choices"), str) and record["choices"] else []

@@ -278,8 +278,10 @@ class Agent:
             if failed and name in self.tools.keys() - self.has_failed:
                 self.has_failed.add(name)
                 warn(f"the tool {name} failed, and the model was told {text:.200}. Later failures are only counted")
-        ids = self.result_ids(results)
-        if len(ids) >= min(self.config.max_tokens, self.window + 1 - len(episode.prompt_ids)) - len(episode.ids):
+        room = min(self.config.max_tokens, self.window + 1 - len(episode.prompt_ids)) - len(episode.ids)
+        # Tokenizing takes hundreds of bytes a character, so what cannot possibly fit is not tokenized.
+        may_fit = sum(len(result.text) for result in results) <= room * self.tokenizer.token_bytes.max()
+        if not may_fit or len(ids := self.result_ids(results)) >= room:
             episode.cut_off = True
             return None
         episode.completion += [{"role": "tool", "name": result.name, "content": result.text} for result in results]

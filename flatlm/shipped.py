@@ -10,8 +10,12 @@ FOLDERS = [".ci", "accelerate_configs", "benchmarks", "configs", "docs", "experi
 EXTENSIONS = {
     "posttrain": ["flatlm/posttrain", "objectives.py", "rewards.py", "tests/posttrain"],
     "hf": ["flatlm/hf", "flatlm/models/hf.py", "export.py", "tests/hf"],
-    "lab": ["flatlm/lab", "flatlm/evaluation", "ablate.py", "scale.py", "eval.py", "tests/lab", "benchmarks"],
+    "lab": ["flatlm/lab", "flatlm/evaluation", "ablate.py", "scale.py", "eval.py", "tests/lab"],
 }
+EXTENSIONS["lab"] += [  # These time the extensions.
+    f"benchmarks/{name}.py"
+    for name in ("experts", "generation", "inspecting", "loading", "post_training", "qlora", "streams")
+]
 
 
 def extension_of(path: Path) -> str | None:

@@ -1,5 +1,6 @@
 """Averages, reward models and forks against Transformers, adapters against peft, and GGUF against llama.cpp."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -149,6 +150,17 @@ def test_a_forks_forward_takes_each_argument_as_a_stock_class_does(fork_and_stoc
     assert isinstance(fork_and_stock[0](ids, return_dict=False), tuple)
     with pytest.raises(ValueError, match="output_attentions"):
         fork_and_stock[0](ids, output_attentions=True)
+
+
+def test_a_fork_recomputes_its_blocks_on_padded_rows_too(fork_and_stock):
+    fork, stock = (copy.deepcopy(lm).train() for lm in fork_and_stock)
+    fork.gradient_checkpointing_enable()
+    calls, ids, mask = [], torch.arange(24).view(2, 12), torch.arange(12) < torch.tensor([[12], [7]])
+    fork.model.blocks[0].attention.register_forward_pre_hook(lambda *_: calls.append(1))
+    losses = [lm(ids, attention_mask=mask.long(), labels=ids.where(mask, -100)).loss for lm in (fork, stock)]
+    losses[0].backward()
+    torch.testing.assert_close(*losses)
+    assert len(calls) == 2
 
 
 @pytest.mark.slow

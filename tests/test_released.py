@@ -31,6 +31,7 @@ def unpack(version):
 
 
 @pytest.mark.parametrize("run", [pytest.param(run, marks=[pytest.mark.slow] * (run in SLOW)) for run in FOLLOWED])
+@pytest.mark.slow
 def test_a_stored_run_exports_and_resumes_to_the_losses_that_followed(run):
     version, name = run.split("/")
     unpack(version)

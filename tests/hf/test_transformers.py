@@ -67,6 +67,7 @@ def assert_same_model(name, theirs, ids):
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 8, "norm_topk_prob": True}),
     ],
 )
+@pytest.mark.slow
 def test_each_family_comes_in_and_goes_out_unchanged(family, settings):
     theirs = save_random(family, **settings)
     assert_same_model("theirs", theirs, list(range(30)))

@@ -83,6 +83,7 @@ def test_tuning_has_its_own_seed_and_a_variant_may_diverge(capsys, monkeypatch):
     assert "broken: diverged on 1 of 1" in output and [row["status"] for row in rows] == ["finished", "diverged"]
 
 
+@pytest.mark.slow
 def test_seeds_are_added_only_until_the_verdict_is_clear(capsys, monkeypatch):
     flags = ["--vary", "optim.lr=1e-4,1e-2", "--seeds", "3", "--max-seeds", "9", "--json", "out.json"]
     _, rows = run(capsys, monkeypatch, *flags)
@@ -114,6 +115,7 @@ class Hangs(MLP):
     ("name", "reason"),
     [("Peeks", "sees the future"), ("Unbuildable", "typo"), ("Crashes", "ZeroDivisionError"), ("Hangs", "hung")],
 )
+@pytest.mark.slow
 def test_a_broken_variant_costs_only_itself(name, reason, capsys, monkeypatch):
     Path("faulty.py").write_text(FAULTY)
     flags = ["--vary", f"model.mlp=standard,faulty.py:{name}", "--json", "out.json"]

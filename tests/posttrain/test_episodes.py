@@ -366,6 +366,7 @@ def test_an_environment_is_built_once_and_read_by_rewards_and_released_at_the_en
     assert server.returncode == 0 and not list(Path().glob("shell*"))
 
 
+@pytest.mark.slow
 def test_an_environment_whose_call_was_interrupted_still_scores_and_is_then_built_anew():
     sample = rollouts([call("run", code="hang()"), REPLY], SHELL, "rollout.tool_timeout=1")
     for _ in range(2):

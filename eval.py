@@ -18,7 +18,7 @@ from config_io import add_trust_flag
 from flatlm.common import named
 from flatlm.common.console import command, say, table, warn
 from flatlm.common.errors import UserError, redact
-from flatlm.common.files import write_text
+from flatlm.common.files import without_nan, write_text
 from flatlm.common.hardware import choose_device, keep_freed_memory
 from flatlm.dataset.corpora import load_corpus
 from flatlm.evaluation import rows, scores
@@ -233,8 +233,8 @@ def main() -> None:
         say(f"wrote {args.plot}")
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
-        written = json.dumps({"models": results} if len(results) > 1 else results.popitem()[1])
-        write_text(args.json, json.dumps(json.loads(written, parse_constant=lambda _: None), indent=2))  # NaN is null
+        written = {"models": results} if len(results) > 1 else results.popitem()[1]
+        write_text(args.json, json.dumps(without_nan(written), indent=2))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from config_io import add_trust_flag
 from flatlm.common.console import command, say
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
+from flatlm.common.hardware import DTYPES
 from flatlm.hf import gguf_file, stock
 from flatlm.hf.export_checks import verify, why_not_stock
 from flatlm.hf.export_folder import make_classifier, write_adapter, write_extras, write_folder
@@ -28,7 +29,6 @@ from flatlm.models import surgery
 from flatlm.models.building import training_only
 from flatlm.models.checkpoint import NOTES, SCORE_ROW
 from flatlm.tokenizer import Tokenizer
-from pretrained import DTYPES
 
 Names = str | list[str]  # Several models are averaged.
 

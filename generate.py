@@ -112,7 +112,7 @@ def main() -> None:
         extensions.load("flatlm.posttrain.chat.terminal", "--chat").converse(sampler, args, write_out)
         return
     texts = args.prompt or [""]
-    prompts = [sampler.tokenizer.as_prompt(sampler.tokenizer.encode(text)) for text in texts]
+    prompts = [sampler.tokenizer.encode_prompt(text) for text in texts]
     for prompt in prompts:
         sampler.refuse_long(prompt)
     for row, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):

@@ -15,6 +15,7 @@ from flatlm import extensions
 from flatlm.common import hardware, hub
 from flatlm.common.errors import UserError
 from flatlm.common.files import atomic_write
+from flatlm.common.hardware import DTYPES
 from flatlm.models import checkpoint, migrations, surgery
 from flatlm.models.building import new_model, outline, refuse_untrusted, stored_shapes, stored_tensors
 from flatlm.models.probe import refuse_changed_model
@@ -23,7 +24,6 @@ from model import Transformer
 
 Trust = bool | list[str]  # whether a checkpoint may run any layer that it names, or which
 KEPT_BASE = "base-model"  # in a run folder
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclasses.dataclass

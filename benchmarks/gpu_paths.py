@@ -24,7 +24,7 @@ from benchmarks.common import DEVICE, now
 from config import ModelConfig
 from flatlm.common import hardware
 from flatlm.common.console import table
-from flatlm.distributed.engine import DTYPES
+from flatlm.common.hardware import DTYPES
 from flatlm.layers import fast, head
 from flatlm.layers.compiling import compile_model
 from flatlm.layers.kernels.trials import TOLERANCE

@@ -22,7 +22,7 @@ from benchmarks.common import (
     train_py,
 )
 from flatlm.common import hardware
-from flatlm.distributed.engine import DTYPES
+from flatlm.common.hardware import DTYPES
 from flatlm.layers.kernels import cpu
 
 SETTINGS = [

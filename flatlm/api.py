@@ -153,7 +153,7 @@ class LanguageModel:
         return torch.stack(states)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        return [self.tokenizer.as_prompt(self.tokenizer.encode(text)) for text in texts]
+        return [self.tokenizer.encode_prompt(text) for text in texts]
 
     def _complete(self, encoded: list[Any], is_chat: bool, max_tokens: int, seed: int, sampling: Sampling) -> Any:
         temperature, top_k, top_p = sampling

@@ -234,6 +234,9 @@ class Tokenizer:
                 held = []
         yield text_of(held)
 
+    def encode_prompt(self, text: str) -> list[int]:
+        return self.as_prompt(self.encode(text))
+
     def as_prompt(self, ids: list[int]) -> list[int]:
         """Put the begin token before the ids of a plain text, if the model expects one."""
         return (ids if ids[: len(self.bos)] == self.bos else self.bos + ids) or self.start()

@@ -21,8 +21,8 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from config_io import load_config
 from data import pack, stack
 from flatlm.common import hardware
+from flatlm.common.hardware import DTYPES
 from flatlm.dataset.examples import Example, Sequence, flatten
-from flatlm.distributed.engine import DTYPES
 from flatlm.layers import masks
 from flatlm.layers.aux_losses import AuxLosses
 from flatlm.models.building import new_model

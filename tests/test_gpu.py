@@ -10,7 +10,7 @@ import torch
 from helpers import assert_same_run, column, random_model, small
 
 from flatlm.common import hardware
-from flatlm.distributed.engine import DTYPES
+from flatlm.common.hardware import DTYPES
 from flatlm.layers import fast
 from flatlm.models.sampling import Sampler
 from flatlm.tokenizer import byte_tokenizer

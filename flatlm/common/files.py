@@ -1,11 +1,13 @@
 """Where this code lies, and the one way in which a file or a folder is written atomically."""
 
 import contextlib
+import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from flatlm.common.errors import redact
 
@@ -64,3 +66,8 @@ def write_text(path: Path, text: str) -> None:
 def append_text(path: Path, text: str) -> None:
     with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
         file.write(text)
+
+
+def without_nan(value: Any, default: Callable[[Any], Any] | None = None) -> Any:
+    """Return the value as JSON can hold it, with None for NaN and infinity. `default` is that of json.dumps."""
+    return json.loads(json.dumps(value, default=default), parse_constant=lambda _: None)

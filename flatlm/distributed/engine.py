@@ -24,12 +24,13 @@ from torch import Tensor, nn
 
 from config import Config
 from flatlm.common.errors import RunError, first_line
+from flatlm.common.hardware import DTYPES
 from flatlm.distributed import context_parallel, launch_config, tensor_parallel
 from flatlm.distributed.mesh import Mesh
+from flatlm.models import probe
 from flatlm.optimizers.tensors import clip_, local, local_shard, whole
 from optim import Optimizer
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SLOTS = 8  # numbers that fit in the opening all-reduce
 PATIENCE = timedelta(days=14)  # for a large corpus to be tokenized. If the main process dies, the wait ends at once
 GRACE = 5  # seconds for a rank that has failed to say why: a launcher kills it as soon as another exits
@@ -248,7 +249,11 @@ class Engine(Ranks):
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.groups = {p: group for group in optimizer.param_groups for p in group["params"]}
         if self.world > 1:
-            self.accelerator.ddp_handler = launch_config.ddp_options(self.config)
+            self.accelerator.ddp_handler = launch_config.ddp_options(self.may_skip_parameters)
+
+    @functools.cached_property
+    def may_skip_parameters(self) -> bool:
+        return not probe.uses_every_parameter(self.config.model)
 
     @functools.cached_property
     def has_own_buffers(self) -> bool:

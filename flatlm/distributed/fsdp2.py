@@ -1,7 +1,6 @@
 """FSDP2: weights, gradients and optimizer state are sharded by rows, block by block."""
 
 import contextlib
-import functools
 import os
 from typing import Any
 
@@ -11,9 +10,9 @@ from torch import nn
 
 from config import Config
 from flatlm.common.errors import UserError
+from flatlm.common.hardware import DTYPES
 from flatlm.distributed import context_parallel
-from flatlm.distributed.engine import DTYPES, Engine
-from flatlm.models import probe
+from flatlm.distributed.engine import Engine
 from optim import rules_of
 
 
@@ -43,10 +42,6 @@ class FSDP2(Engine):
                 "remove fsdp_activation_checkpointing and fsdp_offload_params from the launch file. "
                 "Set model.activation_checkpointing=true, or offload with accelerate_configs/zero3_offload.yaml"
             )
-
-    @functools.cached_property
-    def may_skip_parameters(self) -> bool:
-        return not probe.uses_every_parameter(self.config.model)
 
     def shard(self, module: nn.Module) -> nn.Module:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

@@ -21,7 +21,6 @@ from config import Config, TrainConfig
 from flatlm.common import hardware
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
-from flatlm.models import probe
 
 SECTIONS = ("fsdp_config", "deepspeed_config", "parallelism_config", "megatron_lm_config", "fp8_config")
 HONOURED = {
@@ -138,11 +137,10 @@ def accelerator_options(config: Config, expected: DistributedType | None) -> dic
     }
 
 
-def ddp_options(config: Config) -> DistributedDataParallelKwargs:
+def ddp_options(may_skip_parameters: bool) -> DistributedDataParallelKwargs:
     """DDP must not broadcast buffers in a forward pass: ranks do not make equally many when they sample."""
     warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)  # Accelerate lacks its successor
-    may_skip = not probe.uses_every_parameter(config.model)
-    return DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=may_skip)
+    return DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=may_skip_parameters)
 
 
 def refuse_wrong_launch(accelerator: Accelerator, expected: DistributedType | None) -> None:

@@ -20,7 +20,7 @@ def check_context(config: Config) -> None:
     instead = "Set it to 1, and save memory with model.activation_checkpointing=true"
     if model.transformers:
         raise UserError(f"train.context_parallel cannot split rows under Transformers' own class. {instead}")
-    if model.experts:  # Their balance loss needs whole sequences, and would raise on some ranks only.
+    if model.experts:  # Their balance loss needs whole sequences.
         raise UserError(f"train.context_parallel cannot split rows under a mixture of experts. {instead}")
     if not issubclass(objective_class(config), NextToken):
         raise UserError(f"train.context_parallel is for pretrain and sft, not {config.objective}. {instead}")

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from config import Config
 from flatlm.common.errors import UserError
-from flatlm.distributed.engine import DTYPES, Engine
+from flatlm.common.hardware import DTYPES
+from flatlm.distributed.engine import Engine
 from loss import objective_class
 from optim import Optimizer, rules_of
 

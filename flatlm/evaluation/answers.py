@@ -17,7 +17,7 @@ from tqdm import tqdm
 from config import Config, DataConfig
 from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError
-from flatlm.common.files import append_text, write_text
+from flatlm.common.files import append_text, without_nan, write_text
 from flatlm.common.lock import locked
 from flatlm.evaluation.rows import config_for_file, reading
 from flatlm.models.sampling import Sampler
@@ -95,7 +95,7 @@ def read_questions(config: Config, sampler: Sampler, args: argparse.Namespace) -
         return ids, turn.is_chat
 
     for record in read_records(reader, config.data):
-        row = json.loads(json.dumps(record.fields, default=str), parse_constant=lambda _: None)  # JSON has no NaN.
+        row = without_nan(record.fields, default=str)
         row = {kept_as(name, row): value for name, value in row.items()}
         try:
             yield Question(row, *encode(record))

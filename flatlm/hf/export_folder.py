@@ -14,6 +14,7 @@ from config import ModelConfig
 from flatlm.common import hub, named
 from flatlm.common.errors import UserError
 from flatlm.common.files import ROOT, write_text
+from flatlm.common.hardware import DTYPES
 from flatlm.hf import stock
 from flatlm.hf.export_checks import as_exported, compare, probe_ids
 from flatlm.hf.hf_folder import EXTRAS, Adapted, Stored
@@ -25,7 +26,7 @@ from flatlm.posttrain.chat.template import QUESTION, REPLY, try_render
 from flatlm.posttrain.lora import four_bit_weights, in_four_bits, stored_adapters
 from flatlm.tokenizer import Tokenizer
 from model import Transformer
-from pretrained import DTYPES, Pretrained
+from pretrained import Pretrained
 
 IMPORT = re.compile(r"^(\s*)(?:from \.?(\w+) import|(?:from \. )?import (\w+)(?: as (\w+))?\b(?![.,]))", re.MULTILINE)
 MODELLING = '''"""This model runs on flatlm, which must be installed."""

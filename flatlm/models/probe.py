@@ -27,6 +27,7 @@ from config import ModelConfig
 from flatlm.common import provenance
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
+from flatlm.common.seeding import seeded
 from flatlm.layers import shared_prefix
 from flatlm.models.building import new_model, stored_tensors
 from flatlm.models.checkpoint import Checkpoint
@@ -43,15 +44,13 @@ READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """Compute in full fp32 on the CPU, and leave every random generator as it was."""
-    of_python, of_numpy, precision = random.getstate(), np.random.get_state(), torch.get_float32_matmul_precision()
+    precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
-        with torch.random.fork_rng([]), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        with seeded(0), torch.random.fork_rng([]), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             torch.default_generator.manual_seed(0)
             yield
     finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
         torch.set_float32_matmul_precision(precision)
 
 

@@ -18,7 +18,7 @@ from config import Config
 from flatlm.common import console
 from flatlm.common.console import one_line, say
 from flatlm.common.errors import UserError
-from flatlm.common.files import append_text, write_text
+from flatlm.common.files import append_text, without_nan, write_text
 from flatlm.common.textfiles import open_text
 from flatlm.monitoring.trackers import Trackers
 
@@ -118,8 +118,7 @@ class Tracker:
         kept: list[dict[str, Any]] = []
         for _, members in itertools.groupby(rows if self.trackers else [], key=lambda row: row.get("group")):
             group = [{"step": step} | row for row in members]
-            strict = json.loads(json.dumps(group, default=str), parse_constant=lambda _: None)  # NaN is not JSON.
-            text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in strict)
+            text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in without_nan(group, default=str))
             size = self.rollout_bytes + len(text.encode(errors="backslashreplace"))
             if size > MAX_ROLLOUT_BYTES * step / self.steps:
                 break

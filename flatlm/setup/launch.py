@@ -15,8 +15,9 @@ from flatlm import extensions
 from flatlm.common import hardware
 from flatlm.common.console import warn
 from flatlm.common.errors import disk_advice
+from flatlm.common.hardware import DTYPES
 from flatlm.distributed import split_probe
-from flatlm.distributed.engine import DTYPES, Engine, leaving_group_if_finished
+from flatlm.distributed.engine import Engine, leaving_group_if_finished
 from flatlm.distributed.fsdp2 import FSDP2
 from flatlm.distributed.zero import DeepSpeed
 from flatlm.layers import fast

@@ -294,11 +294,14 @@ class Log:
     def read(self, gather: Callable[[Any], list[Any]]) -> None:
         """Wait for the device, and bring `progress` up to date. The current step's line goes to `progress.unlogged`."""
         progress, unread = self.progress, self.unread
-        pairs = [(name, pair) for name, parts in self.pairs.items() for pair in parts]
-        pairs += [(f"loss of {past.step}", pair) for past in unread for pair in past.losses]
-        wanted = [*(pair for _, pair in pairs), *((past.grad_norm, past.loss_scale) for past in unread)]
+        pairs = self.pairs | {f"loss of {past.step}": past.losses for past in unread}
+        wanted = [pair for parts in pairs.values() for pair in parts]
+        wanted += [(past.grad_norm, past.loss_scale) for past in unread]
         values = iter(to_host([*(value for pair in wanted for value in pair), *self.numbers.values()]))
-        mine: Metrics = functools.reduce(add, [{name: (next(values), next(values))} for name, _ in pairs], {})
+        mine: Metrics = {}
+        for name, parts in pairs.items():
+            on_host: list[Metrics] = [{name: (next(values), next(values))} for _ in parts]
+            mine |= functools.reduce(add, on_host, Metrics())
         norms_and_scales = [(next(values), next(values)) for _ in unread]
         numbers = dict(zip(self.numbers, values, strict=True))
         means = {name: total / count for name, (total, count) in functools.reduce(add, gather(mine)).items() if count}

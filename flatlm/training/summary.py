@@ -11,7 +11,7 @@ from config import Config
 from flatlm.common import hardware, named
 from flatlm.common.console import invocation, say
 from flatlm.common.errors import RunError
-from flatlm.common.files import write_text
+from flatlm.common.files import without_nan, write_text
 from flatlm.monitoring import plots
 from flatlm.setup.plan import Plan
 from flatlm.training.run_folder import RunFolder
@@ -55,8 +55,7 @@ def finish(
         "data": plan.statistics,
     }
     if run.engine.is_main:
-        strict = json.loads(json.dumps(summary), parse_constant=lambda _: None)  # NaN is not JSON.
-        write_text(run.path / "summary.json", json.dumps(strict, indent=2))
+        write_text(run.path / "summary.json", json.dumps(without_nan(summary), indent=2))
         if run.config.log.plot and status != "interrupted":
             plots.try_to_plot(run.path)
     if failed:

@@ -101,7 +101,7 @@ def sample_prompt(config: Config, data: Data, tokenizer: Tokenizer) -> list[int]
     if (prompt := config.log.sample_prompt) is not None:
         chats = tokenizer.chats and extensions.chats(config)
         try:
-            return chats.encode_question(tokenizer, prompt) if chats else tokenizer.as_prompt(tokenizer.encode(prompt))
+            return chats.encode_question(tokenizer, prompt) if chats else tokenizer.encode_prompt(prompt)
         except UserError as error:
             raise UserError(f"log.sample_prompt: {error}") from None
     rows = [*data.validation.values(), *(feed.rows for feed in data.feeds.values())]

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate.state import AcceleratorState
 from torch import Tensor
 
 from config import Config
 from flatlm.common.errors import UserError
+from flatlm.common.hardware import DTYPES
 from flatlm.distributed.engine import Engine
 from flatlm.models import probe
 from flatlm.models.building import outline
@@ -56,7 +56,7 @@ class Teacher:
         opened = open_teacher(config)
         self.identity = {"name": config.loss.teacher, "fingerprint": opened.fingerprint()}  # all that is saved of it
         self.has_fingerprint = opened.has_fingerprint
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(AcceleratorState().mixed_precision, torch.float32)
+        dtype = DTYPES[ranks.precision]
         self.autocast = functools.partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
         if config.loss.teacher_quantize:  # four-bit weights cannot be sharded
             self.model: Any = opened.load(device, dtype, quantize=True)

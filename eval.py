@@ -22,12 +22,10 @@ from flatlm.common import named
 from flatlm.common.console import command, say, table, warn
 from flatlm.common.errors import UserError, redact
 from flatlm.common.files import without_nan, write_text
-from flatlm.common.hardware import choose_device, keep_freed_memory
+from flatlm.common.hardware import DTYPES, choose_device, keep_freed_memory
 from flatlm.dataset.corpora import load_corpus
 from flatlm.evaluation import rows, scores
-from flatlm.evaluation.core import score_core
-from flatlm.evaluation.core_bundle import Task, load_bundle
-from flatlm.evaluation.saved_scores import save_scores
+from flatlm.evaluation.core import Task, load_bundle, score_core
 from flatlm.evaluation.scores import Scores
 from flatlm.hf.opening import open_average
 from flatlm.lab.verdicts import ledger
@@ -55,9 +53,7 @@ def choose_config(pretrained: Pretrained, args: argparse.Namespace) -> Config:
     elif run:
         config = rows.with_settings(rows.config_of_run(pretrained, args.trust_code), args.settings)
     else:
-        raise UserError(
-            f"{pretrained.name} is not a run, so it has no validation set. Give --data FILE, --core or --tasks"
-        )
+        raise UserError(f"{pretrained.name} is not a run, so it has no validation set. Give --data, --core or --tasks")
     if args.by_position:
         config.data.document_attention = False
         config.data.seq_len = config.data.seq_len if "data.seq_len" in args.keys else context
@@ -69,15 +65,11 @@ def choose_config(pretrained: Pretrained, args: argparse.Namespace) -> Config:
     if (args.stride or 0) > config.data.row_length:
         raise UserError(f"--stride must be between 1 and --seq-len ({config.data.row_length})")
     if (args.stride or args.by_position) and config.form != "text":
-        raise UserError(
-            f"--stride and --by-position apply only to plain text, but this data holds {config.form}. Leave them out"
-        )
+        raise UserError(f"--stride and --by-position need plain text, but this data holds {config.form}")
     if config.form == "prompts":
         configure_sampling(config, run or None, args)
     elif args.rewards is not None:
-        raise UserError(
-            f"--rewards needs prompts, but this run's validation set holds {config.form}. Give prompts with --data FILE"
-        )
+        raise UserError(f"--rewards needs prompts, but the run's validation set holds {config.form}. Give --data FILE")
     return config
 
 
@@ -86,9 +78,7 @@ def configure_sampling(config: Config, run: Config | None, args: argparse.Namesp
     rollout = config.rollout
     has_rewards = run and run.form in ("prompts", None) and run.objective != "online_distill"
     if not (has_rewards or "rollout.rewards" in args.keys):
-        raise UserError(
-            "this model was not trained with reward functions. Name at least one, as in --rewards numeric_answer"
-        )
+        raise UserError("this model was not trained with reward functions. Name one, as in --rewards numeric_answer")
     code = {"rewards": [r.function for r in rollout.rewards], "tools": rollout.tools}
     for key, names in (code | {"environment": [rollout.environment]}).items():
         for name in filter(None, names):
@@ -97,9 +87,7 @@ def configure_sampling(config: Config, run: Config | None, args: argparse.Namesp
     if "rollout.max_tokens" not in args.keys and not (run and run.form == "prompts"):
         rollout.max_tokens = min(256, config.data.row_length // 2)
     if rollout.max_tokens >= config.data.row_length:
-        raise UserError(
-            f"--max-tokens leaves no room for a prompt. Set it below the sequence length, {config.data.row_length}"
-        )
+        raise UserError(f"--max-tokens leaves no room for a prompt. Set it below {config.data.row_length}")
     rollout.temperature = args.temperature
 
 
@@ -121,8 +109,8 @@ def run_objective(model: Transformer, pretrained: Pretrained, config: Config, ar
 def score_data(model: Transformer, pretrained: Pretrained, config: Config, args: argparse.Namespace) -> Scores:
     """Score the model on --data, or else on the run's validation or test set."""
     tokenizer, form = pretrained.tokenizer, str(config.form)
-    objective = run_objective(model, pretrained, config, args)
-    if not objective or args.by_position:
+    own = run_objective(model, pretrained, config, args)
+    if not own or args.by_position:
         require_causal(pretrained.config, "--by-position" if args.by_position else f"scoring these {form}")
     # A run's chat template is stored with its tokenizer, so only keys given with --set can change it.
     if form != "text":
@@ -144,21 +132,17 @@ def score_data(model: Transformer, pretrained: Pretrained, config: Config, args:
         sampler = Sampler(model, pretrained.config, tokenizer, model.embedding.weight.device, slides=False)
         results["temperature"] = args.temperature
         return results | scores.score_rewards(sampler, config, found, args.samples, args.seed)
-    if form in scores.STANDARD:
-        results |= {"objective": objective.config.objective} if objective else {}
-        results |= scores.score_as_in_training(model, tokenizer, config, found, objective)
-        if "perplexity" in results and not is_causal(pretrained.config):
-            say(
-                f"{pretrained.name} is not causal, so its perplexity and bits per byte come from its objective's own "
-                "loss, not from next-token prediction. For a diffusion model, they are upper bounds.",
-                error=True,
-            )
+    standard = scores.standard_objective(model, tokenizer, config, found)
+    if own and form in scores.STANDARD:
+        results |= {"objective": own.config.objective} | scores.validate(own, found)
     else:
-        results |= scores.score_preferences(model, tokenizer, config, found)
-        if objective:
-            results["val_loss"] = scores.score_as_in_training(model, tokenizer, config, found, objective)["loss"]
+        results |= scores.validate(standard, found)
+        if own:
+            results["val_loss"] = scores.validate(own, found)["loss"]
+    if not is_causal(pretrained.config):
+        warn("the model is not causal, so its scores are its objective's own. For diffusion, they are upper bounds")
     if args.by_position:
-        results["by_position"] = scores.loss_by_position(model, tokenizer, config, found)
+        results["by_position"] = scores.loss_by_position(standard, found)
     return results
 
 
@@ -169,22 +153,16 @@ def score_model(names: list[str], args: argparse.Namespace, tasks: Any, bundle: 
     tokenizer, context = pretrained.tokenizer, pretrained.config.context
     needs_data = args.data or args.test or args.by_position or args.rewards is not None or not (tasks or bundle)
     config = choose_config(pretrained, args) if needs_data else None
-    if (tasks or bundle) and args.seq_len is not None and not 1 < args.seq_len <= context:
-        raise UserError(
-            f"for --tasks and --core, --seq-len must be between 2 and the model's context length ({context})"
-        )
-    if tasks or bundle or (config and config.form != "ranked"):
-        pretrained.require_language_model()
     if tasks or bundle:
         require_causal(pretrained.config, "--tasks" if tasks else "--core")
-    unused = [] if config and config.form == "prompts" else ["max_tokens", "temperature", "seed"]
-    unused += (
-        ["form"] * (not args.data)
-        + ["text_field", "stride", "set"] * (not config)
-        + ["shots", "chat_template"] * (not tasks)
-    )
-    for flag in (flag for flag in unused if getattr(args, flag)):
-        warn(f"--{flag.replace('_', '-')} has no effect on this evaluation. `--help` shows where the flag applies")
+        if args.seq_len is not None and not 1 < args.seq_len <= context:
+            raise UserError(f"--seq-len must be between 2 and the model's context length ({context})")
+    if tasks or bundle or (config and config.form != "ranked"):
+        pretrained.require_language_model()
+    samples = config and config.form == "prompts"
+    for flag, is_used in {"temperature": samples, "set": config, "shots": tasks, "chat_template": tasks}.items():
+        if getattr(args, flag) and not is_used:  # The scores could be taken for those under this setting.
+            warn(f"--{flag.replace('_', '-')} has no effect on this evaluation")
 
     model = pretrained.load_for_inference(device := choose_device(args.device), args.precision)
     results: Scores = {"with": " ".join(args.arguments)} if args.arguments else {}
@@ -200,7 +178,7 @@ def score_model(names: list[str], args: argparse.Namespace, tasks: Any, bundle: 
             loss_mask.set_template(tokenizer, DataConfig())
         sampler = Sampler(model, windowed, tokenizer, device)
         results |= {"chat_template": chat, "tasks": tasks.score(sampler, chat, args.limit)}
-    save_scores(pretrained, results)
+    scores.save_scores(pretrained, results)
     return results
 
 
@@ -230,9 +208,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--average", action="store_true", help="score the average of the models' weights")
     parser.add_argument("--weights", choices=["raw", "average"], help="default: the weights in model.safetensors")
     parser.add_argument("--device", default="auto")
-    parser.add_argument(
-        "--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto", help="default: bf16 or fp16 on a GPU"
-    )
+    parser.add_argument("--precision", choices=["auto", *DTYPES], default="auto", help="default: bf16 or fp16 on a GPU")
     parser.add_argument("--json", metavar="OUT", type=Path, help="also write the scores to this file")
     add_trust_flag(parser)
 
@@ -241,14 +217,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--test", action="store_true", help="score the run's test set; each use is counted in ledger.jsonl")
     add("--form", choices=["text", "chats", "pairs"], help="what --data holds (default: detected from its columns)")
     add("--text-field", help="the column that holds the text (default: the run's, or `text`)")
-    add(
-        "--set",
-        metavar="KEY=VALUE",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="override keys in data, rollout, model.args or loss.args",
-    )
+    meaning = "override keys in data, rollout, model.args or loss.args"
+    add("--set", metavar="KEY=VALUE", nargs="+", action="extend", default=[], help=meaning)
     add("--limit", metavar="N", type=int, help="score only the first N examples of each source or task")
     add("--seq-len", type=int, help="default: the context length; for text, the run's length, or else at most 1024")
     add("--stride", type=int, help="tokens from the start of one window to the next (default: no overlap)")
@@ -262,10 +232,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--samples", metavar="N", type=int, default=1, help="completions to sample for each prompt (default: 1)")
     add("--seed", type=int, default=0)
 
-    add = parser.add_argument_group("CORE").add_argument
+    add = parser.add_argument_group("benchmarks: CORE, or tasks of lm-evaluation-harness").add_argument
     add("--core", metavar="FOLDER", nargs="?", const="", help="compute CORE (default: download its tasks once)")
-
-    add = parser.add_argument_group("lm-evaluation-harness").add_argument
     add("--tasks", metavar="A,B", help="the harness's task names, or its YAML task files")
     add("--shots", type=int, help="few-shot examples before each question (default: the task's own number)")
     add("--chat-template", action=argparse.BooleanOptionalAction, help="default: on if the model was trained on chats")
@@ -276,20 +244,10 @@ def parse_arguments() -> argparse.Namespace:
         if (value := getattr(args, flag)) is not None and value < least:
             raise UserError(f"--{flag} must be at least {least}")
     if args.samples > 1 and not args.temperature:
-        raise UserError(
-            "greedy decoding gives the same completion every time. With --samples, set --temperature above 0"
-        )
-    if args.data and args.test:
-        raise UserError("--test scores the run's own test set, so it cannot be combined with --data. Leave one out")
-    if args.tasks and args.core is not None:
-        raise UserError(
-            "--core and --tasks have tasks of the same names, but score them by different rules. Run one at a time"
-        )
-    if args.stride and args.by_position:
-        raise UserError("--by-position scores whole windows that do not overlap. Leave out --stride")
-    for flag, path in {"--json": args.json, "--plot": args.plot}.items():
-        if path and path.is_dir():
-            raise UserError(f"{flag} {path} is a folder. Give the name of a file")
+        raise UserError("greedy decoding always gives the same completion. With --samples, set --temperature above 0")
+    for one, other in [("data", "test"), ("core", "tasks"), ("stride", "by_position")]:
+        if getattr(args, one) is not None and getattr(args, other):
+            raise UserError(f"--{one} cannot be combined with --{other.replace('_', '-')}. Run one at a time")
     short = {"data.text_field": args.text_field, "rollout.rewards": args.rewards, "rollout.max_tokens": args.max_tokens}
     short["data.seq_len"] = args.seq_len
     args.arguments, args.set = split_arguments(args.set)
@@ -311,7 +269,6 @@ def main() -> None:
     lines = [[name, *(column.get(name, "") for column in columns)] for name in names]
     say(table([["", *results], *lines] if len(results) > 1 else lines))
     if args.by_position:
-        args.plot.parent.mkdir(parents=True, exist_ok=True)
         scores.plot_by_position(results, args.plot)
         say(f"wrote {args.plot}")
     if args.json:

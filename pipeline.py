@@ -11,22 +11,25 @@ import dataclasses
 import json
 import math
 import os
+import shlex
+import textwrap
+import timeit
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import flatlm
 from config import OF_ONE_LAUNCH, OWN_RATES, Config
 from config_io import load_config, updated
 from flatlm.common import hardware
-from flatlm.common.console import command, say, silence, warn
+from flatlm.common.console import command, invocation, printable, say, silence, table, warn
 from flatlm.common.errors import RunError, UnreachableError, UserError, redact
 from flatlm.common.files import write_text
-from flatlm.dataset.corpora import make_tokenizer
 from flatlm.distributed.engine import exiting_at_once_on_failure
-from flatlm.evaluation import pipeline_report
-from flatlm.evaluation.core import score_core
-from flatlm.evaluation.core_bundle import Task, load_bundle
-from flatlm.evaluation.saved_scores import read_scores, save_scores
+from flatlm.evaluation.core import Task, load_bundle, score_core
+from flatlm.evaluation.scores import save_scores
 from pretrained import open_model
 
 PUBLIC_CHATS = "HuggingFaceTB/smol-smoltalk"  # The default pretraining text is named in configs/depth.yaml.
@@ -82,16 +85,28 @@ def check_chats(pretraining: Config, args: argparse.Namespace) -> None:
         flatlm.train(updated(chat_config(pretraining, args), settings), dry_run=True)
 
 
+def forecast(config: Config, plan: dict[str, Any], device: torch.device) -> str:
+    """Estimate the pipeline's tokens, memory and hours from pretraining's plan, by timing a matrix product."""
+    size, share = (1024, 0.25) if device.type == "cpu" else (4096, 0.55)  # Training reaches this share of its FLOP/s.
+    matrix = torch.randn(size, size, device=device).to(hardware.DTYPES[hardware.precision(hardware.features(device))])
+    seconds = min(timeit.repeat(lambda: (matrix @ matrix @ matrix @ matrix)[0, 0].item(), number=1, repeat=5))
+    flops_per_second = share * 6 * size**3 / seconds * int(os.environ.get("WORLD_SIZE", "1"))
+    speed = flops_per_second * plan["tokens"] / plan["flops"]  # in tokens a second
+    tokens = 60 * config.train.minutes * speed if config.train.minutes else plan["tokens"]
+    return (
+        f"The pipeline will pretrain on about {tokens:,.0f} tokens, and fine-tune on up to {CHAT_SHARE * tokens:,.0f}."
+        f"\nIt needs about {plan['memory'] / 2**30:.1f} GB of memory for each process, and roughly "
+        f"{(1 + CHAT_SHARE) * tokens / speed / 3600:.2f} hours on {hardware.device_name(device)}."
+    )
+
+
 def train(config: Config, folder: Path) -> dict[str, Any]:
     """Start or resume a stage, and return its summary. A finished stage is never trained again."""
     unrecorded = {*OF_ONE_LAUNCH, *HARDWARE, "model.init_from"}
     settings = {key: redact(str(value)) for key, value in config.given.items() if key not in unrecorded}
     if (record := folder / FINISHED).exists():
-        if changed := {key for key, _ in settings.items() ^ json.loads(record.read_bytes()).items()}:
-            keys = ", ".join(sorted(changed))
-            raise UserError(
-                f"{folder} was trained with a different value of {keys}. Choose another --out, or move that folder away"
-            )
+        if changed := ", ".join(sorted({key for key, _ in settings.items() ^ json.loads(record.read_bytes()).items()})):
+            raise UserError(f"{folder} was trained with another {changed}. Choose another --out, or move that folder")
         say(f"{folder} is finished already")
         return json.loads((folder / "summary.json").read_bytes())
     summary = flatlm.train(config, folder.name, resume=True)
@@ -113,42 +128,62 @@ def core_tasks(args: argparse.Namespace, on_cpu: bool) -> list[Task]:
         return []
 
 
-def evaluate(run: Path, tasks: list[Task], device: str) -> dict[str, Any]:
-    """Score a run on CORE's tasks. If this script has already scored the same checkpoint on them, reuse the scores."""
+def verbatim(text: str) -> str:
+    """Return a Markdown code block. It is made by indenting, which nothing in the text can undo."""
+    return textwrap.indent(printable(text), "    ", lambda line: True)
+
+
+def core_section(run: Path, tasks: list[Task], device: torch.device) -> str:
+    """Score the pretrained model on CORE's tasks, save the scores in its run, and return them as Markdown."""
+    whole = f"To measure CORE:\n\n{verbatim(invocation('eval') + ' ' + shlex.join([str(run), '--core']))}"
     if not tasks:
-        return {}
-    pretrained, items = open_model(str(run)), {task.label: len(task.items) for task in tasks}
-    for entry in read_scores(run):
-        if "pipeline" in entry["command"].split()[1] and pretrained.saved and entry["step"] == pretrained.saved.step:
-            if {label: task["items"] for label, task in entry["scores"]["tasks"].items()} == items:
-                return entry["scores"]
-    model = pretrained.load_for_inference(hardware.choose_device(device))
-    save_scores(pretrained, scores := score_core(model, pretrained.config, pretrained.tokenizer, tasks))
-    return scores
+        return f"The tasks could not be loaded. {whole}"
+    opened = open_model(str(run))
+    save_scores(opened, scores := score_core(opened.load_for_inference(device), opened.config, opened.tokenizer, tasks))
+    mean = "{:.4f} (95% interval: {:.4f} to {:.4f})".format(scores["centered_mean"], *scores["centered_mean_interval"])
+    rows = [[name, f"{task['accuracy']:.3f}", f"{task['centered']:.3f}"] for name, task in scores["tasks"].items()]
+    text = f"The pretrained model scores {mean}.\n\n{verbatim(table([['task', 'accuracy', 'centered'], *rows]))}\n\n"
+    if scores["core"] is None:
+        return f"{text}That is not a CORE score, since it covers only a part of the tasks or items. {whole}"
+    return f"{text}For comparison, GPT-2 small scores 0.1139, and GPT-2 XL 0.2565."
+
+
+def stage_row(stage: str, summary: dict[str, Any]) -> str:
+    scores = (f"{x:.4f}" if (x := summary.get(f"best_val_{name}")) else "" for name in ("loss", "bits_per_byte"))
+    seconds = round(summary["wall_clock_sec"])
+    return f"| {stage} | {timedelta(seconds=seconds)} | {summary['tokens']:,} | {' | '.join(scores)} |"
+
+
+def write_report(out: Path, pretrained: dict[str, Any], tuned: dict[str, Any], core: str, replies: list[str]) -> None:
+    chat_command = f"{invocation('generate')} {shlex.quote(str(out / 'sft'))} --chat"
+    chats = "\n\n".join(f"User: {asked}\nModel: {reply}" for asked, reply in zip(QUESTIONS, replies, strict=True))
+    sections = [
+        f"# A chat model of {pretrained['parameters']:,} parameters",
+        f"It was trained on {pretrained['world_size']} x {pretrained['hardware']}, in {pretrained['precision']}.",
+        f"To talk to it:\n\n{verbatim(chat_command)}",
+        "| Stage | Time | Tokens | Validation loss | Bits per byte |\n|---|---|---|---|---|\n"
+        f"{stage_row('Pretraining', pretrained)}\n{stage_row('Fine-tuning on chats', tuned)}",
+        "## Curves\n\n![Pretraining's loss](pretrain/loss.png)\n![Fine-tuning's loss](sft/loss.png)",
+        f"## CORE\n\n{core}",
+        f"## Conversations\n\n{verbatim(chats)}\n",
+    ]
+    write_text(out / "report.md", "\n\n".join(sections))
+    say(f"wrote {out / 'report.md'}. To talk to the model: {chat_command}")
 
 
 def main(args: argparse.Namespace) -> None:
     config = pretraining_config(args)
     device = hardware.choose_device(config.train.device)
-    times = pipeline_report.StageTimes(args.out, writes=IS_MAIN)
-
     if not (args.out / "sft").exists():
         check_chats(config, args)
     elif not (args.out / "pretrain" / FINISHED).exists():
-        raise UserError(
-            f"{args.out / 'sft'} was fine-tuned from a pretraining run that is gone. Move that folder away too, or "
-            "choose another --out"
-        )
+        raise UserError(f"{args.out / 'sft'} began from a run that is gone. Move it away too, or choose another --out")
     if args.dry_run:
         plan = flatlm.train(config, "pretrain", resume=(args.out / "pretrain").exists(), dry_run=True)
-        return say(pipeline_report.forecast(plan, CHAT_SHARE, config.train.minutes, device))
-    if not (args.out / "pretrain").exists():
-        say("training the tokenizer")
-        with times.of("tokenizer"):
-            make_tokenizer(config)  # The tokenizer is saved in the cache, where pretraining finds it.
+        return say(forecast(config, plan, device))
     tasks = core_tasks(args, on_cpu=device.type == "cpu") if IS_MAIN else []
 
-    pretrained = train(config, args.out / "pretrain")
+    pretrained = train(config, args.out / "pretrain")  # This first trains the tokenizer.
 
     config = chat_config(load_config(args.out / "pretrain" / "config.yaml"), args)
     tokens = math.ceil(CHAT_SHARE * pretrained["tokens"])
@@ -158,35 +193,24 @@ def main(args: argparse.Namespace) -> None:
     tuned = train(updated(config, {"train.max_tokens": tokens}), args.out / "sft")
 
     if IS_MAIN:
-        with times.of("evaluation"):
-            scores = evaluate(args.out / "pretrain", tasks, config.train.device)
-            replies = flatlm.load(args.out / "sft", device=config.train.device).chat(QUESTIONS, 100, temperature=0.6)
-        chats = dict(zip(QUESTIONS, replies, strict=True))
-        write_text(args.out / "report.md", pipeline_report.page(args.out, pretrained, tuned, times, scores, chats))
-        say(f"wrote {args.out / 'report.md'}. To talk to the model: {pipeline_report.chat_command(args.out)}")
+        core = core_section(args.out / "pretrain", tasks, device)
+        replies = flatlm.load(args.out / "sft", device=config.train.device).chat(QUESTIONS, 100, temperature=0.6)
+        write_report(args.out, pretrained, tuned, core, replies)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--depth", metavar="N", type=int, required=True, help="number of layers: 2 suits a CPU, and GPT-2 small has 12"
-    )
-    parser.add_argument("--minutes", metavar="M", type=float, help="fit all the stages into about this time")
-    parser.add_argument(
-        "--text", metavar="PATH", help="pretraining text: a file, folder, URL or hub id (default: FineWeb-Edu)"
-    )
-    parser.add_argument("--chats", metavar="PATH", help="chats or instructions for SFT (default: smol-smoltalk)")
-    parser.add_argument("--core", metavar="FOLDER", help="a folder of CORE's tasks (default: download them once)")
-    parser.add_argument("--out", metavar="DIR", type=Path, help="the folder for all output (default: runs/depth-N)")
-    parser.add_argument(
-        "--set",
-        metavar="KEY=VALUE",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="override keys of the pretraining config; hardware settings also apply to SFT",
-    )
-    parser.add_argument("--dry-run", action="store_true", help="only print the estimated tokens, memory and hours")
+    add = parser.add_argument
+    add("--depth", metavar="N", type=int, required=True, help="number of layers: 2 suits a CPU, and GPT-2 small has 12")
+    add("--minutes", metavar="M", type=float, help="fit all the stages into about this time")
+    add("--text", metavar="PATH", help="pretraining text: a file, folder, URL or hub id (default: FineWeb-Edu)")
+    add("--chats", metavar="PATH", help="chats or instructions for SFT (default: smol-smoltalk)")
+    add("--core", metavar="FOLDER", help="a folder of CORE's tasks (default: download them once)")
+    add("--out", metavar="DIR", type=Path, help="the folder for all output (default: runs/depth-N)")
+    meaning = "override keys of the pretraining config; hardware settings also apply to SFT"
+    add("--set", metavar="KEY=VALUE", nargs="+", action="extend", default=[], help=meaning)
+    add("--dry-run", action="store_true", help="only print the estimated tokens, memory and hours")
+    add("--resume", action="store_true", help="accepted as in train.py; the pipeline also resumes without it")
     arguments = parser.parse_args()
     arguments.out = (arguments.out or Path("runs", f"depth-{arguments.depth}")).expanduser()
     with exiting_at_once_on_failure(), command():

@@ -14,8 +14,7 @@ import torch
 
 from benchmarks.common import DEVICE, Result, alternate, now, parser, ratio, show
 from flatlm.common.console import command
-from flatlm.evaluation.core import Scorer, prompts_of, scored_spans
-from flatlm.evaluation.core_bundle import Task, load_bundle
+from flatlm.evaluation.core import Scorer, Task, load_bundle, prompts_of, scored_spans
 from flatlm.layers.head import IGNORE
 from pretrained import open_model
 

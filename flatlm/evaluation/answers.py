@@ -51,17 +51,15 @@ def kept_as(name: str, row: dict[str, Any]) -> str:
 def read_records(reader: ChatEncoder, data: DataConfig) -> Iterator[Record]:
     """Yield a file's rows, or the lines of a plain text file."""
     wanted = columns.wanted(reader.source) | {data.text_field.lower()}
-    parts: list[str] = []
-    for record in sources.read_records(reader.source, wanted, sources.cache_folder(data), sources.ignore, True):
-        if record.problem or not (record.continues or parts or Path(record.where).is_file()):
-            yield record
+    records = sources.read_records(reader.source, wanted, sources.cache_folder(data), sources.ignore, keep_broken=True)
+    for where, group in itertools.groupby(records, key=lambda record: record.where):
+        if not (chunks := list(group))[0].continues:
+            yield from chunks
             continue
-        parts += record.fields.values()
-        if not record.continues:
-            for number, line in enumerate("".join(parts).split("\n"), 1):
-                if line.strip():
-                    yield Record({data.text_field: line.removesuffix("\r")}, f"{record.where}, line {number}")
-            parts = []
+        text = "".join(value for chunk in chunks for value in chunk.fields.values())
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                yield Record({data.text_field: line.removesuffix("\r")}, f"{where}, line {number}")
 
 
 def prompt_of(record: Record, reader: ChatEncoder, data: DataConfig) -> Any:
@@ -72,11 +70,7 @@ def prompt_of(record: Record, reader: ChatEncoder, data: DataConfig) -> Any:
         return text
     exchanges = [found for fields in formats.unnested(row) for found in reader.take(fields, record)]
     if len(exchanges) != 1:
-        raise UserError(
-            "the record holds several questions. Put each question in a record of its own"
-            if exchanges
-            else "the record has no question"
-        )
+        raise UserError("the record has several questions. Split it" if exchanges else "the record has no question")
     return exchanges[0].prompt
 
 
@@ -132,27 +126,22 @@ def skip_finished(out: Path, questions: Iterator[Question], settings: dict[str, 
                 break
             count, question = count + 1, next(questions, None)
             if not (question and line.startswith(as_line(question.row | {"output": None}).encode()[: -len("null}\n")])):
-                raise UserError(
-                    f"line {count} of {out} does not match record {count} of --data, so the job cannot be resumed. "
-                    "Choose another --out"
-                )
+                raise UserError(f"line {count} of {out} does not match record {count} of --data. Choose another --out")
     return count
 
 
 def answer_file(sampler: Sampler, pretrained: Pretrained, args: argparse.Namespace) -> None:
     config, tokenizer, out = config_for_file(pretrained, args.data, args.set), sampler.tokenizer, args.out
-    total = plain = 0
+    total = plain = unusable = 0
     for question in read_questions(config, sampler, args):  # The whole file is checked before any time is spent.
         if question.error and not args.skip_unusable:
             raise UserError(f"{question.error}\nAdd --skip-unusable to give such records a null output and continue")
-        total, plain = total + 1, plain + (not question.is_chat and not question.error)
+        total, unusable = total + 1, unusable + bool(question.error)
+        plain += not (question.is_chat or question.error)
     if not total:
         raise UserError(f"{args.data} has no records. Check the file")
     if plain and tokenizer.chats:
-        warn(
-            f"{plain:,} records are continued as plain text, although the model was trained on chats. To send them as "
-            f"chat messages, add --chat, or name the question's column: --set 'data.columns={{question: COLUMN}}'"
-        )
+        warn(f"{plain:,} records are continued as plain text. To send them to this chat model as messages, add --chat")
     flags = ("max_tokens", "seed", "temperature", "top_k", "top_p", "chat", "system")
     settings = {f"--{flag.replace('_', '-')}": getattr(args, flag) for flag in flags}
     settings |= {"data.columns": config.data.columns, "data.text_field": config.data.text_field}
@@ -162,8 +151,7 @@ def answer_file(sampler: Sampler, pretrained: Pretrained, args: argparse.Namespa
     with locked(out.with_name(f".{out.name}.lock")):
         questions = read_questions(config, sampler, args)
         before = skip_finished(out, questions, settings)
-        counts = {"were there already": before, "could not be asked": 0, "were cut off before a stop token": 0}
-        numbered = enumerate(questions, before)
+        numbered, cut_off = enumerate(questions, before), 0
         for _ in tqdm(range(before, total, ROWS_AT_ONCE), "answering", unit="batch", disable=None, leave=False):
             batch = dict(itertools.islice(numbered, ROWS_AT_ONCE))
             prompts = {(args.seed, number): question.ids for number, question in batch.items() if not question.error}
@@ -171,10 +159,10 @@ def answer_file(sampler: Sampler, pretrained: Pretrained, args: argparse.Namespa
             for row, prompt, is_chat, error in batch.values():
                 if error:
                     row |= {"output": None, "error": error}
-                    counts["could not be asked"] += 1
                 else:
                     ids, _ = next(completions)
                     row["output"] = sampler.text(ids, [] if is_chat else prompt, special=is_chat)
-                    counts["were cut off before a stop token"] += not tokenizer.stop_ids & {*ids[-1:]}
+                    cut_off += not tokenizer.stop_ids & {*ids[-1:]}
                 append_text(out, as_line(row))
+    counts = {"were there already": before, "could not be asked": unusable, "were cut off before a stop token": cut_off}
     say("; ".join([f"{out} has {total:,} rows", *(f"{count:,} {what}" for what, count in counts.items() if count)]))

@@ -1,30 +1,43 @@
 """Computes CORE, the benchmark score of DCLM and nanochat: the mean accuracy on 22 tasks, centered so that chance is 0.
 
 Nothing is generated. All options of an item are scored after the same few-shot examples ("shots"), which go through the
-model only once. docs/evaluating.md has the rules.
+model only once. docs/evaluating.md has the rules. The tasks come from a folder, called a bundle, which holds:
+
+core.yaml            under `icl_tasks`, each task's label, file, number of shots, type and delimiter
+eval_meta_data.csv   each task's chance level, in percent
+eval_data/           the tasks' items, as JSON Lines
 """
 
+import contextlib
+import dataclasses
 import itertools
 import random
+import tempfile
+import zipfile
+import zlib
 from collections.abc import Iterator
 from os.path import commonprefix
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from config import ModelConfig
+from config import DataConfig, ModelConfig, Source
+from config_io import read_yaml
 from data import pack
 from flatlm.common.console import say, warn
-from flatlm.common.errors import UserError
+from flatlm.common.errors import UnreachableError, UserError, first_line
 from flatlm.dataset.examples import NEW_ANSWER, NEW_SEQUENCE, TRAINED, Example
-from flatlm.evaluation.core_bundle import Task
 from flatlm.evaluation.scores import BATCH_TOKENS, Scores, with_interval
 from flatlm.models import probe
-from flatlm.models.building import require_causal
 from flatlm.posttrain import shared_prefix
+from flatlm.sources.readers import read_file
+from flatlm.sources.records import Record, whole_records
+from flatlm.sources.remote import download
+from flatlm.sources.sources import cache_folder
 from flatlm.tokenizer import Tokenizer
 from model import Transformer
 
@@ -34,8 +47,117 @@ CORE_TASKS = {
     *("bigbench_cs_algorithms", "bigbench_dyck_languages", "bigbench_language_identification", "bigbench_operators"),
     *("bigbench_qa_wikidata", "bigbench_repeat_copy_logic"),
 }
+URL = "https://karpathy-public.s3.us-west-2.amazonaws.com/eval_bundle.zip"
+FIELDS = {  # An item's fields by the type of its task: the context, the continuation and the right option's index.
+    "multiple_choice": ("query", "choices", "gold"),
+    "schema": ("context_options", "continuation", "gold"),
+    "language_modeling": ("context", "continuation"),
+}
 ITEMS_AT_ONCE = 64  # This many items are tokenized in one call, which uses every core.
 Span = tuple[list[int], int]  # an option's tokens, and the position from which they are scored
+
+
+class Item(NamedTuple):
+    options: list[tuple[str, str]]  # Each is a context and its continuation. Language modeling has one option.
+    gold: int
+
+
+@dataclasses.dataclass
+class Task:
+    label: str
+    kind: str  # a key of FIELDS
+    shots: int
+    delimiter: str  # between a context and its continuation
+    chance: float  # the accuracy of guessing, from 0 to 1
+    items: list[Item]  # shuffled, and then cut to any limit
+    is_cut: bool
+
+
+def download_bundle(folder: Path) -> None:
+    """Download the public bundle into `folder`, which appears only when it is whole."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    say(f"downloading CORE's tasks from {URL} into {folder}", error=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        try:
+            with zipfile.ZipFile(download(URL, Path(scratch))) as archive:
+                archive.extractall(scratch)  # It makes no links, and keeps every name inside the folder.
+        except (UnreachableError, zipfile.BadZipFile, zlib.error) as error:
+            cause = first_line(error.__cause__ or error)
+            raise UserError(f"cannot download {URL} ({cause}). Get and unzip it, and give --core FOLDER") from None
+        with contextlib.suppress(OSError):  # Another process may have finished the same download first.
+            Path(scratch, folder.name).rename(folder)
+
+
+def read_rows(path: Path, columns: tuple[str, ...]) -> list[Record]:
+    """Return a file's records, with the names of their fields in lower case."""
+    if not path.is_file():
+        raise UserError(f"CORE's bundle has no {path}. Restore that file, or correct its name in core.yaml")
+    records = read_file(path, Source(str(path)), columns)
+    return [row._replace(fields={name.strip().lower(): value for name, value in row.fields.items()}) for row in records]
+
+
+def read_item(record: Record, kind: str) -> Item:
+    """Return an item whose options pair each of its contexts with each of its continuations."""
+    context, continuation = (record.fields.get(name) for name in FIELDS[kind][:2])
+    contexts = context if kind == "schema" else [context]
+    continuations = continuation if kind == "multiple_choice" else [continuation]
+    gold = 0 if kind == "language_modeling" else record.fields.get("gold")
+    if isinstance(contexts, list) and isinstance(continuations, list):
+        options = [(str(before), str(after)) for before in contexts for after in continuations]
+        is_text = all(isinstance(part, str | int | float) for part in contexts + continuations)
+        if is_text and isinstance(gold, int) and 0 <= gold < len(options):
+            return Item([(options[0][0].strip(), options[0][1])] if kind == "language_modeling" else options, gold)
+    raise UserError(f"{record.where}: a {kind} item needs valid fields {', '.join(FIELDS[kind])}. Correct it")
+
+
+def read_chance(path: Path, label: str) -> float:
+    """Return a task's chance level, from 0 to 1. The table may have other columns, and other or broken rows."""
+    rows = read_rows(path, ("eval task", "random baseline"))
+    cells = {row.fields.get("random baseline", "") for row in rows if row.fields.get("eval task", "").strip() == label}
+    with contextlib.suppress(ValueError):
+        [percent] = {float(cell.strip("% ").replace(",", ".")) for cell in cells}
+        if 0 <= percent < 100:
+            return percent / 100
+    raise UserError(f"{path} must give the `Eval Task` {label} one `Random baseline`, in percent and below 100")
+
+
+def read_task(folder: Path, number: int, entry: Any, limit: int | None) -> Task:
+    match {"continuation_delimiter": " "} | entry if isinstance(entry, dict) else None:
+        case {
+            "label": str(label),
+            "dataset_uri": str(file),
+            "icl_task_type": str(kind),
+            "num_fewshot": [int(shots)] | int(shots),
+            "continuation_delimiter": str(delimiter),
+        } if kind in FIELDS and shots >= 0:
+            path = folder / "eval_data" / file
+        case _:
+            raise UserError(
+                f"{folder / 'core.yaml'}: task {number} needs a `label`, a `dataset_uri`, a `num_fewshot` such as "
+                f"[10], and an `icl_task_type` that is one of {', '.join(FIELDS)}. Correct it: {entry!r:.300}"
+            )
+    items = [read_item(record, kind) for record in whole_records(read_rows(path, FIELDS[kind]))]
+    if not items:
+        raise UserError(f"{path} has no items. Restore it, or remove {label} from core.yaml")
+    random.Random(1337).shuffle(items)
+    chance = read_chance(folder / "eval_meta_data.csv", label)
+    return Task(label, kind, shots, delimiter, chance, items[:limit], is_cut=len(items[:limit]) < len(items))
+
+
+def load_bundle(folder: str | Path | None = None, limit: int | None = None) -> list[Task]:
+    """Read and check every task of a bundle, by default the public one. Keep at most `limit` items of each task."""
+    if not folder and not (folder := cache_folder(DataConfig()) / "eval_bundle").is_dir():
+        download_bundle(folder)
+    if not (path := Path(folder, "core.yaml").expanduser()).is_file():
+        raise UserError(f"there is no {path}. Give --core the unzipped folder that holds core.yaml and eval_data/")
+    match read_yaml(path):
+        case {"icl_tasks": [_, *_] as entries}:
+            tasks = [read_task(path.parent, number, entry, limit) for number, entry in enumerate(entries, 1)]
+        case _:
+            raise UserError(f"{path} lists no tasks. Put them under `icl_tasks`")
+    if len({task.label for task in tasks}) < len(tasks):
+        raise UserError(f"{path} has two tasks with the same label: {', '.join(task.label for task in tasks)}")
+    return tasks
 
 
 def prompts_of(task: Task, index: int) -> list[str]:
@@ -90,8 +212,6 @@ class Scorer:
         self.packs = self.shares_shots or not probe.mixes_packed_sequences(config)
         self.alphabet = set(tokenizer.backend.get_vocab()) if tokenizer.kind == "char" else None
         self.unknown: set[str] = set()  # the characters that the alphabet has lacked so far
-        if not self.shares_shots:
-            say("Scoring is slower, because this model's layers cannot share a prompt among the choices.", error=True)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Return each text's tokens after the begin token, without characters that a character tokenizer lacks."""
@@ -153,7 +273,7 @@ def summarized(tasks: list[Task], right: dict[str, list[bool]]) -> Scores:
         scores, items = with_interval("accuracy", np.array(right[task.label])), len(task.items)
         centered = (scores["accuracy"] - task.chance) / (1 - task.chance)
         by_task[task.label] = scores | {"centered": centered, "items": items}
-        share = (sum(right[task.label]) + 2) / (items + 4)  # Agresti and Coull's, so that 0 of 32 is not certain
+        share = (sum(right[task.label]) + 2) / (items + 4)  # Agresti-Coull, so that 0 of 32 has a variance too
         variance += share * (1 - share) / (items + 4) / (1 - task.chance) ** 2
     mean = float(np.mean([scores["centered"] for scores in by_task.values()]))
     margin = 1.96 * variance**0.5 / len(tasks)
@@ -167,8 +287,7 @@ def summarized(tasks: list[Task], right: dict[str, list[bool]]) -> Scores:
 
 
 def score_core(model: Transformer, config: ModelConfig, tokenizer: Tokenizer, tasks: list[Task]) -> Scores:
-    """Score a model in evaluation mode on the tasks that `core_bundle.load_bundle` has read."""
-    require_causal(config, "--core")
+    """Score a model in evaluation mode on the tasks that `load_bundle` has read."""
     scorer = Scorer(model, config, tokenizer)
     right: dict[str, list[bool]] = {task.label: [] for task in tasks}
     for number, task in enumerate(tasks, 1):
@@ -177,8 +296,5 @@ def score_core(model: Transformer, config: ModelConfig, tokenizer: Tokenizer, ta
             right[task.label] += scorer.are_right(task, indices[first : first + ITEMS_AT_ONCE])
         say(f"{name}: {sum(right[task.label]):,} of {len(indices):,} right", error=True)
     if scorer.unknown:
-        warn(
-            f"the model's vocabulary lacks {len(scorer.unknown)} characters, such as {max(scorer.unknown)!r}, so they "
-            "were left out of the tasks' texts. A model trained with data.tokenizer=byte can read any text"
-        )
+        warn(f"the model's vocabulary lacks {len(scorer.unknown)} characters of the tasks, so those were left out")
     return summarized(tasks, right)

@@ -56,7 +56,7 @@ def config_for_file(pretrained: Pretrained, path: str, settings: Sequence[str]) 
     row = first_row(with_settings(config, settings).data, wanted)
     for header in (source.header for source in run_sources if source.header):
         headed = applied(config, {"data.path": None, "data.sources": [{"path": path, "header": header}]})
-        if not row and (row := first_row(with_settings(headed, settings).data, wanted)):  # it has no header of its own
+        if not row and (row := first_row(with_settings(headed, settings).data, wanted)):  # The file has no header.
             config = headed
     config.data.text_field = next((field for field in fields if field.lower() in row), "text")
     config.data.columns = max((applicable(mapping, row) for mapping in maps), key=len, default={})
@@ -74,7 +74,7 @@ def find_form(data: DataConfig) -> str:
 def first_row(data: DataConfig, wanted: set[str]) -> dict[str, object]:
     source, root = sources.training_sources(data)[0], sources.cache_folder(data)
     wanted = {name.lower() for name in wanted} | columns.wanted(source) | {"text"}
-    with contextlib.suppress(UserError):  # reported when the file is really read, as for one of token ids
+    with contextlib.suppress(UserError):  # A fault is reported later, when the whole file is read.
         for record in sources.read_records(source, wanted, root, sources.ignore):
             return {name.strip().lower(): value for name, value in record.fields.items()}
     return {}
@@ -105,15 +105,13 @@ def held_out_corpora(pretrained: Pretrained, config: Config, test: bool) -> dict
     assert pretrained.saved
     hub.pin(pretrained.saved.state["circumstances"].get("hub_commits", {}))
     as_trained = applied(config)
-    run = pretrained.saved.config  # which rows are held out may depend on these two
+    run = pretrained.saved.config  # The run's lengths may have decided which examples were held out.
     as_trained.data.seq_len, as_trained.rollout.max_tokens = run.data.seq_len, run.rollout.max_tokens
     with contextlib.closing(Data(as_trained, pretrained.tokenizer)) as data:
         rows = data.test if test else data.validation
     use = "test" if test else "validation"
     if not rows:
-        raise UserError(
-            f"this run has no {use} set. Give --data FILE, or train with data.{'test' if test else 'val'}_path"
-        )
+        raise UserError(f"this run has no {use} set. Give --data FILE")
     then = [part["digest"] for part in pretrained.saved.state["statistics"] if part["use"] == use]
     if then != [part.corpus.metadata["digest"] for part in rows.values()]:
         raise UserError(

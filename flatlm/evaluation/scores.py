@@ -1,7 +1,12 @@
-"""Computes a model's scores on text, on given completions, and on completions that the model samples itself."""
+"""Scores a model on text, on given completions and on its own samples, and keeps the scores in the run's folder.
+
+Given data is always scored by an objective's `validate`, as in training: the run's own objective, or a standard one.
+"""
 
 import itertools
 import math
+import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,10 +17,14 @@ import torch
 from tqdm import tqdm
 
 from config import Config
-from data import Batch, pack, stack
-from flatlm.common.errors import UserError
+from config_io import applied
+from data import Batch, Splitter
+from flatlm.common.console import say, warn
+from flatlm.common.errors import UserError, first_line, redact
+from flatlm.common.files import without_nan
 from flatlm.common.running_means import add
 from flatlm.dataset.packing import Rows
+from flatlm.lab.verdicts import ledger
 from flatlm.layers.head import IGNORE
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.rl.rollouts import Rollouts
@@ -23,36 +32,60 @@ from flatlm.tokenizer import Tokenizer
 from loss import Metrics, NextToken, Objective
 from model import Transformer
 from objectives import SFT, RewardModel
+from pretrained import Pretrained
 
 BATCH_TOKENS = 4096
 PROMPTS_AT_ONCE = 256  # The reward functions are called once for this many prompts.
+SAVED = "scores.jsonl"  # This file in a run's folder has one line for each evaluation.
 Scores = dict[str, Any]
-STANDARD: dict[str, type[Objective]] = {"text": NextToken, "chats": SFT, "ranked": RewardModel}  # for each form of rows
+STANDARD: dict[str, type[Objective]] = {"text": NextToken, "chats": SFT, "ranked": RewardModel}  # by the form of data
 
 
-def batches(sources: dict[str, Rows], config: Config, tokenizer: Tokenizer) -> Iterator[tuple[str, Batch]]:
-    """Yield every row in batches, each with the name of its source."""
-    eos = tokenizer.eos if config.data.document_attention else None
-    for name, rows in sources.items():
-        size = max(1, int(BATCH_TOKENS / rows.mean_tokens))
-        for start in tqdm(range(0, len(rows), size), "scoring", disable=None, leave=False):
-            examples = [rows[i] for i in range(start, min(start + size, len(rows)))]
-            longest = max(len(example.ids) for example in examples)
-            yield name, stack(examples, longest - 1, eos) if config.form == "text" else pack(examples)
+class Preferences(Objective):
+    """Scores pairs, groups and labelled completions by the model's own log-probs, with no reference model."""
+
+    def validate(self, batches: list[Batch], number: int) -> Metrics:
+        """Return the loss on each example's best completion, and whether that is likelier than its worst."""
+        [batch], totals = batches, {"loss": (0, 0), "bits_per_byte": (0, 0)}
+        sizes = self.tokenizer.byte_counts(batch.ids.numpy(), batch.targets.numpy())
+        by_token = token_log_probs(self, batch).numpy(), (batch.targets != IGNORE).numpy(), sizes
+        completions = zip(*(np.bincount(batch.answer[0], values.flatten()) for values in by_token), strict=True)
+        for note in (example.note for example in batch.examples):  # A pair has no note: chosen precedes rejected.
+            rewards = note.get("rewards") or [note["label"]] if note else [1, 0]
+            own = [next(completions) for _ in rewards]
+            (logp, tokens, size), (worst_logp, worst_tokens, _) = own[np.argmax(rewards)], own[np.argmin(rewards)]
+            metrics: Metrics = {"loss": (-logp, tokens), "bits_per_byte": (-logp / math.log(2), size)}
+            if rewards == [0]:  # This is a single completion that is labelled bad.
+                metrics = {"loss_on_bad": metrics["loss"]}
+            if max(rewards) > min(rewards):
+                metrics["accuracy"] = logp > worst_logp, 1
+                metrics["accuracy_per_token"] = logp / max(tokens, 1) > worst_logp / max(worst_tokens, 1), 1
+                metrics["margin"] = logp - worst_logp, 1
+            totals = add(totals, metrics)
+        return totals
 
 
-def validations(objective: Objective, sources: dict[str, Rows]) -> Iterator[tuple[str, Metrics]]:
-    """Validate on batches of the run's own sizes and numbers, since an objective's noise may depend on those."""
+def token_log_probs(objective: Objective, batch: Batch) -> torch.Tensor:
+    moved = batch.to(objective.device)
+    return objective.model(moved.ids, moved.targets, lengths=batch.lengths).float().cpu()
+
+
+def standard_objective(model: Transformer, tokenizer: Tokenizer, config: Config, sources: dict[str, Rows]) -> Objective:
+    """Return the objective that scores this form of data for any model. A batch is one pass of about BATCH_TOKENS."""
+    size = max(1, int(BATCH_TOKENS / max(rows.mean_tokens for rows in sources.values())))
+    splitter = Splitter.for_run(config, tokenizer, size)
+    if splitter.width:  # A short text is not padded to the whole window.
+        splitter.width = max(rows.tokens(i) for rows in sources.values() for i in range(len(rows)))
+    kind, config = STANDARD.get(str(config.form), Preferences), applied(config, {"train.batch_size": size})
+    return kind(config, tokenizer, model, model, model.embedding.weight.device, splitter=splitter)
+
+
+def batches_of(objective: Objective, rows: Rows) -> Iterator[list[Batch]]:
+    """Yield the micro-batches of each batch. The objective sets their sizes, since its noise may depend on those."""
     size = objective.config.train.largest_batch
-    for name, rows in sources.items():
-        for number, start in enumerate(tqdm(range(0, len(rows), size), "scoring", disable=None, leave=False)):
-            examples = [rows[i] for i in range(start, min(start + size, len(rows)))]
-            yield name, objective.validate(objective.splitter.split(examples, len(examples)), number)
-
-
-def token_log_probs(model: Transformer, batch: Batch) -> torch.Tensor:
-    moved = batch.to(model.embedding.weight.device)
-    return model(moved.ids, moved.targets, lengths=batch.lengths).cpu()
+    for start in tqdm(range(0, len(rows), size), "scoring", disable=None, leave=False):
+        examples = [rows[i] for i in range(start, min(start + size, len(rows)))]
+        yield objective.splitter.split(examples, len(examples))
 
 
 def interval(values: np.ndarray) -> list[float] | None:
@@ -70,18 +103,13 @@ def with_interval(name: str, values: np.ndarray) -> Scores:
 
 
 @torch.no_grad()
-def score_as_in_training(
-    model: Transformer, tokenizer: Tokenizer, config: Config, sources: dict[str, Rows], own: Objective | None = None
-) -> Scores:
-    """Score the rows with the validation of the run's `own` objective, or else of the standard one for their form."""
-    if own:
-        results = validations(own, sources)
-    else:
-        standard = STANDARD[str(config.form)](config, tokenizer, model, model, model.embedding.weight.device)
-        results = ((name, standard.validate([batch], 0)) for name, batch in batches(sources, config, tokenizer))
+def validate(objective: Objective, sources: dict[str, Rows]) -> Scores:
+    """Return the means of the objective's validation metrics, with a loss for each source if there are several."""
     totals: Metrics = {}
-    for name, metrics in results:
-        totals = add(totals, metrics | ({f"loss/{name}": metrics["loss"]} if len(sources) > 1 else {}))
+    for name, rows in sources.items():
+        for number, batches in enumerate(batches_of(objective, rows)):
+            metrics = objective.validate(batches, number)
+            totals = add(totals, metrics | ({f"loss/{name}": metrics["loss"]} if len(sources) > 1 else {}))
     scores: Scores = {}
     for name, (total, count) in totals.items():
         if name in ("exact_match", "accuracy"):
@@ -90,36 +118,7 @@ def score_as_in_training(
             scores[name] = float(total) / max(float(count), 1)
     if "bits_per_byte" in scores:
         scores |= {"perplexity": math.exp(min(scores["loss"], 700)), "tokens": int(totals["loss"][1])}
-    return scores
-
-
-@torch.no_grad()
-def score_preferences(model: Transformer, tokenizer: Tokenizer, config: Config, sources: dict[str, Rows]) -> Scores:
-    """Return the loss on each example's best completion, and how often that is likelier than its worst."""
-    parts, ranks = [], []
-    for _, batch in batches(sources, config, tokenizer):
-        sizes = tokenizer.byte_counts(batch.ids.numpy(), batch.targets.numpy())
-        by_token = token_log_probs(model, batch), batch.targets != IGNORE, sizes
-        parts.append([np.bincount(batch.answer.flatten(), np.asarray(values).flatten()) for values in by_token])
-        for note in (example.note for example in batch.examples):  # A pair has none: chosen comes before rejected.
-            ranks.append(note.get("rewards") or [note["label"]] if note else [1, 0])
-    logps, tokens, sizes = np.concatenate(parts, axis=1)  # each with a value for every answer
-    firsts = np.cumsum([0, *map(len, ranks[:-1])])
-    best, worst = (firsts + [pick(rewards) for rewards in ranks] for pick in (np.argmax, np.argmin))
-
-    good = best[[rewards != [0] for rewards in ranks]]  # a lone answer may be labelled bad
-    nats = -logps[good].sum()
-    scores: Scores = {"loss": nats / max(tokens[good].sum(), 1)}
-    scores["bits_per_byte"] = nats / math.log(2) / max(sizes[good].sum(), 1)
-    scores |= {"perplexity": math.exp(min(scores["loss"], 700)), "tokens": int(tokens[good].sum())}
-    if len(bad := np.setdiff1d(best, good)):
-        scores["loss_on_bad"] = -logps[bad].sum() / tokens[bad].sum()
-    if (differ := best != worst).any():
-        best, worst, means = best[differ], worst[differ], logps / np.maximum(tokens, 1)
-        scores |= with_interval("accuracy", logps[best] > logps[worst])
-        scores["accuracy_per_token"] = np.mean(means[best] > means[worst])
-        scores |= {"margin": np.mean(logps[best] - logps[worst]), "pairs": len(best)}
-    return scores
+    return scores | ({"pairs": totals["margin"][1]} if "accuracy_per_token" in scores else {})
 
 
 def score_rewards(sampler: Sampler, config: Config, sources: dict[str, Rows], samples: int, seed: int) -> Scores:
@@ -137,10 +136,7 @@ def score_rewards(sampler: Sampler, config: Config, sources: dict[str, Rows], sa
                     means.setdefault(name, []).append(float(np.mean(given)))
             cut_off += group.cut_off
     if "reward" not in means:
-        raise UserError(
-            f"every reward function returned None for all {len(prompts):,} prompts. Check that the data has the "
-            "columns that the functions in --rewards read"
-        )
+        raise UserError("every reward was None. Check that the data has the columns that the reward functions read")
     scores: Scores = {}
     for name, values in means.items():
         scores |= with_interval(name, np.array(values))
@@ -148,13 +144,14 @@ def score_rewards(sampler: Sampler, config: Config, sources: dict[str, Rows], sa
 
 
 @torch.no_grad()
-def loss_by_position(model: Transformer, tokenizer: Tokenizer, config: Config, sources: dict[str, Rows]) -> Any:
+def loss_by_position(objective: Objective, sources: dict[str, Rows]) -> list[Scores]:
     """Bin the loss by how many tokens precede it: at powers of two at first, and then at eighths of the window."""
-    length = config.data.row_length
+    length = objective.config.data.row_length
     nats, counts = torch.zeros(2, length, dtype=torch.float64)
-    for _, batch in batches(sources, config, tokenizer):
-        nats[: batch.ids.shape[1]] -= token_log_probs(model, batch).sum(0)
-        counts[: batch.ids.shape[1]] += (batch.targets != IGNORE).sum(0)
+    for rows in sources.values():
+        for [batch] in batches_of(objective, rows):
+            nats[: batch.ids.shape[1]] -= token_log_probs(objective, batch).sum(0)
+            counts[: batch.ids.shape[1]] += (batch.targets != IGNORE).sum(0)
     doubling = (2**power for power in range(length.bit_length()) if 2**power < length / 8)
     return [
         {"first": start + 1, "last": stop, "loss": float(nats[start:stop].sum()) / tokens, "tokens": tokens}
@@ -171,4 +168,25 @@ def plot_by_position(models: dict[str, Scores], path: Path) -> None:
     for bins in (scores["by_position"] for scores in models.values()):
         axes.plot([(b["first"] + b["last"]) / 2 for b in bins], [b["loss"] for b in bins], marker="o")
     axes.legend([name.replace("$", r"\$") for name in models])
+    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
+
+
+def save_scores(pretrained: Pretrained, scores: dict[str, Any]) -> None:
+    """Append the scores, the checkpoint and this command to scores.jsonl. Do nothing if the model is not from a run."""
+    saved = None if pretrained.averaged else pretrained.saved
+    if not (saved and (run := saved.run)):
+        return
+    command = shlex.join(map(redact, ["python", Path(sys.argv[0]).name, *sys.argv[1:]]))
+    entry = {"checkpoint": saved.folder.resolve().name, "step": saved.step, "weights": pretrained.file}
+    try:
+        ledger.append(run, "scores", entry | {"command": command, "scores": without_nan(scores)}, SAVED)
+        say(f"the scores are saved in {run / SAVED}", error=True)
+    except OSError as error:  # It may be someone else's run, or lie on a read-only disk.
+        warn(f"the scores are not saved in {run} ({first_line(error)}). To keep them, add --json FILE")
+
+
+def read_scores(run: Path) -> list[dict[str, Any]]:
+    """Return a run's entries, oldest first. Each has a `time`, `checkpoint`, `step`, `command` and `scores`."""
+    entries = ledger.read(run, SAVED) if (run / SAVED).is_file() else []
+    return [entry for entry in entries if isinstance(entry.get("scores"), dict)]

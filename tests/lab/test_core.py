@@ -24,9 +24,9 @@ import eval as eval_py
 from flatlm.common import network
 from flatlm.common.errors import RunError, UserError
 from flatlm.dataset.examples import TRAINED
-from flatlm.evaluation import core, core_bundle
-from flatlm.evaluation.core_bundle import load_bundle
-from flatlm.evaluation.saved_scores import read_scores
+from flatlm.evaluation import core
+from flatlm.evaluation.core import load_bundle
+from flatlm.evaluation.scores import read_scores
 from flatlm.hf.wrapper import to_model_config
 from flatlm.lab.sweeps import comparison
 from flatlm.models.building import new_model
@@ -149,8 +149,8 @@ def test_a_character_model_is_right_only_where_it_can_write_the_whole_answer(cap
     model = random_model(vocab_size=3, tie_embeddings=False, norm="layernorm", bias=True)
     model.norm.weight.data[:], model.norm.bias.data[:] = 0, 1
     model.head.weight.data[:] = torch.tensor([[0.0], [1.0], [0.0]])  # It always writes a.
-    items = [core_bundle.Item([("b?", answer)], 0) for answer in ("aa", "a" * 50, "ab", "a7", "7")]
-    task = core_bundle.Task("t", "language_modeling", 0, "", 0.0, items, is_cut=False)
+    items = [core.Item([("b?", answer)], 0) for answer in ("aa", "a" * 50, "ab", "a7", "7")]
+    task = core.Task("t", "language_modeling", 0, "", 0.0, items, is_cut=False)
     assert core.score_core(model, model.config, tokenizer, [task])["tasks"]["t"]["accuracy"] == 2 / 5
     assert "lacks 2 characters" in capsys.readouterr().err
 
@@ -203,7 +203,7 @@ def test_the_bundle_is_downloaded_once_and_only_whole(monkeypatch):
     Path("cut.zip").write_bytes(Path("good.zip").read_bytes()[:500])
     with file_server(Path.cwd()) as server:
         for name, faults in [("gone.zip", []), ("cut.zip", []), ("good.zip", ["drop"] * network.TRIES)]:
-            monkeypatch.setattr(core_bundle, "URL", f"{server.url}/{name}")
+            monkeypatch.setattr(core, "URL", f"{server.url}/{name}")
             server.faults += faults
             with pytest.raises(UserError, match=f"{name}.*--core FOLDER"):
                 load_bundle()

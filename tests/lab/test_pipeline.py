@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_same_run, jsonl, python, sentences
 
 import flatlm
-from flatlm.evaluation.pipeline_report import verbatim
+from pipeline import verbatim
 
 pytestmark = pytest.mark.slow
 TINY = ["model.width_per_layer=16", "model.head_dim=16", "data.bpe_vocab_size=300", "data.seq_len=64"]
@@ -33,14 +33,16 @@ def flags():
 
 
 def files(folder):
-    return {
-        path: path.stat().st_mtime_ns for path in Path(folder).rglob("*") if path.name != "report.md" and path.is_file()
-    }
+    """The files of the stages. Each launch scores the model again, and writes the report."""
+    found = (path for path in Path(folder).glob("*/**/*") if "scores.jsonl" not in path.name and path.is_file())
+    return {path: path.stat().st_mtime_ns for path in found}
 
 
 def test_it_goes_on_where_it_stopped_redoes_nothing_and_reports(flags):
     python("pipeline.py", "--out", "whole", *flags)
-    assert "step 3" in python("pipeline.py", "--out", "parts", *flags, "train.stop_after_step=3", status=1)
+    said = python("pipeline.py", "--out", "parts", *flags, "train.stop_after_step=2", status=1)
+    assert "step 2" in said and "--resume" in said
+    assert "step 3" in python("pipeline.py", "--out", "parts", *flags, "train.stop_after_step=3", "--resume", status=1)
     python("pipeline.py", "--out", "parts", *flags)
     for stage in ("pretrain", "sft"):
         assert_same_run(f"whole/{stage}", f"parts/{stage}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from flatlm.common.console import one_line, say, table, warn
 from flatlm.common.errors import UserError, redact
-from flatlm.evaluation.saved_scores import read_scores
+from flatlm.evaluation.scores import read_scores
 from flatlm.lab.sweeps.variants import Variant, open_run
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.training.run_folder import read_record

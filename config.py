@@ -41,8 +41,8 @@ ROTARY = one_of("model.positions", "rotary")
 FRESH = When("model.init_from is unset or model.strict is false", lambda c: not (c.model.init_from and c.model.strict))
 UNTIED = When("model.tie_embeddings is false", lambda c: not c.model.tie_embeddings)
 FROM_TRAINED = is_set("model.init_from")
-TEXT = When("the objective reads plain text", lambda c: c.form == "text")
-CHATS = When("the objective does not read plain text", lambda c: c.form != "text")
+TEXT = When("the objective reads plain text", lambda c: c.reads_text)
+CHATS = When("the objective does not read plain text", lambda c: not c.reads_text)
 STREAMS = When("a source is streamed", lambda c: any(source.streaming for source in c.data.sources or []))
 HELD_OUT = When("there is a validation set", lambda c: c.data.val_fraction or c.data.val_path or c.data.val_sources)
 SAMPLES = When("log.sample_interval is not 0", lambda c: c.log.sample_interval != 0)
@@ -515,6 +515,16 @@ class Config(PostTraining):
     def form(self) -> str | None:
         """The form of data that the objective reads: one of the values of FORMS."""
         return FORMS.get(self.objective, self.declared_form) or self.data.form
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether the examples are plain text, cut to one length. Chats and pairs each have a length of their own."""
+        return self.form == "text"
+
+    @property
+    def packs_sequences(self) -> bool:
+        """Whether a row of a batch holds several sequences, which must not attend to each other."""
+        return not self.reads_text or self.data.document_attention
 
     @property
     def named_code(self) -> list[str]:

@@ -144,7 +144,7 @@ class Splitter:
 
     @classmethod
     def for_run(cls, config: Config, tokenizer: Tokenizer, size: int, rank: int = 0, world: int = 1) -> "Splitter":
-        width = config.data.row_length if config.form == "text" else None
+        width = config.data.row_length if config.reads_text else None
         return cls(size, rank, world, width, tokenizer.eos if config.data.document_attention else None)
 
     def share(self, rows: list[Any]) -> list[Any]:

@@ -33,8 +33,7 @@ from flatlm.models.building import is_causal, require_causal
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import loss_mask
 from flatlm.sources.sources import training_sources
-from flatlm.training.loss_kinds import has_own_loss
-from flatlm.training.validation import load_tasks
+from flatlm.training.validation import has_own_loss, load_tasks
 from model import Transformer
 from pretrained import Pretrained
 

@@ -28,7 +28,7 @@ from flatlm.common.running_means import Metrics as Metrics
 from flatlm.common.running_means import add
 from flatlm.distributed.engine import Ranks
 from flatlm.layers.head import IGNORE as IGNORE
-from flatlm.models.building import is_causal
+from flatlm.models.building import is_causal, transform_of
 from flatlm.tokenizer import Tokenizer
 
 
@@ -128,7 +128,7 @@ class Objective:
     def overfitted(self, first: float, last: float) -> bool:
         """Return whether the first and the latest loss on one repeated batch show that the model has memorized it."""
         # The loss may not reach 0: LoRA freezes the head, and a model that is not causal may get very noisy inputs.
-        has_floor = extensions.adapters(self.config) or not is_causal(self.config.model)
+        has_floor = not (transform_of(self.config).is_identity and is_causal(self.config.model))
         return last < (first / 2 if has_floor else 0.1)
 
     def state_dict(self) -> dict[str, Any]:
@@ -154,7 +154,7 @@ class NextToken(Objective):
 
     def prepare(self, loader: Iterator[list[Batch]], step: int) -> tuple[list[Batch], Metrics]:
         batches, schedule = next(loader), self.config.schedule
-        if step <= schedule.short_steps and self.config.form == "text":  # sequence-length warm-up
+        if step <= schedule.short_steps and self.config.reads_text:  # sequence-length warm-up
             batches = [batch.map(lambda rows: rows.view(-1, schedule.short_len)) for batch in batches]
         return batches, {}
 
@@ -214,6 +214,9 @@ def objective_class(config: Config) -> type[Objective]:
     own = {field.name for field in dataclasses.fields(kind) if field.init} - set_by_the_run
     for name in config.loss.args.keys() - own:
         raise UserError(f"loss.args has {name}, but the @dataclass fields of {kind.__name__} are only: {sorted(own)}")
+    for name, value in config.loss.args.items():
+        if kind.__dataclass_fields__[name].type in (int, float) and not isinstance(value, int | float | None):
+            raise UserError(f"loss.args.{name} is {value!r:.80}, but takes a number")
     config.declared_form = kind.reads
     return kind
 

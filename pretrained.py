@@ -131,8 +131,8 @@ class Pretrained:
     ) -> Transformer:
         """Build the model, frozen and in eval mode. `quantize` stores the blocks' linear layers in 4 bits."""
         config, nf4 = self.config, extensions.load("flatlm.posttrain.nf4", "nf4") if quantize else None
-        if quantize or config.transformers or holds_more_than_weights(outline(config)):
-            # Such a model may compute unsaved tensors in __init__, so it cannot be built on the meta device.
+        if quantize or holds_more_than_weights(outline(config)):
+            # Only __init__ can compute the unsaved tensors and tie the shared ones, so the meta device will not do.
             with torch.random.fork_rng([]):
                 model = new_model(config, nf4.shrink if nf4 else lambda block: block)
             for p in model.parameters():  # Cast only the parameters: buffers such as RoPE's must not be rounded.
@@ -152,7 +152,7 @@ class Pretrained:
         """Load the weights in this precision, and run the model under autocast, as a run's validation does."""
         if precision == "auto":
             precision = "fp32" if device.type == "cpu" else hardware.precision(hardware.features(device))
-            if precision == "fp16" and self.config.transformers:  # Only model.py keeps the residual stream in fp32.
+            if precision == "fp16" and not building.builder_of(self.config).infers_in_fp16:
                 precision = "fp32"
         model = self.load(device, DTYPES[precision])
         if precision != "fp32":
@@ -161,9 +161,10 @@ class Pretrained:
 
 
 def holds_more_than_weights(model: Transformer) -> bool:
-    """Return whether any layer has a buffer, or keeps a tensor in a plain attribute."""
+    """Return whether any layer has a buffer, keeps a tensor in a plain attribute, or shares a weight with another."""
     values = [value for layer in model.modules() for key, value in vars(layer).items() if key != "_parameters"]
-    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(values))
+    shares_weights = len(model.state_dict()) > len(stored_tensors(model))
+    return shares_weights or any(isinstance(leaf, Tensor) for leaf in tree_leaves(values))
 
 
 def open_checkpoint(saved: checkpoint.Checkpoint, weights: str | None = None, trust_code: Trust = False) -> Pretrained:
@@ -175,8 +176,7 @@ def open_checkpoint(saved: checkpoint.Checkpoint, weights: str | None = None, tr
     name, tokenizer = str(saved.folder.resolve()), load_tokenizer(saved.folder)
     model = Pretrained(name, config.model, tokenizer, lambda name: tensors[name](), saved, file=file)
     model.is_reward_model = saved.is_reward_model
-    adapters = extensions.adapters(config)
-    return adapters.with_base(model, saved, trust_code) if adapters else model
+    return building.transform_of(config).completed(model, trust_code)
 
 
 def open_model(name: str, weights: str | None = None, trust_code: Trust = False) -> Pretrained:

@@ -30,7 +30,7 @@ from flatlm.lab.sweeps.comparison import choose_metric
 from flatlm.lab.sweeps.sweep import Sweep, file_name
 from flatlm.lab.sweeps.variants import Variant, folder_named, parse_axis, variants_of
 from flatlm.setup.resolve_config import resolve
-from flatlm.training.loss_kinds import loss_key
+from flatlm.training.validation import loss_key
 
 FIT_FILES = ["fit.json", "scaling.p??", "best*.yaml"]
 

@@ -140,7 +140,7 @@ def main(report: Path, folder: Path) -> int:
     os.environ["FLATLM_CACHE"] = str(folder / "cache")
     settings = [*write_data(folder), *QUIET, *(SMALL if IS_SMALL else []), "model.dropout=0"]
     settings += [f"train.max_steps={STEPS}", f"train.batch_size={ROWS}", "schedule.warmup_steps=0", "optim.ema_decay=0"]
-    settings += [f"train.compile={not IS_SMALL and hardware.has_compiler(DEVICE)}"]  # as `auto` does in a real run
+    settings += [f"train.compile={not (IS_SMALL or hardware.missing_for_compile(DEVICE))}"]  # as `auto` would
 
     def part(name: str, side: str, seconds: float) -> str:
         if side == "tests":

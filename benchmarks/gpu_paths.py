@@ -118,7 +118,7 @@ def compare(path: Path, is_full: bool) -> tuple[float, float, float]:
 def main(names: list[str], is_full: bool) -> int:
     hardware.choose_device("auto")
     hardware.keep_freed_memory()
-    available = hardware.features(DEVICE)._asdict() | {"compiler": is_full and hardware.has_compiler(DEVICE)}
+    available = hardware.features(DEVICE)._asdict() | {"compiler": is_full and not hardware.missing_for_compile(DEVICE)}
     rows, failed = [["path", "ms on", "ms off", "off / on", "gradients differ by"]], False
     for name, path in PATHS.items():
         if names and not any(part in name for part in names):

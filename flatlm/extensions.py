@@ -2,6 +2,9 @@
 
 The core never imports an extension directly. It calls this module when a config or a command needs one. Plain
 pretraining therefore runs no extension code, and a copy from `flatlm new DIR --core` works without the extensions.
+
+An extension takes part in a run by overriding one of four classes of the core: Builder and Transform in
+models/building.py, Encoder in dataset/documents.py, and Objective in loss.py.
 """
 
 import dataclasses
@@ -32,25 +35,26 @@ def load(module: str, purpose: str) -> Any:
     return importlib.import_module(module)
 
 
-def adapters(config: Any) -> Any:
-    """Return the module that adds LoRA adapters to a model, or None if the config does not use LoRA."""
-    return load("flatlm.posttrain.lora", "lora.rank") if config.lora.rank else None
+def builder(model: Any) -> Any:
+    """Return the subclass of Builder that the config's `model` section needs, or None for model.py."""
+    return load("flatlm.hf.wrapper", "model.transformers").HFBuilder if model.transformers else None
+
+
+def transform(config: Any) -> Any:
+    """Return the subclass of Transform that the config needs, or None if the model is trained as it is."""
+    return load("flatlm.posttrain.lora", "lora.rank").Lora if config.lora.rank else None
+
+
+def encoder(config: Any) -> Any:
+    """Return the subclass of Encoder that the objective's data needs, or None for plain text."""
+    purpose = f"objective={config.objective}"
+    return None if config.reads_text else load("flatlm.posttrain.chat.encoder", purpose).ChatEncoder
 
 
 def kept_models(config: Any, init_model: Any) -> Any:
     """Return the KeptModels that stores a run's LoRA base, teacher and reward models, or None if it has none."""
     is_needed = config.lora.rank or config.frozen_models
     return load("flatlm.posttrain.kept_models", "this run").KeptModels(config, init_model) if is_needed else None
-
-
-def chats(config: Any) -> Any:
-    """Return the module that tokenizes chats, preference pairs and prompts, or None if the data is plain text."""
-    return None if config.form == "text" else load("flatlm.posttrain.chat.encoder", f"objective={config.objective}")
-
-
-def transformers(model: Any) -> Any:
-    """Return the module that wraps a Transformers model class, or None if the config uses model.py."""
-    return load("flatlm.hf.wrapper", "model.transformers") if model.transformers else None
 
 
 # A copy without flatlm/posttrain uses these stand-ins for the post-training settings, with every feature turned off.

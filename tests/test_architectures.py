@@ -18,8 +18,10 @@ from flatlm.checks.invariants import CHECKS, Fixture, run_check, shrink
 from flatlm.common import named
 from flatlm.common.errors import UserError
 from flatlm.layers.kv_cache import KVCache
-from flatlm.models.building import flops_per_token, non_embedding_parameters, training_only
+from flatlm.models.building import non_embedding_parameters, training_only
+from flatlm.models.flops import flops_per_token
 from model import Transformer
+from pretrained import open_model
 from train import train
 
 SPEEDRUN = {
@@ -258,3 +260,17 @@ def test_the_momentum_warms_up_and_falls_in_the_cool_down(monkeypatch):
     monkeypatch.setattr(kind, "orthogonal_updates", lambda _, params, momentum: seen.append(momentum) or params)
     normuon_steps(torch.ones(2, 2), torch.ones(6, 2, 2), [0.05, 0.1, 0.1, 0.1, 0.05, 0], momentum_warmup=2)
     assert seen == pytest.approx([0.85, 0.91, 0.97, 0.97, 0.935, 0.90])
+
+
+def test_a_model_whose_blocks_share_a_weight_reloads_with_it_shared():
+    Path("mine.py").write_text(
+        "from model import Transformer\n"
+        "class Shares(Transformer):\n"
+        "    def __init__(self, config, place):\n"
+        "        super().__init__(config, place)\n"
+        "        self.blocks[1].mlp.up.weight = self.blocks[0].mlp.up.weight\n"
+    )
+    train(small("model.architecture=mine.py:Shares", "model.n_layers=2", "train.max_steps=1"), "a")
+    first, second = (block.mlp.up.weight for block in open_model("runs/a", trust_code=True).load().blocks)
+    stored = load_file("runs/a/checkpoint-best/model.safetensors")["blocks.0.mlp.up.weight"]
+    assert first is second and torch.equal(first, stored)

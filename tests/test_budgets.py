@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from config import TrainConfig
 from config_io import load_config
 from flatlm.common.errors import UserError
-from flatlm.dataset.batch_schedule import BatchSchedule
+from flatlm.dataset.mixture import BatchSchedule
 from flatlm.setup import dial
 from loss import NextToken
 from train import train

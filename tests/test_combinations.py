@@ -68,7 +68,7 @@ REFUSALS = {  # For a kind of layout: a word in the settings that it refuses, an
     "ZeRO": {"muon": "needs whole matrices", "nora": "needs whole matrices", "online_": "generates between steps"},
     "TP": {"experts": "cannot split mlp.router", "phi": "Transformers' own class", "nf4": "lora.quantize"},
     "CP": {"experts": "a mixture of experts", "phi": "Transformers' own class"}
-    | dict.fromkeys(["dpo", "grpo", "online_"], "is for pretrain and sft"),
+    | dict.fromkeys(["dpo", "grpo", "online_"], "only pretrain and sft"),
 }
 IN_CI = {  # Every feature and every kind of layout is here. The rest of the table is left to --full.
     "DDP": ["bf16", "`train.compile`", "SFT with QLoRA", "SimPO, one row a step", "Online DPO"],
@@ -187,7 +187,7 @@ def test_the_manual_has_the_table():
 )
 def test_rows_that_cannot_be_split_are_refused_with_the_sizes_that_work(settings, message):
     with pytest.raises(UserError, match=message):
-        split_probe.check_context(small(*settings.split(), "train.context_parallel=4"))
+        split_probe.check_sizes(small(*settings.split(), "train.context_parallel=4"))
 
 
 if __name__ == "__main__":

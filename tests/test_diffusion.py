@@ -22,7 +22,7 @@ from flatlm.common import named
 from flatlm.common.errors import UserError
 from flatlm.dataset.examples import Example
 from flatlm.tokenizer import byte_tokenizer
-from flatlm.training.loss_kinds import loss_key
+from flatlm.training.validation import loss_key
 from train import train
 
 LAYERS = {"architecture": "experiments/diffusion.py:Denoiser", "attention": "experiments/diffusion.py:Bidirectional"}

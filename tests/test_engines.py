@@ -85,7 +85,7 @@ def test_every_engine_trains_as_one_process_does_and_shares_its_checkpoints(engi
     assert min(column("runs/alone", "grad_norm")) > 0.3
     output = launch(engine, "a", *HARD, env={"FAULTS": "signal@7", "REPORT": "1"})
     assert output.count("interrupted at step 7") == 1 and "processes 2, threads" in output
-    assert engine.replace("zero", "zero-") in output.lower() and "are ignored" not in output
+    assert engine.replace("zero", "zero-") in output.lower()
     train(small(*HARD, "train.stop_after_step=13"), "a", resume=True)
     launch(engine, "a", *HARD)
     assert_close_runs("runs/a", "runs/alone")

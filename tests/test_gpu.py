@@ -67,7 +67,7 @@ def test_fast_paths_match_their_plain_twins_in_fp32_on_the_cpu(lengths, switches
     ],
 )
 def test_a_gpu_follows_the_cpu(extra, capsys):
-    if "compile" in extra and not hardware.has_compiler(DEVICE):
+    if "compile" in extra and hardware.missing_for_compile(DEVICE):
         pytest.skip(f"needs {hardware.missing_for_compile(DEVICE)}")
     settings = [f"data.document_attention={'overhead' not in extra}", "optim.lr=1e-3", "model.n_kv_heads=1"]
     settings += [setting for setting in extra.split() if setting.startswith("model.")]

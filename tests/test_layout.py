@@ -55,6 +55,19 @@ def test_the_core_imports_no_extension_and_an_extension_only_those_before_it():
     assert [(name, other) for name, others in GRAPH.items() for other in others if layer[other] > layer[name]] == []
 
 
+def test_the_core_leaves_lora_transformers_and_the_form_of_the_data_to_its_seams():
+    """config.py declares these keys, extensions.py chooses a seam's class by them, and migrations.py updates them."""
+    tests_a_key = re.compile(r"\.lora\b|\.transformers\b|\.form (==|!=|in|not in) ")
+    core = [path for path in FILES.values() if not extension_of(path.relative_to(ROOT))]
+    found = {
+        path.name
+        for path in core
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Attribute | ast.Compare) and tests_a_key.search(re.sub("'.*'", "", ast.unparse(node)))
+    }
+    assert found == {"config.py", "extensions.py", "migrations.py"}
+
+
 @needs_whole_copy
 def test_every_module_that_the_core_asks_for_by_name_exists():
     asked = {

@@ -21,7 +21,7 @@ from flatlm.layers.head import IGNORE, Scoring, log_probs
 from flatlm.layers.kernels import cpu
 from flatlm.layers.kv_cache import KVCache
 from flatlm.layers.masks import Visible
-from flatlm.models.building import flops_per_token
+from flatlm.models.flops import flops_per_token
 from model import attention, sinusoids
 
 CPU = torch.device("cpu")

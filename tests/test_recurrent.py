@@ -21,7 +21,7 @@ from flatlm.layers import fast
 from flatlm.layers.block_runner import Where
 from flatlm.layers.kv_cache import KVCache
 from flatlm.layers.masks import Visible
-from flatlm.models.building import flops_per_token
+from flatlm.models.flops import flops_per_token
 from flatlm.models.sampling import Sampler
 from pretrained import open_model
 from train import train

@@ -29,7 +29,7 @@ from helpers import (
 )
 
 from config_io import load_config
-from flatlm.common import lock, provenance
+from flatlm.common import files, provenance
 from flatlm.common.errors import UserError
 from flatlm.models import checkpoint
 from train import train
@@ -210,13 +210,13 @@ def hold(path):
     """Another process that has the lock, on a file system with or without flock."""
     code = f"""
 import errno, fcntl, pathlib, time
-from flatlm.common import lock
+from flatlm.common import files
 def no_flock(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")
 if {fcntl.flock is no_flock}:
     fcntl.flock = no_flock
-lock.LEASE_SECONDS = {lock.LEASE_SECONDS}
-with lock.locked(pathlib.Path({path!r})):
+files.LEASE_SECONDS = {files.LEASE_SECONDS}
+with files.locked(pathlib.Path({path!r})):
     print(flush=True)
     time.sleep(100)
 """
@@ -235,7 +235,7 @@ def test_a_second_writer_is_refused_and_a_killed_one_is_replaced(has_flock, monk
     train(small("train.stop_after_step=2"), "a")
     if not has_flock:
         monkeypatch.setattr(fcntl, "flock", no_flock)
-        monkeypatch.setattr(lock, "LEASE_SECONDS", 2.0)
+        monkeypatch.setattr(files, "LEASE_SECONDS", 2.0)
     with hold("runs/a/.lock") as holder:
         try:
             with pytest.raises(UserError, match="another process is training"):

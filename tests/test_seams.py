@@ -36,7 +36,8 @@ from flatlm.common import named
 from flatlm.common.errors import UserError
 from flatlm.layers.aux_losses import AuxLosses
 from flatlm.models import checkpoint
-from flatlm.models.building import flops_per_token, make_model
+from flatlm.models.building import make_model
+from flatlm.models.flops import flops_per_token
 from flatlm.setup.resolve_config import resolve
 from optim import Optimizer
 from pretrained import open_model
@@ -285,6 +286,7 @@ def test_a_checkpoint_runs_code_from_outside_experiments_only_when_trusted():
         (["objective=mine.py:Learned"], "scale would never be trained"),
         (["objective=mine.py:Odd"], "cannot hold a set"),
         (["loss.args={device: cpu}"], "loss.args has device"),
+        ([IDEAS["z-loss"][0], "loss.args.weight=high"], "loss.args.weight is 'high'"),
         (["model.mlp=mine.py:Mean"], "a value for each token"),
         (["model.mlp=mine.py:Unnamed"], "name it size_loss"),
     ],

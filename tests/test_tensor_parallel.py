@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from test_engines import HARD, assert_close_runs, launcher
 
 from flatlm.common.errors import UserError
-from flatlm.distributed import tensor_parallel
+from flatlm.distributed import split_probe
 from pretrained import open_model
 from train import train
 
@@ -88,7 +88,7 @@ def test_the_plan_knows_that_the_blocks_are_split():
 )
 def test_what_cannot_be_split_is_refused_with_the_sizes_that_work(settings, message):
     with pytest.raises(UserError, match=message):
-        tensor_parallel.check(small(*settings.split(), "train.tensor_parallel=4"))
+        split_probe.check_sizes(small(*settings.split(), "train.tensor_parallel=4"))
 
 
 def test_too_few_processes_and_deepspeed_are_refused(monkeypatch):

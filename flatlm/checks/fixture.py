@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from config import Config, ModelConfig
+from config import Config
 from config_io import known_here, updated
-from flatlm import extensions
 from flatlm.common.console import silence
-from flatlm.models.building import new_model
+from flatlm.models.building import builder_of, new_model
 from flatlm.setup.resolve_config import resolve, trusted
 from flatlm.setup.starting_model import adopt_shape
 from loss import objective_class
@@ -63,9 +62,8 @@ def shrink(config: Config) -> Config:
         small |= {key: None for key in ("n_kv_heads", "head_dim", "d_mlp") if getattr(model, key) is None}
     small |= dict.fromkeys(["vocab_size", "max_positions", "parameters"])
     small |= {"depth": None, "base_width": model.base_width and 32, "base_layers": model.base_layers and 1}
-    if hf := extensions.transformers(model):
-        config.model, config.given = ModelConfig(), {}
-        small = {"transformers": hf.shrunken(model.transformers)}
+    if not (builder := builder_of(model)).is_resizable:
+        config.model, config.given, small = builder.shrunken(), {}, {}
     changes: dict[str, Any] = {
         "model": small,
         "data": {"path": "builtin:python" if is_text else "builtin:arithmetic", "tokenizer": "byte", "seq_len": 48}

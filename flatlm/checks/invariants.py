@@ -29,11 +29,11 @@ from flatlm.layers import fast, masks
 from flatlm.layers.head import IGNORE
 from flatlm.layers.kernels.attention import attention
 from flatlm.layers.kv_cache import KVCache
-from flatlm.models.building import is_causal
+from flatlm.models.building import builder_of, is_causal
 from flatlm.models.sampling import Sampler
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.setup.resolve_config import resolve
-from flatlm.training.loss_kinds import refuse_next_token_uses
+from flatlm.training.validation import refuse_next_token_uses
 from loss import make_objective
 from model import Transformer
 from optim import rules_of
@@ -212,7 +212,7 @@ def twins(fixture: Fixture) -> str:
     for visible in (masks.Visible(), masks.Visible(9, masks.pack((30, 70, 100), 2, q.device))):
         same(attention(q, k, v, visible), written_out_attention(q, k, v, visible), "attention differs")
     wide = {"model.d_model": 256, "model.d_mlp": 2 * fixture.config.model.d_hidden, "model.head_dim": None}
-    model = fixture.perturbed_model(NO_NOISE | ({} if fixture.config.model.transformers else wide))
+    model = fixture.perturbed_model(NO_NOISE | (wide if builder_of(fixture.config.model).is_resizable else {}))
     ids = fixture.ids
     targets = ids.roll(-1, dims=1).masked_fill(ids < 50, IGNORE)
     weights, results = torch.linspace(-1, 2, ids.numel()).view_as(ids), []

@@ -1,6 +1,7 @@
-"""File utilities: the location of this code, glob matching, and atomic writes of files and folders."""
+"""File utilities: the location of this code, glob matching, atomic writes, and locks between processes."""
 
 import contextlib
+import errno
 import glob
 import json
 import os
@@ -11,11 +12,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from flatlm.common.errors import redact
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # ROOT is the folder that holds train.py: the checkout, or the template folder inside an installed wheel.
 ROOT = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent
+LEASE_SECONDS = 30.0
+NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre mounted without `flock`, and some NFS
 BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
@@ -87,3 +92,21 @@ def matches(pattern: str) -> Iterator[str]:
             yield from matches(pattern[: braces.start()] + choice + pattern[braces.end() :])
     else:
         yield from glob.iglob(pattern, recursive=True)
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold the lock file `path`. With `wait=False`, raise TimeoutError if a live process holds the lock.
+
+    The kernel releases a flock when its holder dies. Without flock, the holder renews a lease from a thread, and
+    another process may take over after LEASE_SECONDS without renewal. filelock's own fallback would never expire.
+    """
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(path, timeout=-1 if wait else 0, fallback_to_soft=False))
+        except OSError as error:
+            if error.errno not in NO_FLOCK:
+                raise
+            timeout = -1 if wait else 1.5 * LEASE_SECONDS
+            held.enter_context(filelock.SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS, timeout=timeout))
+        yield

@@ -184,10 +184,6 @@ def missing_for_compile(device: torch.device) -> str | None:
     return "Triton" if device.type != "cpu" and find_spec("triton") is None else None
 
 
-def has_compiler(device: torch.device) -> bool:
-    return missing_for_compile(device) is None
-
-
 def _container_limit(name: str) -> list[int]:
     with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
         return [int(word) for word in Path("/sys/fs/cgroup", name).read_text(encoding="utf-8").split()]

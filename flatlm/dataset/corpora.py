@@ -39,7 +39,7 @@ def make_tokenizer(config: Config) -> Tokenizer:
 
 def cached_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool, limit: int | None) -> Corpus:
     encoder, root = make_encoder(source, config), sources.cache_folder(config.data)
-    is_text, note = encoder.form == "text", encoder.tally.remarks.append
+    is_text, note = config.reads_text, encoder.tally.remarks.append
 
     def build(folder: Path) -> None:
         pieces: Iterator[Piece]
@@ -65,7 +65,7 @@ def load_corpus(
         (cached_corpus(s, config, tokenizer, False, None).metadata, s) for s in sources.named_held_out(config.data)
     )
     stats.check_dropped(corpus.metadata, source, config.data, others=others)
-    if len(corpus) < (2 if config.form == "text" else 1):
+    if len(corpus) < (2 if config.reads_text else 1):
         why = json.dumps(corpus.metadata["counts"]) if corpus.metadata["counts"] else "no records"
         advice = "Check the file and its field names"
         if fitting := corpus.metadata["fitting_length"]:

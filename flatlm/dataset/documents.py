@@ -14,6 +14,7 @@ import numpy as np
 
 from config import Config, Source
 from flatlm import extensions
+from flatlm.common.console import invocation
 from flatlm.common.errors import UserError
 from flatlm.dataset import stats
 from flatlm.dataset.examples import Piece, without_spaces
@@ -41,6 +42,28 @@ class Encoder:
         must_fit = config.data.layout == "documents" and stats.too_long(source, config.data) != "cut"
         self.longest_text = config.data.row_length if must_fit else None
         self.wanted = {str(source.text_field).lower()}  # readers use these columns to find a header or a record
+
+    @staticmethod
+    def prepare_tokenizer(config: Config, tokenizer: Tokenizer, init_model: Any, is_new: bool) -> Tokenizer:
+        """Return the tokenizer with whatever this data needs, such as a chat template. `is_new` is False on resume."""
+        if init_model:
+            init_model.require_language_model()
+        return tokenizer
+
+    @staticmethod
+    def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+        """Encode a prompt in the way that the training examples begin."""
+        return tokenizer.encode_prompt(text)
+
+    @staticmethod
+    def warnings(counts: dict[str, int], tokenizer: Tokenizer) -> list[str]:
+        """Return warnings about a tokenized training source, given its tally's counts."""
+        return []
+
+    @staticmethod
+    def next_command(config: Config, tokenizer: Tokenizer, run: str, word: str) -> str:
+        """Return a command that tries out the finished run. `word` is text that the tokenizer can encode, or empty."""
+        return f"{invocation('generate')} {run}" + (f" --prompt {word}" if word else "")
 
     def settings(self, tokenizer: Tokenizer) -> list[Any]:
         """Return the settings, other than the source, that determine the tokens. They go into the cache key."""
@@ -154,9 +177,12 @@ class Encoder:
                 document, length = [], -1
 
 
+def encoder_class(config: Config) -> type[Encoder]:
+    return extensions.encoder(config) or Encoder
+
+
 def make_encoder(source: Source, config: Config) -> Encoder:
-    chats = extensions.chats(config)
-    return (chats.ChatEncoder if chats else Encoder)(source, config)
+    return encoder_class(config)(source, config)
 
 
 def can_cut(left: str, right: str, skip: int, tokenizer: Tokenizer) -> bool:

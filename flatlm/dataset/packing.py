@@ -79,7 +79,7 @@ class Pick(NamedTuple):
 
 def lay_out(corpus: Corpus, config: Config, training: bool) -> Rows:
     data = config.data
-    if config.form != "text" or data.layout == "documents":
+    if not config.reads_text or data.layout == "documents":
         return DocumentRows(corpus, data.row_length)
     stride = data.row_length
     if training and data.layout == "windows":  # validation scores each token once

@@ -119,7 +119,7 @@ class StreamFeed(Feed):
         self.position = start_of(BlockStart(), [0, 0])
 
         data, encoder, cache = config.data, make_encoder(source, config), sources.cache_folder(config.data)
-        fingerprint = sources.fingerprint(source, encoder.form == "text", cache)
+        fingerprint = sources.fingerprint(source, config.reads_text, cache)
         url_sizes, file_sizes, commits = fingerprint["extent"]
         is_shuffled = commits or len(url_sizes + file_sizes) > 1  # if so, a position is valid only for this seed
         self.extent = digest(fingerprint["extent"], config.seed if is_shuffled else None)

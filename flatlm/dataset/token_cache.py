@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from flatlm.common import files
 from flatlm.common.console import is_heard, say, warn
-from flatlm.common.lock import locked
+from flatlm.common.files import locked
 from flatlm.dataset.examples import Piece
 
 VERSION = 5  # part of every cache key. Increase it when a code change alters the tokens

@@ -28,7 +28,7 @@ BPE_LEAST_FRACTION = 0.05  # that estimate is rough, so a smaller held-out fract
 def records_of(source: Source, config: Config) -> Iterator[Record]:
     """Read a source's records without warnings or parse errors, which are reported later, when it is tokenized."""
     root = sources.cache_folder(config.data)
-    if config.form == "text" and sources.token_files(source, root):
+    if config.reads_text and sources.token_files(source, root):
         raise UserError(f"{source.path} holds token ids, not text. Set data.tokenizer to the tokenizer that made it")
     return sources.read_records(source, make_encoder(source, config).wanted, root, sources.ignore, keep_broken=True)
 
@@ -37,7 +37,7 @@ def learn_characters(every: list[Source], config: Config) -> Tokenizer:
     if any(source.streaming for source in every):
         raise UserError("a character vocabulary needs the whole corpus, not a stream. Set data.tokenizer=byte")
     characters: set[str] = set()
-    several = config.form != "text"
+    several = not config.reads_text
     for source in every:
         encoder = make_encoder(source, config)
         characters.update(encoder.own_characters)
@@ -133,6 +133,6 @@ def learned_tokenizer(name: str, config: Config) -> Tokenizer:
         settings += [data.bpe_vocab_size, data.val_fraction, data.test_fraction, data.decontaminate]
     if any(source.streaming for source in every):
         settings += [config.seed, data.block_rows]
-    fingerprints = [sources.fingerprint(source, config.form == "text", root) for source in every]
+    fingerprints = [sources.fingerprint(source, config.reads_text, root) for source in every]
     key = digest(token_cache.VERSION, settings, fingerprints)
     return load_tokenizer(token_cache.entry(root / "tokenizers" / key, build))

@@ -11,36 +11,40 @@ from flatlm.common.errors import UserError
 from flatlm.distributed import context_parallel, tensor_parallel
 from flatlm.distributed.mesh import Mesh, divisors
 from flatlm.models import probe
+from flatlm.models.building import builder_of
 from flatlm.optimizers.tensors import whole
 from loss import NextToken, objective_class
+from optim import rules_of
 
-
-def check_context(config: Config) -> None:
-    model, size = config.model, config.train.context_parallel
-    instead = "Set train.context_parallel=1, and save memory with model.activation_checkpointing=true"
-    if model.transformers:
-        raise UserError(f"train.context_parallel does not support Transformers' own classes. {instead}")
-    if model.experts:  # The load-balancing loss needs whole sequences.
-        raise UserError(f"train.context_parallel does not support a mixture of experts. {instead}")
-    if not issubclass(objective_class(config), NextToken):
-        raise UserError(f"train.context_parallel is for pretrain and sft, not {config.objective}. {instead}")
-    common = model.n_heads // config.train.tensor_parallel
-    must_divide = f"each rank's heads ({common})"
-    if config.form == "text":
-        length = config.schedule.short_len if config.schedule.short_steps else config.data.row_length
-        common, must_divide = math.gcd(common, length), f"{must_divide} and the sequence length ({length})"
-    if common % size:
-        raise UserError(
-            f"train.context_parallel is {size}, and must divide {must_divide}. Set it to one of: {divisors(common)}"
-        )
+INSTEAD = "save memory with FSDP2 or model.activation_checkpointing=true"
 
 
 def check_sizes(config: Config) -> None:
-    """Reject a config that cannot be split, before any data is read."""
-    if config.train.tensor_parallel > 1:
-        tensor_parallel.check(config)
-    if config.train.context_parallel > 1:
-        check_context(config)
+    """Reject a config that tensor or context parallelism cannot split, before any data is read."""
+    model, tp_size, cp_size = config.model, config.train.tensor_parallel, config.train.context_parallel
+    builder, is_next_token = builder_of(model), issubclass(objective_class(config), NextToken)
+    for key, is_refused, what in [
+        ("tensor_parallel" if tp_size > 1 else "context_parallel", not builder.is_resizable, builder.name),
+        ("tensor_parallel", tp_size > 1 and "named" in rules_of(config.optim), f"the state of {config.optim.name}"),
+        ("context_parallel", cp_size > 1 and model.experts, "a mixture of experts, which balances whole sequences"),
+        ("context_parallel", cp_size > 1 and not is_next_token, f"{config.objective}, but only pretrain and sft"),
+    ]:
+        if is_refused:
+            raise UserError(f"train.{key} cannot split {what}. Set train.{key}=1, and {INSTEAD}")
+    if (common := math.gcd(model.kv_heads, model.d_hidden)) % tp_size:
+        raise UserError(
+            f"train.tensor_parallel is {tp_size}, and must divide the heads ({model.n_heads}), the key-value heads "
+            f"({model.kv_heads}) and the MLP's width ({model.d_hidden}). Set it to one of: {divisors(common)}"
+        )
+    common = model.n_heads // tp_size
+    must_divide = f"each rank's heads ({common})"
+    if config.reads_text:  # Packed chats are padded to a multiple instead.
+        length = config.schedule.short_len if config.schedule.short_steps else config.data.row_length
+        common, must_divide = math.gcd(common, length), f"{must_divide} and the sequence length ({length})"
+    if common % cp_size:
+        raise UserError(
+            f"train.context_parallel is {cp_size}, and must divide {must_divide}. Set it to one of: {divisors(common)}"
+        )
 
 
 @probe.question
@@ -85,6 +89,5 @@ def refuse_other_results(config: ModelConfig, mesh: Mesh, device: torch.device) 
     if needs and not splits_exactly(config, mesh, device):
         raise UserError(
             f"{' with '.join(needs)} cannot split this model: its results would change. The code in "
-            f"{probe.suspects(config)} must {', and '.join(needs.values())}. Set {'=1 '.join(needs)}=1, and save "
-            "memory with FSDP2 or model.activation_checkpointing=true"
+            f"{probe.suspects(config)} must {', and '.join(needs.values())}. Set {'=1 '.join(needs)}=1, and {INSTEAD}"
         )

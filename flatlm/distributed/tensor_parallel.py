@@ -5,37 +5,17 @@ attention.out and mlp.down are split by input, and their results are summed over
 replicated.
 """
 
-import math
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
-from config import Config
 from flatlm.common.errors import UserError
-from flatlm.distributed.mesh import Mesh, divisors
+from flatlm.distributed.mesh import Mesh
 from flatlm.optimizers.tensors import is_sharded, local, shard_count
-from optim import rules_of
 
 PER_HEAD = ("attention.query_norm.weight", "attention.key_norm.weight")
 SPLIT_BY_INPUT = ("attention.out.", "mlp.down.")
-
-
-def obstacle(config: Config) -> str | None:
-    if config.model.transformers:
-        return "a model that runs as Transformers' own class"
-    return f"the state of {config.optim.name}" if "named" in rules_of(config.optim) else None
-
-
-def check(config: Config) -> None:
-    if what := obstacle(config):
-        raise UserError(f"train.tensor_parallel cannot split {what}. Set it to 1, and use data parallelism")
-    model, size = config.model, config.train.tensor_parallel
-    if (common := math.gcd(model.kv_heads, model.d_hidden)) % size:
-        raise UserError(
-            f"train.tensor_parallel is {size}, and must divide the heads ({model.n_heads}), the key-value heads "
-            f"({model.kv_heads}) and the MLP's width ({model.d_hidden}). Set it to one of: {divisors(common)}"
-        )
 
 
 def style_of(name: str) -> Any:

@@ -17,8 +17,7 @@ from tqdm import tqdm
 from config import Config, DataConfig
 from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError
-from flatlm.common.files import append_text, without_nan, write_text
-from flatlm.common.lock import locked
+from flatlm.common.files import append_text, locked, without_nan, write_text
 from flatlm.evaluation.rows import config_for_file, reading
 from flatlm.models.building import require_causal
 from flatlm.models.sampling import Sampler

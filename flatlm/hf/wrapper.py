@@ -26,9 +26,11 @@ from flatlm.layers.aux_losses import Extras, sum_by_block
 from flatlm.layers.head import IGNORE, log_probs_of
 from flatlm.layers.kv_cache import KVCache
 from flatlm.layers.rope_scaling import TRAINED_WINDOW
-from flatlm.models.building import flops_of_blocks_and_head
+from flatlm.models.building import Builder, Place
 from flatlm.models.experts import mean_by_sequence
+from flatlm.models.flops import flops_of_blocks_and_head
 from model import Transformer
+from pretrained import Pretrained
 
 
 def to_model_config(settings: dict[str, Any]) -> ModelConfig:
@@ -51,24 +53,48 @@ def to_model_config(settings: dict[str, Any]) -> ModelConfig:
     )
 
 
-def shape_of(model: ModelConfig, start: ModelConfig | None = None) -> ModelConfig:
-    """Return the shape that model.transformers describes. Its keys go on top of those of `start`, if there is one."""
-    model.transformers = (start and start.transformers or {}) | (model.transformers or {})
-    return dataclasses.replace(to_model_config(model.transformers), vocab_size=(start or model).vocab_size)
+class HFBuilder(Builder):
+    """Builds the Transformers class that model.transformers describes."""
 
+    name = "Transformers' own class"
+    is_resizable = False  # Each class has its own rules for its sizes.
+    infers_in_fp16 = False
+    library_bytes = 2**28
 
-def shrunken(settings: dict[str, Any]) -> dict[str, Any]:
-    """Cut a config.json to two blocks, for check.py. The widths stay, since each class relates them differently."""
-    layers = next((key for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers") if key in settings), "")
-    lists = {key: value for key, value in settings.items() if isinstance(value, list) and "layer" in key}
-    by_layer = {key: value[:2] for key, value in lists.items() if len(value) == settings.get(layers)}
-    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
-    return settings | by_layer | tokens | ({layers: min(2, settings[layers])} if layers else {})
+    def build(self, place: Place) -> Transformer:
+        return HFWrapper(self.config, place)
 
+    def is_causal(self) -> bool:
+        return True
 
-def activation_factor(config: Config) -> float:
-    """Return a wrapped model's activation memory as a multiple of model.py's. It keeps more, and pads its chats."""
-    return 1.5 if config.form == "text" else 3
+    def reopened(self, start: Pretrained) -> Pretrained:
+        return start.as_their_class() if start.stored else start  # even if model.py could run that model
+
+    def shape(self, start: ModelConfig | None) -> ModelConfig | None:
+        """Return the shape that model.transformers describes. Its keys go on top of those of `start`."""
+        model = self.config
+        if start and not start.transformers:
+            return start
+        model.transformers = (start and start.transformers or {}) | (model.transformers or {})
+        return dataclasses.replace(to_model_config(model.transformers), vocab_size=(start or model).vocab_size)
+
+    def shrunken(self) -> ModelConfig:
+        """Keep only two blocks. The widths stay, since each class relates them differently."""
+        settings = self.config.transformers or {}
+        layers = next(
+            (key for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers") if key in settings), ""
+        )
+        lists = {key: value for key, value in settings.items() if isinstance(value, list) and "layer" in key}
+        by_layer = {key: value[:2] for key, value in lists.items() if len(value) == settings.get(layers)}
+        tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
+        depth = {layers: min(2, settings[layers])} if layers else {}
+        return ModelConfig(transformers=settings | by_layer | tokens | depth)
+
+    def activation_bytes(self, estimate: float, run: Config) -> float:
+        return estimate * (1.5 if run.reads_text else 3)  # It saves more tensors than model.py, and pads its chats.
+
+    def chunks_logits(self) -> bool:
+        return has_plain_head(self.config)
 
 
 def build_body(config: ModelConfig) -> Any:
@@ -175,9 +201,7 @@ def rope_by_row(body: Any) -> bool:
 class HFWrapper(Transformer):
     has_constant_buffers = True  # so the engine need not copy them in each step
 
-    def __init__(
-        self, config: ModelConfig, place: Callable[[Any], nn.Module] = lambda block: block, body: Any = None
-    ) -> None:
+    def __init__(self, config: ModelConfig, place: Place = lambda block: block, body: Any = None) -> None:
         nn.Module.__init__(self)
         self.config = config
         self.compiled = False

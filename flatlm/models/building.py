@@ -1,11 +1,9 @@
-"""Builds the model that a config describes, and counts its parameters and FLOPs."""
+"""Builds the model that a config describes, and answers questions about its tensors."""
 
 import dataclasses
 import fnmatch
-import functools
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +11,17 @@ from torch import Tensor, nn
 from config import Config, ModelConfig
 from flatlm import extensions
 from flatlm.common import named
-from flatlm.common.console import warn
-from flatlm.common.errors import UserError, first_line, suggest
-from flatlm.common.seeding import seeded
+from flatlm.common.errors import UserError, suggest
 from flatlm.layers import seams
-from flatlm.layers.block_runner import BlockRunner, Where
-from flatlm.layers.masks import Visible, attended_pairs
 from model import MLP, Attention, Block, Transformer
 
+if TYPE_CHECKING:
+    from flatlm.models.checkpoint import Checkpoint
+    from flatlm.tokenizer import Tokenizer
+    from pretrained import Pretrained
+
+Place = Callable[[Any], nn.Module]  # moves a block to its device, or shards it
 STANDARD = {"architecture": Transformer, "block": Block, "attention": Attention, "mlp": MLP}
-FIXED_DRAWS, RANDOM_DRAWS = 20, 500  # forward passes for counting block calls, if the count is fixed or random
 
 
 def model_config(settings: dict[str, Any]) -> ModelConfig:
@@ -40,16 +39,106 @@ def layer_class(config: ModelConfig, slot: str) -> type[Any]:
     return seams.find(config, slot, STANDARD[slot])
 
 
-def new_model(config: ModelConfig, place: Callable[[Any], nn.Module] = lambda block: block) -> Transformer:
+@dataclasses.dataclass
+class Builder:
+    """Builds model.py's Transformer, with any custom layers. flatlm/hf overrides this for Transformers' own classes."""
+
+    config: ModelConfig
+
+    name = "model.py"
+    is_resizable = True  # Keys such as d_model set the sizes, so that probes can run on a miniature of the model.
+    infers_in_fp16 = True  # The residual stream stays in fp32, so it cannot overflow.
+    library_bytes = 0  # the host memory taken by libraries that only this kind of model imports
+
+    def build(self, place: Place) -> Transformer:
+        return seams.build(self.config, "architecture", Transformer, place)
+
+    def is_causal(self) -> bool:
+        layers = outline(self.config).modules()
+        return all(getattr(x, "causal", True) for x in layers if isinstance(x, Transformer | Block | Attention))
+
+    def reopened(self, start: "Pretrained") -> "Pretrained":
+        """Return the trained model `start`, with its weights under the names that this builder's models use."""
+        return start
+
+    def shape(self, start: ModelConfig | None) -> ModelConfig | None:
+        """Return the shape that the config must adopt, given that of the model it starts from. None keeps its own."""
+        return start
+
+    def shrunken(self) -> ModelConfig:
+        """Return the config for check.py to test. It goes on to shrink a resizable model by itself."""
+        return self.config
+
+    def activation_bytes(self, estimate: float, run: Config) -> float:
+        """Return the activation memory for each token, given the `estimate` for model.py's blocks."""
+        return estimate
+
+    def chunks_logits(self) -> bool:
+        return True
+
+
+@dataclasses.dataclass
+class Transform:
+    """Decides which weights a run trains and saves. By default that is all of them. LoRA overrides this."""
+
+    config: Config
+
+    is_identity = True  # If False, the model has been altered, and the starting model can be recovered from it.
+
+    def build(self, place: Place) -> Transformer:
+        return new_model(self.config.model, place)
+
+    def settle(self, tokenizer: "Tokenizer", init_model: "Pretrained", saved: "Checkpoint | None") -> None:
+        """Fill in the settings that depend on the tokenizer and on the starting model."""
+
+    def part_of(self, name: str) -> str:
+        """Return the part of the model under which the plan counts this parameter."""
+        return name.partition(".")[0]
+
+    def packed_weights(self, model: nn.Module) -> tuple[int, float]:
+        """Return the number of quantized weights, which are not parameters, and the bytes that they take."""
+        return 0, 0
+
+    def saved_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        """Return the tensors that a checkpoint holds."""
+        return stored_tensors(model)
+
+    def loaded_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        """Return the tensors that model.init_from fills, by the names that they have there."""
+        return stored_tensors(model)
+
+    def finish_loading(self, model: nn.Module, init_model: "Pretrained", read: Any, device: torch.device) -> None:
+        """Load whatever `loaded_tensors` leaves out. `read(name, shape)` returns a weight of the starting model."""
+
+    def reference(self, model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any] | None:
+        """Return a function that runs `model` as it was before training, or None if that needs a second copy."""
+        return None
+
+    def base_of(self, saved: "Checkpoint", trust_code: Any) -> "Pretrained | None":
+        """Open the model that holds the weights which the checkpoint leaves out, if it leaves out any."""
+        return None
+
+    def completed(self, model: "Pretrained", trust_code: Any) -> "Pretrained":
+        """Return the whole model, given one that reads only the tensors of its checkpoint."""
+        return model
+
+
+def builder_of(config: ModelConfig) -> Builder:
+    return (extensions.builder(config) or Builder)(config)
+
+
+def transform_of(config: Config) -> Transform:
+    return (extensions.transform(config) or Transform)(config)
+
+
+def new_model(config: ModelConfig, place: Place = lambda block: block) -> Transformer:
     """Build a model with freshly initialised weights. `place` is applied to each block as soon as it is built."""
-    hf = extensions.transformers(config)
-    return hf.HFWrapper(config, place) if hf else seams.build(config, "architecture", Transformer, place)
+    return builder_of(config).build(place)
 
 
-def make_model(config: Config, place: Callable[[nn.Module], nn.Module] = lambda block: block) -> Transformer:
-    """Build the model to train: call `new_model`, add any LoRA adapters, and apply model.freeze."""
-    adapters = extensions.adapters(config)
-    model = adapters.adapted_model(config, place) if adapters else new_model(config.model, place)
+def make_model(config: Config, place: Place = lambda block: block) -> Transformer:
+    """Build the model to train, with any LoRA adapters, and apply model.freeze."""
+    model = transform_of(config).build(place)
     freeze(model, config.model.freeze)
     return model
 
@@ -128,8 +217,7 @@ def refuse_unfit_arguments(stored_in: object, model: ModelConfig, args: dict[str
 
 def is_causal(config: ModelConfig) -> bool:
     """Return False if the architecture, a block or an attention layer sets `causal = False`."""
-    layers = [] if config.transformers else outline(config).modules()
-    return all(getattr(layer, "causal", True) for layer in layers if isinstance(layer, Transformer | Block | Attention))
+    return builder_of(config).is_causal()
 
 
 def require_causal(config: ModelConfig, use: str) -> None:
@@ -150,87 +238,6 @@ def refuse_untrusted(stored_in: object, model: ModelConfig, trust_code: bool | l
 def idle_parameters(model: nn.Module) -> int:
     """Count the parameters that a single token does not use, as each layer's `idle_parameters()` reports them."""
     return sum(getattr(layer, "idle_parameters", int)() for layer in model.modules())
-
-
-def layer_flops(layer: nn.Module) -> float:
-    """Count a token's forward and backward FLOPs: the layer's `flops_per_token()`, or 6 per active matrix weight."""
-    if stated := getattr(layer, "flops_per_token", None):
-        return stated()
-    if isinstance(layer, nn.Embedding):  # A look-up has no matmul.
-        return 0
-    own = sum(p.numel() for p in layer.parameters(recurse=False) if p.ndim >= 2)
-    return 6 * (own - getattr(layer, "idle_parameters", int)()) + sum(map(layer_flops, layer.children()))
-
-
-def added_flops(model: Transformer) -> float:
-    """Count a token's FLOPs in the layers that an architecture has beside its blocks and its head."""
-    return sum(layer_flops(part) for part in model.children() if part not in (model.blocks, model.head))
-
-
-def flops_per_pair(model: Transformer) -> list[int]:
-    """Return each block's training FLOPs per (query, key) pair: 0 if one of its layers sets `attends = False`."""
-    flops = 12 * model.config.n_heads * model.config.d_head * (1 if is_causal(model.config) else 2)
-    return [flops * all(getattr(layer, "attends", True) for layer in block.modules()) for block in model.blocks]
-
-
-def block_passes(model: Transformer) -> list[float]:
-    """Return how often each block runs in a training step, on average: an architecture may loop, or skip at random.
-
-    `model` is on the meta device, and its blocks are replaced by counters. A call without gradients counts as a third
-    of a pass, since it has no backward pass.
-    """
-    passes = [0.0] * len(model.blocks)
-
-    def count(index: int, x: Tensor, *_: Any, **__: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        passes[index] += 1 if torch.is_grad_enabled() else 1 / 3
-        return x, {}
-
-    for index, block in enumerate(model.blocks):
-        block.forward = functools.partial(count, index)
-    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
-    forward = functools.partial(model, ids)
-    # model.py's run_blocks may have been edited, so run it, but alone: a full pass would add a second to each launch.
-    if type(model) is Transformer:
-        where, x = Where(Visible(), None, ids, None, ids, {}), torch.empty(1, 2, model.config.d_model, device="meta")
-        run = BlockRunner(model.blocks, where, [Visible()] * len(passes), None, recomputes=False)
-        forward = functools.partial(model.run_blocks, x, run)
-    totals = []
-    with seeded(0), torch.random.fork_rng([]), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
-        for draws in range(1, RANDOM_DRAWS + 1):
-            before = sum(passes)
-            forward()
-            totals.append(round(sum(passes) - before, 3))
-            if draws == FIXED_DRAWS and len(set(totals)) == 1:
-                break
-    return [total / draws for total in passes]
-
-
-def flops_per_token(model: ModelConfig) -> float:
-    """Predict the training FLOPs per token: the blocks, attention over a full context, the head and any added layers.
-
-    The result is NaN for an architecture that cannot run on the meta device, unless it has a `flops_per_token` method.
-    """
-    built = outline(dataclasses.replace(model, activation_checkpointing=False))
-    if stated := getattr(built, "flops_per_token", None):
-        return stated()
-    try:
-        passes = block_passes(built)
-    except Exception as error:  # Custom code may raise any type of error on meta tensors.
-        problem = f"the FLOPs of {type(built).__name__} cannot be counted on the meta device ({first_line(error)})"
-        warn(f"{problem}, so the plan and `utilisation` show nan. Give the class a flops_per_token() method")
-        return math.nan
-    return flops_of_blocks_and_head(built, passes) + added_flops(built)
-
-
-def flops_of_blocks_and_head(built: Transformer, passes: list[float]) -> float:
-    """Count a token's FLOPs in the blocks and the head. `passes` says how often each block runs in a step."""
-    model, per_pair = built.config, flops_per_pair(built)
-    total: float = 6 * (model.vocab_size or 0) * model.d_model
-    for index, block in enumerate(built.blocks):
-        keys = attended_pairs(model.context, model.windows[index % model.n_layers]) / model.context  # mean per query
-        total += passes[index] * (layer_flops(block) + per_pair[index] * float(keys))
-    return total
 
 
 def non_embedding_parameters(model: ModelConfig) -> int:

@@ -28,7 +28,7 @@ from flatlm.common import provenance
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
 from flatlm.common.seeding import seeded
-from flatlm.models.building import new_model, stored_tensors
+from flatlm.models.building import builder_of, new_model, stored_tensors
 from flatlm.models.checkpoint import Checkpoint
 from model import Transformer
 
@@ -57,7 +57,7 @@ def isolated_fp32() -> Iterator[None]:
 def question(ask: Callable[Concatenate[ModelConfig, P], bool]) -> Callable[Concatenate[ModelConfig, P], bool]:
     """Decorate a probe, so that it runs isolated and in fp32, and returns False if it raises anything but a UserError.
 
-    A Transformers model always gets False, because it has no miniature.
+    A model that has no miniature, such as one of Transformers' own classes, always gets False.
     """
 
     @functools.wraps(ask)
@@ -93,8 +93,8 @@ def miniature(model: ModelConfig) -> ModelConfig:
 
 def small_model(config: ModelConfig, **changes: Any) -> Transformer:
     """Build the miniature with large random weights, so that even a zero-initialised layer affects the result."""
-    if config.transformers:
-        raise NotImplementedError("a Transformers model has no miniature: each class has its own rules for its sizes")
+    if not (builder := builder_of(config)).is_resizable:
+        raise NotImplementedError(f"{builder.name} has no miniature")
     small = dataclasses.replace(miniature(config), **changes)
     try:
         model = new_model(small)
@@ -127,8 +127,7 @@ def training_pass(model: nn.Module, ids: Tensor, targets: Tensor, **options: Any
 
 def suspects(config: ModelConfig) -> str:
     """Name the code that an error or warning should point to when a probe fails."""
-    ours = " or ".join([*config.named_layers.values(), "model.py"])
-    return "Transformers' own class" if config.transformers else ours
+    return " or ".join([*config.named_layers.values(), builder_of(config).name])
 
 
 @question

@@ -26,7 +26,7 @@ from flatlm.layers import fast
 from flatlm.layers.kv_cache import KVCache
 from flatlm.models import probe
 from flatlm.models.batching import Graphed, KeptGraphs, PaddedBatch, Row, SlotBatch
-from flatlm.models.building import require_causal
+from flatlm.models.building import builder_of, require_causal
 from flatlm.tokenizer import Tokenizer
 
 SHORTLIST = 512  # top-p nearly always needs fewer tokens than this, so a CPU can avoid sorting the vocabulary
@@ -61,7 +61,7 @@ class Sampler:
 
     def probe(self) -> Way:
         """Find the fastest way to decode that is exact for this model. Call this before its source files can change."""
-        if self.config.transformers or self.generate:
+        if self.generate or not builder_of(self.config).is_resizable:
             return "padded"
         if self.model not in PROBED:
             require_causal(self.config, "decoding token by token")

@@ -1,16 +1,8 @@
-"""Draws a run's plots from its metrics.csv. During training, this file also runs as a process that redraws them.
+"""Draws a run's plots from its metrics.csv."""
 
-It imports no torch, so that the process starts quickly and stays small.
-"""
-
-import contextlib
 import io
 import json
 import math
-import os
-import subprocess
-import sys
-import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -19,13 +11,12 @@ import numpy as np
 
 from flatlm.common.console import warn
 from flatlm.common.errors import first_line
-from flatlm.common.files import ROOT, atomic_write
+from flatlm.common.files import atomic_write
 from flatlm.monitoring.metrics import DETAILS, read_metrics
 
 Panels = dict[str, dict[str, str]]  # panel title -> {column of metrics.csv: label of its line}
 UNDRAWN = ("tokens_per_sec", "utilisation", "val_perplexity", "val_bits_per_byte")
 MAX_PANELS_ACROSS = 4
-SLEEP_RATIO = 15  # The process sleeps this many times as long as it drew, which leaves the CPU to the run.
 
 
 def choose_panels(columns: list[str]) -> dict[str, Panels]:
@@ -120,50 +111,3 @@ def try_to_plot(folder: Path) -> None:
         plot(folder)
     except Exception as error:  # A failed plot must not fail the run. metrics.csv has the numbers.
         warn(f"the plots could not be drawn ({first_line(error)})")
-
-
-class LivePlots(contextlib.AbstractContextManager["LivePlots"]):
-    """Redraws a run's plots in another process. A thread would hold the GIL and slow down training."""
-
-    def __init__(self, folder: Path, is_on: bool) -> None:
-        self.folder, self.is_on = folder.resolve(), is_on
-        self.process: subprocess.Popen[bytes] | None = None
-
-    def redraw(self) -> None:
-        """Request a redraw without waiting. Failures are ignored, since the final drawing reports its own."""
-        if not self.is_on:
-            return
-        with contextlib.suppress(OSError):
-            # In a session of its own, the process gets no Ctrl-C, and finishes its drawing if the run is killed.
-            self.process = self.process or subprocess.Popen(
-                [sys.executable, "-m", __name__, self.folder],
-                cwd=ROOT,
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-            assert self.process.stdin
-            self.process.stdin.write(b"\n")
-
-    def stop(self) -> None:
-        """End the process, so that it cannot replace the final plots with older ones."""
-        if self.process:
-            self.process.kill()
-            self.process.communicate()
-            self.process = None
-
-    def __exit__(self, *_: object) -> None:
-        """Draw the plots once more if the run failed or was interrupted, since the process may be behind."""
-        if self.process:
-            self.stop()
-            try_to_plot(self.folder)
-
-
-if __name__ == "__main__":
-    import matplotlib.figure  # noqa: F401 (imported here so that it does not lengthen the first sleep)
-
-    while os.read(0, 2**16):  # One read takes all pending requests. It returns nothing once the run has exited.
-        began = time.process_time()
-        try_to_plot(Path(sys.argv[1]))
-        time.sleep(SLEEP_RATIO * (time.process_time() - began))

@@ -34,7 +34,7 @@ class KeptModels:
             keep(model, run / folder)
 
     def base_record(self, run: Path) -> dict[str, Any] | None:
-        """Return what a LoRA checkpoint records of its base, for `lora.base_of`. That reads every weight."""
+        """Return what a LoRA checkpoint records of its base, for `Lora.base_of`. That reads every weight."""
         if not (base := self.models.get(KEPT_BASE)):
             return None
         record = {"name": base.name, "fingerprint": base.fingerprint(), "keeps_adapters": bool(base.adapters())}

@@ -14,7 +14,7 @@ from config import Config, ModelConfig
 from flatlm.common import hub
 from flatlm.common.errors import UserError
 from flatlm.models import probe, surgery
-from flatlm.models.building import new_model, outline, stored_tensors
+from flatlm.models.building import Place, Transform, builder_of, new_model, outline, stored_tensors
 from flatlm.models.checkpoint import SCORE_ROW, Checkpoint
 from flatlm.posttrain import nf4
 from flatlm.posttrain.chat.encoder import example_chats
@@ -98,39 +98,6 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def is_base(name: str, tensor: Tensor) -> bool:
-    """Whether this is a weight under the adapters, which checkpoints leave out."""
-    return isinstance(tensor, nn.Parameter) and not is_adapter(name)
-
-
-def base_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Return the tensors that the base model fills, by the names that they have there."""
-    tensors = stored_tensors(model).items()
-    return {name.replace(".base_layer.", "."): tensor for name, tensor in tensors if not is_adapter(name)}
-
-
-def without_adapters(model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the starting model, by scaling the adapters to 0. peft's switch freezes them too, which confuses FSDP."""
-    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
-    others = {buffer: buffer.clone() for buffer in model.buffers()}  # as they were at the start
-
-    def switch(scale: int) -> None:
-        vars(model)["row_scale"] = scale
-        for layer in layers:
-            layer.set_scale("default", scale)
-        for buffer, other in others.items():
-            buffer.data, other.data = other.data, buffer.data
-
-    def reference(*args: Any, **kwargs: Any) -> Any:
-        switch(0)
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            switch(1)
-
-    return reference
-
-
 def stored_adapters(tensors: dict[str, Callable[[], Tensor]], scale: float = 1.0) -> Adapters:
     """Read a checkpoint's adapters, with `scale` multiplied in."""
     modules = (name.partition(".lora_A")[0] for name in tensors if ".lora_A" in name)
@@ -152,9 +119,6 @@ def summed(*stages: Adapters) -> Adapters:
     return joined
 
 
-# Building and starting a run
-
-
 @probe.question
 def has_plain_linears(config: ModelConfig) -> bool:
     """Whether each linear layer is the product with its weight, which merging adapters and quantising rely on."""
@@ -165,42 +129,11 @@ def has_plain_linears(config: ModelConfig) -> bool:
 
 
 def refuse_bent_linears(config: ModelConfig, setting: str) -> None:
-    if not (config.transformers or has_plain_linears(config)):
+    if builder_of(config).is_resizable and not has_plain_linears(config):
         raise UserError(
             f"{setting} needs linear layers that only multiply by their weights, but those in {probe.suspects(config)} "
             f"compute something else. Remove {setting}"
         )
-
-
-def adapted_model(config: Config, place: Callable[[nn.Module], nn.Module]) -> Transformer:
-    """Build the model with adapters, and with nothing else to train. `place` gets each block as it is built."""
-    linears = linear_names(outline(config.model).blocks)
-    model = new_model(config.model, lambda block: place(add_adapters(block, config.lora, linears)))
-    for name, p in model.named_parameters():
-        p.requires_grad_(is_adapter(name))
-    if config.lora.tokens:
-        add_token_rows(model, list(map(int, config.lora.tokens)))
-    return model
-
-
-def settle_adapted_tokens(
-    config: Config, tokenizer: Tokenizer, init_model: Pretrained, saved: Checkpoint | None
-) -> None:
-    """lora.tokens becomes the ids whose rows of the embedding and head are trained with the adapters."""
-    refuse_bent_linears(config.model, "lora.rank")
-    weight_status = {} if config.model.strict else surgery.weight_status(init_model.config, config.model)
-    for name, fate in weight_status.items():
-        if fate == surgery.NEW or (fate == surgery.GROWN and name not in surgery.BY_TOKEN):
-            raise UserError(
-                f"{name} is new or has grown, and LoRA would leave it untrained. Set lora.rank=0, and use model.freeze"
-            )
-    ids = set(map(int, saved.config.lora.tokens or [])) if saved else untrained_tokens(config, tokenizer, init_model)
-    for token in config.lora.tokens or []:
-        number = token if isinstance(token, int) else tokenizer.backend.token_to_id(token)
-        if number is None or not 0 <= number < tokenizer.size:
-            raise UserError(f"lora.tokens has {token!r}, which is not a token. Add it with data.new_tokens")
-        ids.add(number)
-    config.lora.tokens = [*sorted(ids)] or None
 
 
 def untrained_tokens(config: Config, tokenizer: Tokenizer, init_model: Pretrained) -> set[int]:
@@ -212,14 +145,11 @@ def untrained_tokens(config: Config, tokenizer: Tokenizer, init_model: Pretraine
     ids |= {tokenizer.added[token] for token in config.data.new_tokens if token in tokenizer.added}
     if config.form == "ranked":
         ids.add(SCORE_ROW)
-    if config.form != "text":
+    if not config.reads_text:
         written = tokenizer.special_ids & {*tokenizer.encode(example_chats(tokenizer))}
         taught = init_model.tokenizer.encode(example_chats(init_model.tokenizer)) if init_model.tokenizer.chats else []
         ids |= written - {*taught} - ({*tokenizer.bos} - tokenizer.stop_ids)
     return ids
-
-
-# Opening a checkpoint that holds adapters
 
 
 def changes_more_than_tokens(old: ModelConfig, new: ModelConfig) -> bool:
@@ -241,52 +171,126 @@ def in_four_bits(model: Pretrained) -> Pretrained:
     return dataclasses.replace(model, read=read)
 
 
-def base_of(saved: Checkpoint, trust_code: Trust = False) -> Pretrained:
-    """Open the model under a LoRA checkpoint's adapters: its run's copy, or where it was, or where init_from leads."""
-    record, config = saved.state["base"], saved.config
-    commits = saved.state["circumstances"].get("hub_commits", {})
-    hub.pin({name: commit for name, commit in commits.items() if name.startswith("models/")})
-    # A model that a run keeps has its own base inside it. The base-model beside it is that of the run.
-    owner = saved.folder.parent if "checkpoint-" in saved.folder.name else saved.folder
-    places = [owner / KEPT_BASE, record.get("kept"), record["name"]]
-    found = next((place for place in places if place and Path(place).is_dir()), None)
-    name = found or (config.model.init_from if Path(record["name"]).is_absolute() else record["name"])
-    try:
-        base = open_model(str(name), trust_code=trust_code)
-        if base.stored and config.model.transformers:
-            base = base.as_their_class()
-        if not has_fingerprint(base, record["fingerprint"]):
-            raise UserError("its weights have changed")
-    except UserError as error:
-        raise UserError(
-            f"{saved.folder} holds only adapters, and their base model {record['name']} cannot be used. Restore that "
-            f"model, or put a copy of it in {owner / KEPT_BASE}. The cause: {error}"
-        ) from None
-    if config.lora.quantize and not record.get("keeps_adapters"):  # earlier releases rounded them with the rest
-        base.adapters = dict
-    return base
+class Lora(Transform):
+    """Trains and saves only the adapters. Their base model is frozen, and may be quantized."""
 
+    is_identity = False
 
-def with_base(model: Pretrained, saved: Checkpoint, trust_code: Trust) -> Pretrained:
-    """Return the model in which a checkpoint's adapters are merged into their base. `model` has only those."""
-    config, tensors = saved.config, saved.tensors(model.file)
-    base = base_of(saved, trust_code)
-    start = in_four_bits(base) if config.lora.quantize else base
-    shapes = {name: tensor.shape for name, tensor in stored_tensors(outline(config.model)).items()}
-    own = stored_adapters(tensors, config.lora.alpha / config.lora.rank)
+    def build(self, place: Place) -> Transformer:
+        """Build the model with adapters, and with nothing else to train. `place` gets each block as it is built."""
+        config = self.config
+        linears = linear_names(outline(config.model).blocks)
+        model = new_model(config.model, lambda block: place(add_adapters(block, config.lora, linears)))
+        for name, p in model.named_parameters():
+            p.requires_grad_(is_adapter(name))
+        if config.lora.tokens:
+            add_token_rows(model, list(map(int, config.lora.tokens)))
+        return model
 
-    def read_start(name: str) -> Tensor:
-        is_buffer = name in tensors
-        return tensors[name]() if is_buffer else start.fitted(name, shapes[name], config.model)
+    def settle(self, tokenizer: Tokenizer, init_model: Pretrained, saved: Checkpoint | None) -> None:
+        """Set lora.tokens to the ids whose rows of the embedding and the head are trained with the adapters."""
+        config = self.config
+        refuse_bent_linears(config.model, "lora.rank")
+        weight_status = {} if config.model.strict else surgery.weight_status(init_model.config, config.model)
+        for name, status in weight_status.items():
+            if status == surgery.NEW or (status == surgery.GROWN and name not in surgery.BY_TOKEN):
+                raise UserError(
+                    f"{name} is new or has grown, and LoRA would leave it untrained. Set lora.rank=0, and use "
+                    "model.freeze"
+                )
+        ids = (
+            set(map(int, saved.config.lora.tokens or [])) if saved else untrained_tokens(config, tokenizer, init_model)
+        )
+        for token in config.lora.tokens or []:
+            number = token if isinstance(token, int) else tokenizer.backend.token_to_id(token)
+            if number is None or not 0 <= number < tokenizer.size:
+                raise UserError(f"lora.tokens has {token!r}, which is not a token. Add it with data.new_tokens")
+            ids.add(number)
+        config.lora.tokens = [*sorted(ids)] or None
 
-    def read_merged(name: str) -> Tensor:
-        weight = read_start(name)
-        if name in tensors:
-            return weight
-        if (rows := name.removesuffix("weight") + "lora_rows") in tensors:
-            return weight.float().index_add(0, torch.tensor(config.lora.tokens), tensors[rows]())
-        return weight.float() + nf4.update_of(own[name], weight.device) if name in own else weight
+    def part_of(self, name: str) -> str:
+        return "adapters" if is_adapter(name) else super().part_of(name)
 
-    adapters = functools.cache(lambda: summed(base.adapters(), own))
-    merged = dataclasses.replace(model, read=read_merged, read_start=read_start, adapters=adapters)
-    return dataclasses.replace(merged, base=base, has_head=base.has_head)
+    def packed_weights(self, model: nn.Module) -> tuple[int, float]:
+        return (count := nf4.count(model)), count * nf4.BYTES_PER_WEIGHT
+
+    def saved_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        tensors = stored_tensors(model).items()
+        return {name: tensor for name, tensor in tensors if is_adapter(name) or not isinstance(tensor, nn.Parameter)}
+
+    def loaded_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        tensors = stored_tensors(model).items()
+        return {name.replace(".base_layer.", "."): tensor for name, tensor in tensors if not is_adapter(name)}
+
+    def finish_loading(self, model: nn.Module, init_model: Pretrained, read: Any, device: torch.device) -> None:
+        if self.config.lora.quantize:
+            nf4.fill(model, read, init_model.adapters(), device)
+
+    def reference(self, model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Run the model with its adapters scaled to 0. peft's switch also freezes them, which confuses FSDP2."""
+        layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
+        others = {buffer: buffer.clone() for buffer in model.buffers()}  # as they were at the start
+
+        def switch(scale: int) -> None:
+            vars(model)["row_scale"] = scale
+            for layer in layers:
+                layer.set_scale("default", scale)
+            for buffer, other in others.items():
+                buffer.data, other.data = other.data, buffer.data
+
+        def reference(*args: Any, **kwargs: Any) -> Any:
+            switch(0)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                switch(1)
+
+        return reference
+
+    def base_of(self, saved: Checkpoint, trust_code: Trust) -> Pretrained:
+        """Open a checkpoint's base model. Look for the run's own copy, then at its old path, then at init_from."""
+        record, config = saved.state["base"], saved.config
+        commits = saved.state["circumstances"].get("hub_commits", {})
+        hub.pin({name: commit for name, commit in commits.items() if name.startswith("models/")})
+        # A model that a run keeps has its own base inside it. The base-model beside it is that of the run.
+        owner = saved.folder.parent if "checkpoint-" in saved.folder.name else saved.folder
+        places = [owner / KEPT_BASE, record.get("kept"), record["name"]]
+        found = next((place for place in places if place and Path(place).is_dir()), None)
+        name = found or (config.model.init_from if Path(record["name"]).is_absolute() else record["name"])
+        try:
+            base = builder_of(config.model).reopened(open_model(str(name), trust_code=trust_code))
+            if not has_fingerprint(base, record["fingerprint"]):
+                raise UserError("its weights have changed")
+        except UserError as error:
+            raise UserError(
+                f"{saved.folder} holds only adapters, and their base model {record['name']} cannot be used. Restore "
+                f"that model, or put a copy of it in {owner / KEPT_BASE}. The cause: {error}"
+            ) from None
+        if config.lora.quantize and not record.get("keeps_adapters"):  # earlier releases rounded them with the rest
+            base.adapters = dict
+        return base
+
+    def completed(self, model: Pretrained, trust_code: Trust) -> Pretrained:
+        """Return the model with the checkpoint's adapters merged into their base."""
+        assert model.saved
+        config, tensors = self.config, model.saved.tensors(model.file)
+        base = self.base_of(model.saved, trust_code)
+        start = in_four_bits(base) if config.lora.quantize else base
+        shapes = {name: tensor.shape for name, tensor in stored_tensors(outline(config.model)).items()}
+        own = stored_adapters(tensors, config.lora.alpha / config.lora.rank)
+
+        def read_start(name: str) -> Tensor:
+            is_buffer = name in tensors
+            return tensors[name]() if is_buffer else start.fitted(name, shapes[name], config.model)
+
+        def read_merged(name: str) -> Tensor:
+            weight = read_start(name)
+            if name in tensors:
+                return weight
+            if (rows := name.removesuffix("weight") + "lora_rows") in tensors:
+                return weight.float().index_add(0, torch.tensor(config.lora.tokens), tensors[rows]())
+            return weight.float() + nf4.update_of(own[name], weight.device) if name in own else weight
+
+        adapters = functools.cache(lambda: summed(base.adapters(), own))
+        merged = dataclasses.replace(model, read=read_merged, read_start=read_start, adapters=adapters)
+        return dataclasses.replace(merged, base=base, has_head=base.has_head)

@@ -4,6 +4,7 @@ from typing import Any
 
 from data import Data
 from flatlm.common.console import table
+from flatlm.dataset.documents import encoder_class
 from flatlm.dataset.packing import DocumentRows, Rows
 
 
@@ -35,6 +36,9 @@ def notes(data: Data) -> list[str]:
     """Return the warnings about each source, without repeats. A held-out part has the same ones as its source."""
     every = [*((name, feed.rows) for name, feed in data.feeds.items()), *data.validation.items()]
     said = [f"{name}: {note}" for name, rows in every for note in rows.corpus.metadata.get("notes", [])]
+    for name, feed in data.feeds.items():
+        warnings = encoder_class(data.config).warnings(feed.rows.corpus.metadata["counts"], data.tokenizer)
+        said += [f"{name}: {warning}" for warning in warnings]
     return list(dict.fromkeys(said))
 
 
@@ -53,16 +57,4 @@ def describe_data(data: Data, duplicated: dict[str, float] | None = None) -> str
         sizes = [f"{part[unit]:,}" for unit in ("documents", "rows", "tokens")]
         repeats = f"{duplicated[part['name']]:.1%}" if duplicated and is_trained else ""
         rows.append([f"  {part['use']}", part["name"], share, *sizes, repeats, ", ".join(remarks)])
-    return "\n".join([table(rows), *plain_text_remarks(data)])
-
-
-def plain_text_remarks(data: Data) -> list[str]:
-    """Point out the sources whose `prompt` and `completion` are strings. As in TRL, those get no chat template."""
-    if data.config.form == "text" or not data.tokenizer.chats:
-        return []
-    return [
-        f"  {name} is read as plain text, without the model's chat template. For a chat, give the prompt as a "
-        "question: data.columns={question: prompt}"
-        for name, feed in data.feeds.items()
-        if "chats" not in feed.rows.corpus.metadata["counts"]
-    ]
+    return table(rows)

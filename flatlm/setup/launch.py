@@ -11,7 +11,6 @@ from accelerate import Accelerator
 from config import Config
 from config_io import updated
 from data import Data, Splitter
-from flatlm import extensions
 from flatlm.common import hardware, hub
 from flatlm.common.console import warn
 from flatlm.common.errors import RunError, UserError, disk_advice
@@ -21,13 +20,13 @@ from flatlm.layers import fast
 from flatlm.layers.aux_losses import AuxLosses
 from flatlm.layers.compiling import compile_model, compiler_settings
 from flatlm.models import probe
-from flatlm.models.building import is_causal, make_model
+from flatlm.models.building import is_causal, make_model, transform_of
 from flatlm.monitoring.metrics import check_trackers
 from flatlm.setup.plan import Plan, check_schedule, describe_plan, refuse_too_large
 from flatlm.setup.resolve_config import resolve
 from flatlm.setup.unused_settings import check_settings_are_used
 from flatlm.tokenizer import Tokenizer
-from flatlm.training import loss_kinds, validation
+from flatlm.training import validation
 from flatlm.training.fault_tolerance import out_of_memory_advice
 from flatlm.training.run_folder import RunFolder as RunFolder
 from flatlm.training.run_folder import choose_folder
@@ -106,7 +105,7 @@ def plan_run(run: RunFolder, engine: Engine) -> tuple[Config, Data, Plan, "Pretr
             from flatlm.training import resume
 
             resume.refuse_changes(run.saved, config, run.is_branch)
-        loss_kinds.refuse_next_token_uses(config)
+        validation.refuse_next_token_uses(config)
     if engine.ranks_per_row > 1:
         from flatlm.distributed import split_probe
 
@@ -125,10 +124,10 @@ def plan_run(run: RunFolder, engine: Engine) -> tuple[Config, Data, Plan, "Pretr
         check_schedule(config, plan.steps, 0)
     run.note_inputs(plan, init_model)
     # eval.py reads this, and need not import the objective.
-    run.metadata["has_own_loss"] = loss_kinds.has_own_loss(config)
+    run.metadata["has_own_loss"] = validation.has_own_loss(config)
     describe_plan(plan, config, data, engine, run.path, init_model.config if init_model else None, run.is_dry)
     check_settings_are_used(config, plan)
-    if (config.form != "text" or config.data.document_attention) and probe.mixes_packed_sequences(config.model):
+    if config.packs_sequences and probe.mixes_packed_sequences(config.model):
         warn(
             f"in {probe.suspects(config.model)}, a sequence sees the one that is packed before it, so the results "
             "depend on the micro-batch. A layer that mixes tokens must reset its state where `where.positions` is 0"
@@ -153,7 +152,7 @@ def build_model(run: RunFolder, plan: Plan) -> Transformer:
     engine.place_whole(model)
     if plan.compile:
         run.cleanup.enter_context(compiler_settings(config.model.n_layers))
-        compile_model(model, plan.compile_mode, config.form == "text", plan.compiles_whole)
+        compile_model(model, plan.compile_mode, config.reads_text, plan.compiles_whole)
     return model
 
 
@@ -173,15 +172,13 @@ def load_init_model(model: Any, init_model: "Pretrained | None", engine: Engine)
 def build_objective(run: RunFolder, plan: Plan, tokenizer: Tokenizer, init_model: "Pretrained | None") -> Objective:
     config, engine, kind = run.config, run.engine, objective_class(run.config)
     model, forward = engine.model, engine.forward
-    reference: Callable[..., Any] = no_reference
-    if adapters := extensions.adapters(config):
-        reference = adapters.without_adapters(model, forward)
-    elif kind.needs_reference(config):  # a frozen copy of the starting model
+    reference = transform_of(config).reference(model, forward)
+    if not reference and kind.needs_reference(config):  # a frozen copy of the starting model
         torch.manual_seed(config.seed)
         engine.reference = make_model(config, engine.place)
         engine.place_whole(engine.reference)
         if plan.compile:
-            compile_model(engine.reference, "default", config.form == "text", plan.compiles_whole, frozen=True)
+            compile_model(engine.reference, "default", config.reads_text, plan.compiles_whole, frozen=True)
         reference = engine.prepare_frozen(engine.reference)
         load_init_model(engine.reference, init_model, engine)
     splitter = Splitter.for_run(config, tokenizer, plan.memory.micro_batch_size, engine.dp_rank, engine.dp_size)
@@ -191,7 +188,7 @@ def build_objective(run: RunFolder, plan: Plan, tokenizer: Tokenizer, init_model
     more = kind.more_fields(config, sampler, plan)
     called = AuxLosses(forward, model.blocks)
     objective = make_objective(
-        config, tokenizer, called, reference, engine.device, ranks=engine, splitter=splitter, **more
+        config, tokenizer, called, reference or no_reference, engine.device, ranks=engine, splitter=splitter, **more
     )
     if config.train.overfit:
         repeat_first_batch(objective)

@@ -3,12 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from config import Config
-from flatlm import extensions
 from flatlm.common import hardware
 from flatlm.distributed.engine import Engine
 from flatlm.layers.head import logits_at_once
-from flatlm.models.building import layer_class
+from flatlm.models.building import builder_of, layer_class, transform_of
 from loss import objective_class
 from model import Attention
 from optim import ROLES, RULES, Group
@@ -19,6 +20,9 @@ LIBRARY_BYTES = {"cpu": 3 * 2**27, "gpu": 2**30}  # memory that torch's allocato
 MALLOC_OVERHEAD = {"cpu": 1.4, "gpu": 1}  # scales activations and logits, since malloc keeps much freed memory
 
 
+Groups = list[tuple[Group, int]]  # each optimizer group, with its number of weights
+
+
 class Memory(NamedTuple):
     total: int  # bytes
     micro_batch_size: int
@@ -26,26 +30,21 @@ class Memory(NamedTuple):
     available: int  # bytes
 
 
-def fit_memory(
-    config: Config,
-    engine: Engine,
-    parameters: int,
-    groups: list[tuple[Group, int]],
-    tokens_per_row: float,
-    frozen: int,
-    quantized: int,
-) -> Memory:
-    """Choose the micro-batch size and how many completions to generate at once, and estimate the peak memory."""
+def fit_memory(config: Config, engine: Engine, built: nn.Module, groups: Groups, tokens_per_row: float) -> Memory:
+    """Choose the micro-batch size and how many completions to generate at once, and estimate the peak memory.
+
+    `built` is the model on the meta device.
+    """
     model, length, vocab = config.model, config.data.row_length, config.model.vocab_size or 0
     kind = "cpu" if engine.device.type == "cpu" else "gpu"
     row, longest = row_lengths(config, tokens_per_row)
     share = math.ceil(config.train.largest_batch / engine.dp_size)
     logits = min(logits_at_once(engine.device), share * row * vocab) * (2 if model.logit_softcap else 1)
     fixed = LIBRARY_BYTES[kind] + MALLOC_OVERHEAD[kind] * engine.compute_bytes * logits
-    fixed += weight_bytes(config, engine, parameters, groups, frozen, quantized)
-    hf = extensions.transformers(model)
-    if kind == "cpu" and (quantized or hf):  # Such runs import more libraries.
-        fixed += 2**28
+    fixed += weight_bytes(config, engine, built, groups)
+    builder = builder_of(model)
+    if kind == "cpu":  # Quantized weights need more libraries too.
+        fixed += 2**28 if transform_of(config).packed_weights(built)[0] else builder.library_bytes
     available = int(2**30 * (config.train.memory_gb or 0)) or hardware.total_memory(engine.device)
     room = max(USABLE_SHARE * available - fixed, 0)
 
@@ -53,9 +52,8 @@ def fit_memory(
     per_token = (model.n_layers + 0.5) * block  # The 0.5 covers the embedding, the last norm and gradients.
     if model.activation_checkpointing:
         per_token = block + 4 * model.d_model * model.n_layers
-    if hf:
-        per_token *= hf.activation_factor(config)
-    if not config.train.fast_paths or (hf and not hf.has_plain_head(model)):
+    per_token = builder.activation_bytes(per_token, config)
+    if not (config.train.fast_paths and builder.chunks_logits()):
         per_token += 16 * vocab  # the full logits, their softmax, and the gradients of both
     per_token *= MALLOC_OVERHEAD[kind] / engine.cp_size  # A context-parallel rank holds part of a sequence.
 
@@ -64,7 +62,7 @@ def fit_memory(
     chunk = max(1, min(int(room / 2 / (cache_bytes + length * block + 16 * vocab)), 512))
     if keeps_decoder_graphs(config, engine):  # The graphs keep their KV cache and 16-bit weights during training.
         objective: Any = objective_class(config)
-        kept = objective.completions_at_once(config, share, chunk) * cache_bytes + 2 * parameters
+        kept = objective.completions_at_once(config, share, chunk) * cache_bytes + 2 * count_parameters(built)
         fixed, room = fixed + kept, max(room - kept, 0)
 
     most = max(1, int(min(SATURATING_TOKENS[kind] / row, room / per_token / min(longest, 3 * row))))
@@ -80,16 +78,15 @@ def keeps_decoder_graphs(config: Config, engine: Engine) -> bool:
     return objective_class(config).samples and engine.device.type == "cuda" and not engine.shards_weights
 
 
-def weight_bytes(
-    config: Config, engine: Engine, parameters: int, groups: list[tuple[Group, int]], frozen: int, quantized: int
-) -> float:
-    """Count the bytes that do not grow with the batch: weights, gradients, optimizer state, and their copies.
+def count_parameters(model: nn.Module) -> int:
+    return sum(p.numel() for p in model.parameters())
 
-    `frozen` counts the weights in the blocks' frozen matrices, and is part of `parameters`. `quantized` counts the
-    4-bit weights, and is not.
-    """
+
+def weight_bytes(config: Config, engine: Engine, built: Any, groups: Groups) -> float:
+    """Count the bytes that do not grow with the batch: weights, gradients, optimizer state, and their copies."""
     model, shards = config.model, engine.dp_size * engine.cp_size
-    trained = sum(count for _, count in groups)
+    parameters, trained = count_parameters(built), sum(count for _, count in groups)
+    frozen = sum(p.numel() for p in built.blocks.parameters() if p.ndim > 1 and not p.requires_grad)
     matrices = sum(count for group, count in groups if group["role"] == ROLES["matrix"])
     held = 1 - (1 - 1 / engine.tp_size) * (frozen + matrices) / (frozen + trained)  # one tensor-parallel rank's share
     weights = 4 * (parameters - frozen) + engine.frozen_bytes() * frozen
@@ -99,8 +96,8 @@ def weight_bytes(
     total += frozen_model_bytes(config, engine, parameters, held)
     if engine.precision != "fp32" and not engine.shards_state:  # Autocast keeps 16-bit copies of the matrices.
         total += 2 * matrices / engine.tp_size
-    if quantized:  # 4-bit weights are never sharded, and are dequantized one matrix at a time.
-        total += extensions.adapters(config).nf4.BYTES_PER_WEIGHT * quantized + 4 * model.d_hidden * model.d_model
+    if packed := transform_of(config).packed_weights(built)[1]:  # They are not sharded, and are unpacked one at a time.
+        total += packed + 4 * model.d_hidden * model.d_model
     total += engine.bucket_bytes(trained)
     trains_head = any(group["role"] == ROLES["embedding"] for group, _ in groups)
     head_copies = 4 * trains_head + 2 * (engine.precision != "fp32")  # its accumulated gradient and its 16-bit copy
@@ -129,7 +126,7 @@ def frozen_model_bytes(config: Config, engine: Engine, parameters: int, held: fl
     """Count the bytes of the reference model and the teacher. `held` is a tensor-parallel rank's share of a model."""
     objective = objective_class(config)
     shards = engine.dp_size * engine.cp_size if engine.shards_frozen_models else 1
-    reference = parameters if objective.needs_reference(config) and not extensions.adapters(config) else 0
+    reference = parameters if objective.needs_reference(config) and transform_of(config).is_identity else 0
     reference_bytes = engine.reference_bytes() * held / shards
     # A 4-bit teacher is not sharded.
     teacher_bytes = engine.compute_bytes / (1 if config.loss.teacher_quantize else shards)
@@ -148,7 +145,7 @@ def row_lengths(config: Config, tokens_per_row: float) -> tuple[float, float]:
     length = config.data.row_length
     if objective.samples:
         return objective.row_lengths(config, tokens_per_row)
-    if config.form != "text":
+    if not config.reads_text:
         return tokens_per_row, max(length, 2 * tokens_per_row)
     if config.data.layout == "documents":  # Documents are padded to the sequence length.
         return length, max(length, 2 * tokens_per_row)

@@ -16,10 +16,18 @@ from flatlm import extensions
 from flatlm.common import hardware, provenance
 from flatlm.common.console import say, table, warn
 from flatlm.common.errors import UserError, abridged
-from flatlm.dataset.batch_schedule import mean_batch_size
+from flatlm.dataset.mixture import mean_batch_size
 from flatlm.distributed.engine import Engine
 from flatlm.models import probe
-from flatlm.models.building import flops_per_token, idle_parameters, make_model, non_embedding_parameters, token_budget
+from flatlm.models.building import (
+    builder_of,
+    idle_parameters,
+    make_model,
+    non_embedding_parameters,
+    token_budget,
+    transform_of,
+)
+from flatlm.models.flops import flops_per_token
 from flatlm.optimizers.named_optimizer import optimizer_class
 from flatlm.setup import dial
 from flatlm.setup.data_stats import describe_data, notes, statistics
@@ -125,14 +133,15 @@ def choose_cuda_graph(config: Config, engine: Engine, compiles: bool, micro_batc
         return None, asked if compiles else "default"
     # A whole step can be replayed only if its Python code is known to do the same in every step.
     varies = data.layout != "packed" or data.document_attention or config.loss.neftune_alpha or engine.expected
-    is_wrapped = model.activation_checkpointing or extensions.adapters(config)
+    is_wrapped = model.activation_checkpointing or not transform_of(config).is_identity
     is_plain = config.objective == "pretrain" and not (varies or is_wrapped)
     if asked == "reduce-overhead" and engine.world == 1 and is_plain and probe.is_static(model):
         return "step", "default"
     if not compiles:
         return None, "default"
-    fixed_shapes = config.form == "text" and not data.document_attention
-    if obstacle := hardware.cuda_graph_obstacle(micro_batches, model.activation_checkpointing, fixed_shapes):
+    if obstacle := hardware.cuda_graph_obstacle(
+        micro_batches, model.activation_checkpointing, not config.packs_sequences
+    ):
         warn(f"CUDA graphs cannot {obstacle}, so train.compile_mode is {hardware.WITHOUT_CUDA_GRAPHS[asked]}")
         return None, hardware.WITHOUT_CUDA_GRAPHS[asked]
     return "block", asked
@@ -166,19 +175,16 @@ class Plan:
             optimizer_class(config.optim)  # A wrong class name raises an error here, before training.
         with torch.device("meta"):
             model = make_model(config)
-        adapters = extensions.adapters(config)
-        self.parameters: Counter[str] = Counter()  # counts by top-level module
+        transform = transform_of(config)
+        self.parameters: Counter[str] = Counter()  # counts by part of the model
         for name, p in model.named_parameters():
-            self.parameters["adapters" if adapters and adapters.is_adapter(name) else name.split(".")[0]] += p.numel()
-        unquantized, quantized = self.parameters.total(), adapters.nf4.count(model) if adapters else 0
-        self.parameters["blocks"] += quantized
+            self.parameters[transform.part_of(name)] += p.numel()
+        self.parameters["blocks"] += transform.packed_weights(model)[0]
         self.idle_parameters = idle_parameters(model)  # unused by a token, such as the experts it is not routed to
         self.non_embedding_parameters = non_embedding_parameters(config.model)
         self.groups = [(group, sum(p.numel() for p in group["params"])) for group in groups_of(model, config.optim)]
         self.names = {p: name for name, p in model.named_parameters()}
-        matrices = [p for name, p in model.named_parameters() if name.startswith("blocks.") and p.ndim > 1]
-        frozen = sum(p.numel() for p in matrices if not p.requires_grad)
-        self.memory = fit_memory(config, engine, unquantized, self.groups, data.tokens_per_row, frozen, quantized)
+        self.memory = fit_memory(config, engine, model, self.groups, data.tokens_per_row)
         self.micro_batches = math.ceil(config.train.largest_batch / (engine.dp_size * self.memory.micro_batch_size))
 
         self.flops_per_token = flops_per_token(dataclasses.replace(config.model, max_positions=config.data.seq_len))
@@ -239,12 +245,12 @@ def describe_plan(
     stages = list(zip(data.batches.sizes, data.batches.starts, strict=True))
     later_sizes = "".join(f", {size} from step {start + 1:,}" for size, start in stages[1:])
     # Plain pretraining prints the export line only in a dry run, so that a real run imports no extension.
-    has_export = extensions.has("hf") and (is_dry or init_shape or config.form != "text")
+    has_export = extensions.has("hf") and (is_dry or init_shape or not config.reads_text)
     exports: Any = has_export and extensions.load("export", "the plan")
     lines: dict[str, list[Any]] = {  # Parts that are False, None or 0 are not printed.
         "objective": [config.objective, *config.objective_details(), model.init_from and f"from {model.init_from}"],
         "model": [
-            f"Transformers' own {model.transformers['model_type']} model" if model.transformers else "model.py",
+            builder_of(model).name,
             model.experts and f"{model.experts} experts, {model.experts_per_token} per token",
             f"{plan.flops_per_token:,.0f} FLOPs per token",
         ],

@@ -6,12 +6,12 @@ import torch
 
 from config import Config, ModelConfig, check_combinations
 from config_io import updated
-from flatlm import extensions
 from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError
 from flatlm.dataset.corpora import make_tokenizer
+from flatlm.dataset.documents import encoder_class
 from flatlm.layers.rope_scaling import check_scaling
-from flatlm.models.building import check_layer_arguments, outline, refuse_untrusted
+from flatlm.models.building import builder_of, check_layer_arguments, outline, refuse_untrusted, transform_of
 from flatlm.models.checkpoint import Checkpoint
 from flatlm.setup import dial
 from flatlm.tokenizer import Tokenizer, load_tokenizer
@@ -37,10 +37,14 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
     if saved:
         refuse_untrusted(saved.folder, saved.config.model, trusted(config))
         config.data.tokenizer = config.data.tokenizer or saved.config.data.tokenizer  # It may have come from a teacher.
-    if config.model.init_from or config.model.transformers:
+    shape = None if config.model.init_from else builder_of(config.model).shape(None)
+    if shape or config.model.init_from:
         from flatlm.setup import starting_model
 
-        init_model = starting_model.open_and_adopt(config, saved, trusted(config))
+        if shape:  # A Transformers class is trained from scratch.
+            starting_model.adopt_shape(config, shape)
+        else:
+            init_model = starting_model.open_init_model(config, saved, trusted(config))
     resolve_lengths(config, saved)
     check_rope(config)
     adapt_to_objective(config)
@@ -48,8 +52,8 @@ def resolve(config: Config, saved: Checkpoint | None = None) -> tuple[Config, To
     objective_class(config).check_setup(config, tokenizer)
     resolve_model_size(config.model, tokenizer)
     dial.apply(config)
-    if init_model and (adapters := extensions.adapters(config)):
-        adapters.settle_adapted_tokens(config, tokenizer, init_model, saved)
+    if init_model:
+        transform_of(config).settle(tokenizer, init_model, saved)
     return config, tokenizer, init_model
 
 
@@ -77,7 +81,7 @@ def check_rope(config: Config) -> None:
     model = config.model
     if "model.rope_scaling" in config.given.keys() - config.inherited:
         check_scaling(model.rope_scaling)
-    if model.positions == "rotary" and not model.transformers:
+    if model.positions == "rotary":
         rotary_frequencies(model, torch.device("cpu"))  # This raises an error for an unknown kind of RoPE scaling.
 
 
@@ -93,16 +97,13 @@ def adapt_to_objective(config: Config) -> None:
 
 def choose_tokenizer(config: Config, saved: Checkpoint | None, init_model: "Pretrained | None") -> Tokenizer:
     model, data = config.model, config.data
-    if init_model and config.form != "ranked":
-        init_model.require_language_model()
     if saved:
         tokenizer = load_tokenizer(saved.folder)
     else:
         tokenizer = from_init_model(config, init_model) if init_model else make_tokenizer(config)
         tokenizer = tokenizer.with_tokens(data.new_tokens, special=False)
     data.tokenizer = data.tokenizer or (None if model.init_from else "byte")
-    if chats := extensions.chats(config):
-        tokenizer = chats.with_template(config, tokenizer, init_model, is_new=not saved)
+    tokenizer = encoder_class(config).prepare_tokenizer(config, tokenizer, init_model, is_new=not saved)
     if data.document_attention and tokenizer.eos is None:
         raise UserError(
             "data.document_attention needs an end-of-sequence token, but this tokenizer has none. Set "

@@ -5,32 +5,25 @@ import functools
 from typing import Any
 
 from config import TRAINING_KEYS, Config, ModelConfig, check_shape
-from flatlm import extensions
 from flatlm.common.errors import UserError
 from flatlm.distributed.engine import Engine
 from flatlm.layers.rope_scaling import SCALING_KEYS, TRAINED_WINDOW, scaling_kind
 from flatlm.models import surgery
-from flatlm.models.building import refuse_unfit_arguments, stored_tensors, taken_arguments
+from flatlm.models.building import builder_of, refuse_unfit_arguments, taken_arguments, transform_of
 from flatlm.models.checkpoint import Checkpoint
 from pretrained import Pretrained, Trust, open_model
 
 DERIVED = {"n_kv_heads": "kv_heads", "head_dim": "d_head", "d_mlp": "d_hidden"}
 
 
-def open_and_adopt(config: Config, saved: Checkpoint | None, trust_code: Trust) -> Pretrained | None:
-    """Open the starting model, and copy its shape into the config. A resume or a branch opens it only for LoRA."""
-    model, init_model = config.model, None
-    if not model.init_from:  # A Transformers class is trained from scratch.
-        adopt_shape(config, extensions.transformers(model).shape_of(model))
-    elif saved:
-        adapters = extensions.adapters(saved.config)
-        init_model = adapters.base_of(saved, trust_code) if adapters else None
+def open_init_model(config: Config, saved: Checkpoint | None, trust_code: Trust) -> Pretrained | None:
+    """Open model.init_from, and copy its shape into the config. A resume or a branch opens it only for LoRA."""
+    if saved:
+        init_model = transform_of(saved.config).base_of(saved, trust_code)
         adopt_shape(config, saved.config.model)
-    else:
-        init_model = open_model(model.init_from, trust_code=trust_code)
-        if init_model.stored and model.transformers:  # Use Transformers' class, even if model.py could run it.
-            init_model = init_model.as_their_class()
-        adopt_shape(config, init_model.config)
+        return init_model
+    init_model = builder_of(config.model).reopened(open_model(str(config.model.init_from), trust_code=trust_code))
+    adopt_shape(config, init_model.config)
     return init_model
 
 
@@ -46,7 +39,7 @@ def adopt_shape(config: Config, shape: ModelConfig) -> None:
             continue  # No weights depend on max_positions.
         if f"model.{key}" in config.given and ours not in (None, theirs):
             advice = "Remove that key, or set model.strict=false to change the model"
-            if shape.transformers and key != "vocab_size":
+            if not builder_of(shape).is_resizable and key != "vocab_size":
                 advice = "It runs as a Transformers class, so set model.transformers and model.strict=false instead"
             elif not model.strict:
                 continue
@@ -63,8 +56,7 @@ def with_overrides(shape: ModelConfig, model: ModelConfig) -> ModelConfig:
     if model.rope_scaling and TRAINED_WINDOW in SCALING_KEYS.get(scaling_kind(model.rope_scaling), ()):
         window = (shape.rope_scaling or {}).get(TRAINED_WINDOW, shape.context)
         model.rope_scaling = {TRAINED_WINDOW: window} | model.rope_scaling
-    theirs = extensions.transformers(model) and extensions.transformers(shape)
-    return theirs.shape_of(model, shape) if theirs else shape
+    return builder_of(model).shape(shape) or shape
 
 
 def fill_from(init_model: Pretrained, model: Any, engine: Engine) -> None:
@@ -72,9 +64,8 @@ def fill_from(init_model: Pretrained, model: Any, engine: Engine) -> None:
     weight_status = {} if model.config.strict else surgery.weight_status(init_model.config, model.config)
     is_same_shape = model.config.strict and not model.config.new_rows
     read = init_model.weight if is_same_shape else functools.partial(init_model.fitted, model=model.config)
-    adapters = extensions.adapters(engine.config)
-    for name, tensor in (adapters.base_tensors(model) if adapters else stored_tensors(model)).items():
+    transform = transform_of(engine.config)
+    for name, tensor in transform.loaded_tensors(model).items():
         if weight_status.get(name) != surgery.NEW:
             engine.write(tensor, read(name, getattr(tensor, "ds_shape", tensor.shape)))
-    if adapters and adapters.nf4.count(model):
-        adapters.nf4.fill(model, read, init_model.adapters(), engine.device)
+    transform.finish_loading(model, init_model, read, engine.device)

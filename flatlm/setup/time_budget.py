@@ -12,7 +12,7 @@ from typing import Any
 from config import Config
 from config_io import updated
 from flatlm.common.console import say, silence
-from flatlm.dataset.batch_schedule import mean_batch_size
+from flatlm.dataset.mixture import mean_batch_size
 from flatlm.setup.plan import PROVISIONAL_STEPS
 from flatlm.training.log import Log
 

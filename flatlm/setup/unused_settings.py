@@ -31,7 +31,7 @@ def unused_settings(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
             yield key, f"it applies when {when.text}"
     for key, listed in (("data.sources", config.data.sources), ("data.val_sources", config.data.val_sources)):
         for source in listed or []:
-            yield from ((key, reason) for reason in unused_in_source(source, key, config.form == "text"))
+            yield from ((key, reason) for reason in unused_in_source(source, key, config.reads_text))
     for name in ("betas", "eps", "weight_decay") if ":" in optim.name and not optim.matrices_only else ():
         is_for_another = "optim.name" in config.asked and f"optim.{name}" not in config.asked
         is_changed = values[f"optim.{name}"] not in (DEFAULTS[f"optim.{name}"], 0)

@@ -16,14 +16,13 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from config_io import to_yaml
-from flatlm import extensions
 from flatlm.common import hardware
 from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
 from flatlm.distributed.engine import Engine
 from flatlm.models import checkpoint
-from flatlm.models.building import stored_tensors
+from flatlm.models.building import stored_tensors, transform_of
 from flatlm.tokenizer import Tokenizer
 from flatlm.training.run_folder import RunFolder
 
@@ -49,7 +48,6 @@ def weight_files(engine: Engine, is_best: bool) -> dict[str, str]:
 
 def contents(engine: Engine, weights: dict[str, str]) -> list[tuple[str, Slots]]:
     """Return each tensor file's name with its contents. `weights` is as `weight_files` returns it."""
-    adapters = extensions.adapters(engine.config)
     optimized = {name: p for name, p in engine.trained.items() if p in engine.groups}
     state: Slots = {
         f"{name}/{part}": (p, part)
@@ -58,9 +56,7 @@ def contents(engine: Engine, weights: dict[str, str]) -> list[tuple[str, Slots]]
         if part != "average"
     }
     raw: Slots = {
-        name: (tensor, None)
-        for name, tensor in stored_tensors(engine.model).items()
-        if not (adapters and adapters.is_base(name, tensor))
+        name: (tensor, None) for name, tensor in transform_of(engine.config).saved_tensors(engine.model).items()
     }
     files = [("optimizer.safetensors", state), (weights["raw"], raw)]
     if engine.config.optim.ema_decay:  # A branch may turn the EMA on, and then starts it from the raw weights.

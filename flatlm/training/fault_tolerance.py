@@ -17,8 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from flatlm.common.console import say, warn
 from flatlm.common.errors import DivergedError, RunError, UserError, first_line
-from flatlm.common.files import write_text
-from flatlm.common.lock import locked
+from flatlm.common.files import locked, write_text
 from flatlm.distributed.engine import Engine, PeerError
 from flatlm.models import checkpoint
 from flatlm.monitoring import plots

@@ -16,24 +16,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only  # torch has no public version of these.
 
 from data import Loader
 from flatlm.common.console import invocation, say, warn
 from flatlm.common.errors import DivergedError, UserError
 from flatlm.common.running_means import Metrics, add
 from flatlm.models import checkpoint
+from flatlm.models.flops import FlopCounter
+from flatlm.monitoring import plots
 from flatlm.monitoring.metrics import Tracker
-from flatlm.monitoring.plots import LivePlots
 from flatlm.optimizers.tensors import whole
 from flatlm.setup.plan import Plan
 from flatlm.training import summary
-from flatlm.training.flop_counter import FlopCounter
 from flatlm.training.run_folder import RunFolder
-from flatlm.training.train_state import Progress
+from flatlm.training.summary import Progress
 from loss import Objective
 
 DIVERGENCE_ADVICE = "Try a lower optim.lr, a longer warm-up, train.precision=fp32 or model.qk_norm=true"
 MAX_OVERRUN = 100  # times the planned steps. Without a cap, steps with no tokens would never end a token budget.
+PLOTTING_SHARE = 0.01  # Redrawing the plots after validations takes at most this share of the time.
 MAX_UNREAD_STEPS = 1000  # A run that rarely logs must still notice that it has diverged.
 
 
@@ -47,10 +49,10 @@ class UnreadStep(NamedTuple):
     loss_scale: Any
 
 
-def to_host(values: list[Any]) -> list[Any]:
-    """Copy all the tensors among `values` to the host together. A 0-d tensor becomes a number, any other an array."""
+def to_host(values: Any) -> Any:
+    """Copy all tensors in nested containers to the host at once. A 0-d tensor becomes a number, any other an array."""
     alike = collections.defaultdict(list)
-    for value in values:
+    for value in tree_leaves(values):
         if isinstance(value, Tensor):
             alike[value.device, value.dtype].append(value.detach().flatten())
     read = {kind: iter(torch.cat(tensors).tolist()) for kind, tensors in alike.items()}
@@ -59,7 +61,7 @@ def to_host(values: list[Any]) -> list[Any]:
         numbers = [next(read[tensor.device, tensor.dtype]) for _ in range(tensor.numel())]
         return np.array(numbers) if tensor.ndim else numbers[0]
 
-    return [take(value) if isinstance(value, Tensor) else value for value in values]
+    return tree_map_only(Tensor, take, values)
 
 
 def columns(numbers: dict[str, Any]) -> dict[str, float]:
@@ -118,7 +120,7 @@ class Log:
         run.open(progress.step)
         tracker = Tracker(run.path, self.config, progress.logged_step, self.plan.steps, writes)
         self.tracker = run.cleanup.enter_context(tracker)
-        self.plots = run.cleanup.enter_context(LivePlots(run.path, is_on=writes and self.config.log.plot))
+        self.next_plot = 0 if writes and self.config.log.plot else math.inf  # the earliest time to redraw the plots
         self.write_records = self.objective.open_records(tracker) if writes else None
         if self.config.train.profile and writes:
             from flatlm.monitoring.diagnostics import profile
@@ -261,8 +263,9 @@ class Log:
                 if self.write_records:
                     self.write_records(step)
                 progress.peaks = {}
-            if scores and not self.is_last:
-                self.plots.redraw()
+            if scores and not self.is_last and (began := time.monotonic()) > self.next_plot:
+                plots.try_to_plot(self.run.path)
+                self.next_plot = began + (time.monotonic() - began) / PLOTTING_SHARE
         progress.unlogged = None
         self.tracker.bar.update()
         self.status = self.reason_to_end() or (
@@ -278,8 +281,7 @@ class Log:
 
     def finish(self) -> dict[str, Any]:
         """Write summary.json and the plots, and return the summary."""
-        if self.status != "interrupted":  # summary.finish draws no plots for an interrupted run.
-            self.plots.stop()
+
         return summary.finish(
             self.run, self.plan, self.progress, self.status or "stopped early", self.objective, self.tracker.last_sample
         )
@@ -324,17 +326,10 @@ class Log:
 
     def read(self, gather: Callable[[Any], list[Any]]) -> None:
         """Wait for the device, and update `progress`. The current step's metrics go to `progress.unlogged`."""
-        progress, unread = self.progress, self.unread
-        pairs = self.pairs | {f"loss of {past.step}": past.losses for past in unread}
-        wanted = [pair for parts in pairs.values() for pair in parts]
-        wanted += [(past.grad_norm, past.loss_scale) for past in unread]
-        values = iter(to_host([*(value for pair in wanted for value in pair), *self.numbers.values()]))
-        mine: Metrics = {"step flops": (self.unread_flops, 1)}
-        for name, parts in pairs.items():
-            on_host: list[Metrics] = [{name: (next(values), next(values))} for _ in parts]
-            mine |= functools.reduce(add, on_host, Metrics())
-        norms_and_scales = [(next(values), next(values)) for _ in unread]
-        numbers = dict(zip(self.numbers, values, strict=True))
+        progress = self.progress
+        pairs, unread, numbers = to_host((self.pairs, self.unread, self.numbers))
+        pairs |= {f"loss of {past.step}": past.losses for past in unread} | {"step flops": [(self.unread_flops, 1)]}
+        mine = {name: tuple(map(sum, zip(*parts, strict=True))) for name, parts in pairs.items() if parts}
         means = {name: total / count for name, (total, count) in functools.reduce(add, gather(mine)).items() if count}
         self.pairs.clear()
         self.numbers, self.unread = {}, []
@@ -348,10 +343,10 @@ class Log:
             means |= progress.record_time(self.unread_tokens, seconds, is_warm=not self.steps_to_warm_up)
             means |= self.plan.mfu(means["tokens_per_sec"])
             self.unread_tokens, self.steps_to_warm_up = 0, max(0, self.steps_to_warm_up - len(unread))
-        for past, (norm, loss_scale) in zip(unread, norms_and_scales, strict=True):
-            loss = means.pop(f"loss of {past.step}", None)
+        for past in unread:
+            loss, norm = means.pop(f"loss of {past.step}", None), past.grad_norm
             size = 0 * (loss or 0) if norm is None else norm  # Without a norm, this is NaN if the loss is not finite.
-            self.check_step(past.step, loss, size if past.was_taken else None, loss_scale)
+            self.check_step(past.step, loss, size if past.was_taken else None, past.loss_scale)
             if past.step == progress.step:
                 means |= {name: value for name, value in (("loss", loss), ("grad_norm", norm)) if value is not None}
         if progress.unlogged is not None:

@@ -14,7 +14,7 @@ from config_io import Layer, flatten, load_config, run_of, schema, updated
 from flatlm.common import named, provenance
 from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError, abridged, redact
-from flatlm.dataset.batch_schedule import BatchSchedule
+from flatlm.dataset.mixture import BatchSchedule
 from flatlm.models import checkpoint
 from flatlm.models.building import refuse_unfit_arguments
 from flatlm.models.checkpoint import Checkpoint

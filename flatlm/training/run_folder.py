@@ -16,8 +16,7 @@ from flatlm import extensions
 from flatlm.common import console, hub, provenance
 from flatlm.common.console import say
 from flatlm.common.errors import UserError
-from flatlm.common.files import append_text, write_text
-from flatlm.common.lock import locked
+from flatlm.common.files import append_text, locked, write_text
 from flatlm.distributed.engine import Engine
 from flatlm.models import checkpoint
 from flatlm.models.checkpoint import Checkpoint

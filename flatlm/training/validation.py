@@ -14,14 +14,15 @@ from data import Data, Splitter
 from flatlm import extensions
 from flatlm.common.errors import UserError
 from flatlm.common.running_means import Metrics, add, means
+from flatlm.dataset.documents import encoder_class
 from flatlm.dataset.examples import TRAINED
 from flatlm.distributed.engine import Engine
 from flatlm.models.batching import KeptGraphs
-from flatlm.models.building import is_causal
+from flatlm.models.building import is_causal, require_causal
 from flatlm.models.sampling import Sampler
 from flatlm.setup.memory_estimate import keeps_decoder_graphs
 from flatlm.tokenizer import Tokenizer
-from loss import Objective
+from loss import NextToken, Objective, objective_class
 
 
 @contextlib.contextmanager
@@ -103,9 +104,8 @@ def score_tasks(config: Config, sampler: Sampler, engine: Engine, tasks: Any) ->
 def sample_prompt(config: Config, data: Data, tokenizer: Tokenizer) -> list[int]:
     """Return the ids of log.sample_prompt, or else an example's start: 8 tokens, or a chat up to its first reply."""
     if (prompt := config.log.sample_prompt) is not None:
-        chats = tokenizer.chats and extensions.chats(config)
         try:
-            return chats.encode_question(tokenizer, prompt) if chats else tokenizer.encode_prompt(prompt)
+            return encoder_class(config).encode_prompt(tokenizer, prompt)
         except UserError as error:
             raise UserError(f"log.sample_prompt: {error}") from None
     rows = [*data.validation.values(), *(feed.rows for feed in data.feeds.values())]
@@ -132,3 +132,29 @@ def read_scalars(engine: Engine) -> dict[str, float]:
     """Return the value of each one-element parameter, such as a learned temperature."""
     singles = {name: p for name, p in engine.trained.items() if getattr(p, "ds_numel", p.numel()) == 1}
     return {f"scalar/{name}": float(engine.read(p)) for name, p in singles.items()}
+
+
+def loss_key(config: Config) -> list[Any]:
+    """Return a key that two runs share if their val_loss measures the same thing. Only such runs may be ranked.
+
+    A custom objective that overrides the validation gets a key of its own, unless it also defines `comparison_key`.
+    """
+    kind, methods = objective_class(config), {"validate", "cross_entropy", "comparison_key"}
+    latest = next(base for base in kind.__mro__ if vars(base).keys() & methods)
+    is_declared = "comparison_key" in vars(latest) or latest.__module__ == "objectives"
+    return kind.comparison_key(config) + ([] if is_declared else Objective.comparison_key(config))
+
+
+def has_own_loss(config: Config) -> bool:
+    """Tell whether val_loss is anything other than the cross-entropy of the next token."""
+    return loss_key(config) != [config.form] or not is_causal(config.model)
+
+
+def refuse_next_token_uses(config: Config) -> None:
+    """Reject next-token training or scoring of a model that is not causal, since that model can see its targets."""
+    kind = objective_class(config)
+    inherits_validation = kind is not NextToken and loss_key(config) == [config.form]
+    if kind.generate is Objective.generate or inherits_validation or kind.samples:
+        require_causal(config.model, f"objective={config.objective}")
+    if config.eval.tasks:
+        require_causal(config.model, "eval.tasks")

@@ -19,7 +19,7 @@ from flatlm.dataset.packing import lay_out
 from flatlm.lab.data_report import marked
 from flatlm.posttrain.chat import encoder, loss_mask
 from flatlm.posttrain.chat.loss_mask import Parts
-from flatlm.setup.data_stats import describe_data, statistics
+from flatlm.setup.data_stats import notes, statistics
 from flatlm.sources.sources import training_sources
 from flatlm.tokenizer import END, Tokenizer, bpe_tokenizer, byte_tokenizer
 
@@ -371,9 +371,10 @@ def test_a_column_that_is_mapped_is_used_or_refused(objective, columns, message)
 def test_the_plan_says_when_a_chat_model_is_given_plain_text():
     path = jsonl("a.jsonl", [{"prompt": "Q?", "completion": "A."}])
     data, tokenizer = open_data("objective=sft", f"data.path={path}", "data.val_fraction=0")
-    assert "plain text" not in describe_data(data)
+    assert not notes(data)
     tokenizer.chats = True
-    assert "plain text" in describe_data(data) and "data.columns={question: prompt}" in describe_data(data)
+    [warning] = notes(data)
+    assert "plain text" in warning and "data.columns={question: prompt}" in warning
 
 
 def test_a_row_needs_no_prompt_where_an_environment_supplies_it():

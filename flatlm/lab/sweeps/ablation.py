@@ -23,7 +23,7 @@ from flatlm.lab.sweeps.variants import Variant, as_columns, folder_named, label,
 from flatlm.lab.verdicts import ledger
 from flatlm.lab.verdicts.rules import ROW_KEYS, Cost, Verdict, corrected_budget, equal_budget
 from flatlm.models import checkpoint
-from flatlm.training.loss_kinds import loss_key
+from flatlm.training.validation import loss_key
 from loss import objective_class
 from train import train
 

@@ -21,7 +21,7 @@ from flatlm.lab.sweeps.sweep import FAILED, INCIDENTAL, UNFINISHED, Outcome
 from flatlm.lab.verdicts.rules import Cost
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.sources.sources import training_sources, validation_sources
-from flatlm.training.loss_kinds import loss_key
+from flatlm.training.validation import loss_key
 
 
 def label(choice: tuple[str, ...]) -> str:

@@ -19,8 +19,7 @@ from typing import Any
 from flatlm.common import provenance
 from flatlm.common.console import say
 from flatlm.common.errors import UserError, redact
-from flatlm.common.files import ROOT, remove, write_text
-from flatlm.common.lock import locked
+from flatlm.common.files import ROOT, locked, remove, write_text
 from flatlm.lab.reports import new_folder
 from flatlm.lab.verdicts import ledger
 from flatlm.lab.verdicts.rules import ROW_KEYS, Cost, Verdict, corrected_budget, equal_budget, judge, unequal_cost

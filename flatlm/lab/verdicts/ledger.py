@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flatlm.common.console import one_line, say, warn
-from flatlm.common.lock import locked
+from flatlm.common.files import locked
 from flatlm.lab.reports import new_axes, save
 
 NAME = "ledger.jsonl"

@@ -76,7 +76,7 @@ def difference(name: str, config: ModelConfig, device: torch.device, dtype: torc
 
 def try_gpu_paths(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
     for name in TRIALS:
-        is_used = not config.transformers and (name != "grouped_mm" or config.experts)
+        is_used = name != "grouped_mm" or config.experts
         if not (is_used and getattr(hardware.features(device), name)):
             continue
         try:

@@ -1,7 +1,4 @@
-"""Encodes records as prompts and completions with a loss mask, for every objective except pretraining.
-
-The core also reaches chats through this module, to give a tokenizer its chat template and to encode a prompt.
-"""
+"""Encodes records as prompts and completions with a loss mask, for every objective except pretraining."""
 
 import contextlib
 import hashlib
@@ -18,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from config import Config, DataConfig, Source
+from flatlm.common.console import invocation
 from flatlm.common.errors import UserError
 from flatlm.dataset import stats
 from flatlm.dataset.documents import Encoder
@@ -29,7 +27,6 @@ from flatlm.posttrain.chat.template import QUESTION, REPLY, try_render
 from flatlm.sources import sources
 from flatlm.sources.records import Record
 from flatlm.tokenizer import ESCAPE, Tokenizer, byte_tokenizer, escape, utf8
-from pretrained import Pretrained
 
 CHUNK_RECORDS = 64  # chats that one process tokenizes at a time
 MAX_REPEATS = 64  # times data.seq_len: the tokens of a chat whose turns are each a sequence with its own whole prompt
@@ -55,6 +52,47 @@ class ChatEncoder(Encoder):
         if self.form == "prompts":
             self.room = config.data.row_length - config.rollout.max_tokens
         self.needs_prompt = not (self.form == "prompts" and config.rollout.environment)
+
+    @staticmethod
+    def prepare_tokenizer(config: Config, tokenizer: Tokenizer, init_model: Any, is_new: bool) -> Tokenizer:
+        """Give the tokenizer its chat template. In a new run, its turn markers become special tokens."""
+        if init_model and config.form != "ranked":
+            init_model.require_language_model()
+        loss_mask.set_template(tokenizer, config.data)
+        if is_new:
+            written = MARKER.findall(example_chats(tokenizer))
+            end_of_turn = try_render(tokenizer, [QUESTION, REPLY]).rpartition(REPLY["content"])[2]
+            markers = [token for token in config.data.new_tokens if token in written or token in end_of_turn]
+            if init_model and not config.model.strict:
+                markers += [token for token in written if tokenizer.backend.token_to_id(token) is None]
+            tokenizer = tokenizer.with_tokens(markers)
+            loss_mask.set_template(tokenizer, config.data)  # One of them may end a turn.
+        return tokenizer
+
+    @staticmethod
+    def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+        return (
+            loss_mask.encode_prompt(tokenizer, [{"role": "user", "content": text}])
+            if tokenizer.chats
+            else tokenizer.encode_prompt(text)
+        )
+
+    @staticmethod
+    def warnings(counts: dict[str, int], tokenizer: Tokenizer) -> list[str]:
+        """Point out a source whose `prompt` and `completion` are strings. As in TRL, those get no chat template."""
+        advice = "For a chat, give the prompt as a question: data.columns={question: prompt}"
+        is_plain = tokenizer.chats and "chats" not in counts
+        return [f"it is read as plain text, without the model's chat template. {advice}"] if is_plain else []
+
+    @staticmethod
+    def next_command(config: Config, tokenizer: Tokenizer, run: str, word: str) -> str:
+        if config.form == "ranked":  # A reward model generates no text.
+            return f"{invocation('export')} {run} exported/reward-model"
+        return (
+            f"{invocation('generate')} {run} --chat"
+            if tokenizer.chats
+            else Encoder.next_command(config, tokenizer, run, word)
+        )
 
     def settings(self, tokenizer: Tokenizer) -> list[Any]:
         data = self.config.data
@@ -347,27 +385,9 @@ def form_of(data: DataConfig) -> str:
     return "pairs" if names & {"chosen", *(chosen for chosen, _ in formats.PAIRS)} else "chats"
 
 
-def with_template(config: Config, tokenizer: Tokenizer, origin: Pretrained | None, is_new: bool) -> Tokenizer:
-    """Give the tokenizer its chat template. In a new run, the markers that frame its turns become special tokens."""
-    loss_mask.set_template(tokenizer, config.data)
-    if is_new:
-        written = MARKER.findall(example_chats(tokenizer))
-        end_of_turn = try_render(tokenizer, [QUESTION, REPLY]).rpartition(REPLY["content"])[2]
-        markers = [token for token in config.data.new_tokens if token in written or token in end_of_turn]
-        if origin and not config.model.strict:
-            markers += [token for token in written if tokenizer.backend.token_to_id(token) is None]
-        tokenizer = tokenizer.with_tokens(markers)
-        loss_mask.set_template(tokenizer, config.data)  # One of them may end a turn.
-    return tokenizer
-
-
 def example_chats(tokenizer: Tokenizer) -> str:
     system = {"role": "system", "content": "a"}
     return try_render(tokenizer, [QUESTION, REPLY]) + try_render(tokenizer, [system, QUESTION, REPLY])
-
-
-def encode_question(tokenizer: Tokenizer, text: str) -> list[int]:
-    return loss_mask.encode_prompt(tokenizer, [{"role": "user", "content": text}])
 
 
 def encode_chats(tokenizer: Tokenizer, chats: list[Any], tools: Any) -> list[list[int]]:

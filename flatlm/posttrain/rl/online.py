@@ -11,8 +11,8 @@ from data import Batch
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
 from flatlm.common.running_means import Metrics
-from flatlm.dataset.batch_schedule import BatchSchedule
 from flatlm.dataset.examples import Example, flatten
+from flatlm.dataset.mixture import BatchSchedule
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.rl.episodes import COUNTS
 from flatlm.posttrain.rl.rollout_log import RolloutLog

@@ -12,13 +12,12 @@ Run the same command again to resume a sweep. A finished run is reused only if i
 """
 
 import argparse
-import json
 from pathlib import Path
 
 from flatlm.common.console import command
 from flatlm.common.errors import UserError
-from flatlm.common.files import write_text
-from flatlm.lab.verdicts.rules import MOST_SEEDS
+from flatlm.lab.reports import write_json
+from flatlm.lab.verdicts import DEFAULT_MAX_SEEDS, MOST_SEEDS
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -35,12 +34,8 @@ def make_parser() -> argparse.ArgumentParser:
     flag("--cooldown", type=int, metavar="N", help="with --from: decay the learning rate over N steps")
     flag("--seeds", type=int, default=3, metavar="N", help="seeds to train before the first verdict (default: 3)")
     flag("--max-seeds", type=int, metavar="N", help="add seeds while unclear (default: 6 with --against)")
-    flag(
-        "--equal",
-        choices=["tokens", "flops", "time", "nothing"],
-        default="tokens",
-        help="the cost that all variants share (default: tokens)",
-    )
+    costs = ["tokens", "flops", "time", "nothing"]
+    flag("--equal", choices=costs, default="tokens", help="the cost that all variants share (default: tokens)")
     flag("--seconds", type=float, help="training time for --equal time (default: what the first variant takes)")
     flag("--timeout", type=float, metavar="SECONDS", help="stop a run that takes longer, and report it as broken")
     flag("--jobs", type=int, metavar="N", help="runs to train at once (default: one per GPU, or one per CPU core)")
@@ -52,10 +47,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def check_flags(args: argparse.Namespace) -> None:
     if [bool(args.runs), bool(args.vary or args.tune), bool(args.against)].count(True) != 1:
-        raise UserError(
-            "choose exactly one way to compare: --vary KEY=A,B or --tune KEY=A,B,C (or both); --against REV; or the "
-            "folders of existing runs"
-        )
+        raise UserError("choose one way to compare: --vary and --tune, --against REV, or the folders of existing runs")
     if args.seeds < (0 if args.tune else 1):
         raise UserError("--seeds must be at least 1, or 0 to stop after --tune")
     if args.max_seeds is not None and not 1 <= args.max_seeds <= MOST_SEEDS:
@@ -83,15 +75,20 @@ def main(jobs: int | None = 1) -> None:
         args.json.unlink(missing_ok=True)
     if args.seconds:
         args.set.append(f"train.minutes={args.seconds / 60}")
-    # These imports are late because --against must give its verdict even if an edit has broken config.py or model.py.
+    if args.cooldown is not None:
+        args.set.append(f"schedule.cooldown={args.cooldown}")
+    most = args.max_seeds or max(args.seeds, DEFAULT_MAX_SEEDS if args.against else 0)
+    looks = range(min(args.seeds, most), most + 1)  # the numbers of seeds at which the sequential test may stop
+    # This import is late because --against must give its verdict even if an edit has broken config.py or model.py.
     if args.against:
-        from flatlm.lab.verdicts.against import compare
+        from flatlm.lab.against import compare
+    elif args.runs:
+        from flatlm.lab.listing import compare
     else:
-        from flatlm.lab.sweeps.ablation import compare
-    result = compare(args)
+        from flatlm.lab.ablation import compare
+    result = compare(args, looks)
     if args.json:
-        args.json.parent.mkdir(parents=True, exist_ok=True)
-        write_text(args.json, json.dumps(result, indent=2))
+        write_json(args.json, result)
 
 
 if __name__ == "__main__":

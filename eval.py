@@ -28,7 +28,7 @@ from flatlm.evaluation import rows, scores
 from flatlm.evaluation.core import Task, load_bundle, score_core
 from flatlm.evaluation.scores import Scores
 from flatlm.hf.opening import open_average
-from flatlm.lab.verdicts import ledger
+from flatlm.lab import ledger
 from flatlm.models.building import is_causal, require_causal
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import loss_mask

@@ -9,94 +9,111 @@ Run the same command again to resume an interrupted ladder. docs/experiments.md 
 """
 
 import argparse
-import itertools
-import json
-import os
 import sys
 from pathlib import Path
+from typing import Any
 
-from config import BUDGETS, Config
-from config_io import config_parser, load_config, updated
+import numpy as np
+from matplotlib import colormaps, ticker
+
+from config import Config
+from config_io import config_parser, load_config, to_yaml
 from flatlm.common import named
-from flatlm.common.console import command, say, table
+from flatlm.common.console import command, invocation, say, table, warn
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
-from flatlm.lab.reports import as_csv, set_aside
-from flatlm.lab.scaling import ladder
-from flatlm.lab.scaling.law_report import describe_fit, describe_gains, plot_laws
-from flatlm.lab.scaling.laws import FORMS, Fit, why_no_fit
-from flatlm.lab.scaling.points import Point, parse_count, read_points, row_of
-from flatlm.lab.sweeps.comparison import choose_metric
-from flatlm.lab.sweeps.sweep import Sweep, file_name
-from flatlm.lab.sweeps.variants import Variant, folder_named, parse_axis, variants_of
+from flatlm.lab import ladder
+from flatlm.lab.laws import FORMS, Fit, gains, interval, why_no_fit
+from flatlm.lab.points import Point, parse_count, parse_counts, read_points
+from flatlm.lab.reports import DASHES, as_label, new_axes, save, set_aside, write_json
+from flatlm.lab.sweep import file_name
 from flatlm.setup.resolve_config import resolve
-from flatlm.training.validation import loss_key
-
-FIT_FILES = ["fit.json", "scaling.p??", "best*.yaml"]
 
 
-def parse_counts(text: str | None, flag: str) -> list[float]:
-    return [parse_count(part, flag) for part in text.split(",")] if text else []
+def span(bounds: list[float], form: str = ".4g") -> str:
+    return f"({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else "(no interval)"
 
 
-def plan_ladder(variants: list[Variant], args: argparse.Namespace) -> list[ladder.Rung]:
-    """Choose and print the ladder's sizes and token budgets. All variants use the budgets of the first variant."""
-    if args.seeds < 1:
-        raise UserError("--seeds must be at least 1")
-    ladder_keys = {*BUDGETS, "model.depth", "model.d_model", "model.n_layers"}
-    if taken := ladder_keys & {axis.partition("=")[0] for axis in args.vary}:
-        raise UserError(
-            f"--vary cannot change {', '.join(taken)}, which the ladder sets itself. Use --depths and --tokens"
-        )
-    if others := [variant.name for variant in variants if loss_key(variant.config) != loss_key(variants[0].config)]:
-        raise UserError(
-            f"{others[0]} and {variants[0].name} have different loss functions, so they cannot be compared. Run a "
-            "ladder for each, without --vary"
-        )
-    for variant in variants:
-        variant.config = ladder.scalable(variant.config)
-    depths = parse_counts(args.depths, "--depths")
-    budgets = parse_counts(args.tokens, "--tokens") or parse_counts(args.tokens_per_parameter, "--tokens-per-parameter")
-    rungs = ladder.rungs_of(variants[0].config, depths, budgets, per_parameter=not args.tokens)
-    if reason := why_no_fit([(rung.parameters, tokens) for rung in rungs for tokens in rung.budgets]):
-        raise UserError(f"this ladder could not support a fit: {reason}. Change --depths or --tokens")
-    width = variants[0].config.model.width_per_layer
-    rows = [[r.depth, r.depth * width, f"{r.parameters:,}", "  ".join(f"{t:,.0f}" for t in r.budgets)] for r in rungs]
-    say(table([["depth", "width", "parameters", "tokens"], *rows]))
-    return rungs
+def predict(title: str, fit: Fit, parameters: float, tokens: float) -> dict[str, Any]:
+    """Say the loss that the law predicts for a run, and return the same for JSON."""
+    loss, bounds = fit.law.loss(parameters, tokens), fit.predicted_interval(parameters, tokens)
+    say(f"{title}: {parameters:,.0f} parameters on {tokens:,.0f} tokens: loss {loss:.4f} {span(bounds, '.4f')}")
+    return {"parameters": parameters, "tokens": tokens, "loss": loss, "interval": bounds}
 
 
-def run(args: argparse.Namespace) -> Path:
-    """Train the ladder, write its results.csv, and return its folder."""
-    variants = variants_of(args.config, args.set, [parse_axis(axis) for axis in args.vary], args.trust_code)
-    first = variants[0].config
-    folder = folder_named(first, args.name or f"scale-{first.name}")
-    rungs = plan_ladder(variants, args)
-    planned = [
-        (variant, rung, job)
-        for variant, rung, seed in itertools.product(variants, rungs, range(first.seed, first.seed + args.seeds))
-        for job in ladder.jobs_of(variant.name, updated(variant.config, {"seed": seed}), rung)
-    ]
-    if args.dry_run:
-        raise SystemExit(0)
-    with Sweep(folder, args.jobs) as sweep:
-        outcomes = sweep.run([job for _, _, job in planned])
-    if os.environ.get("RANK", "0") != "0":
-        raise SystemExit(0)
-    for (variant, _, job), outcome in zip(planned, outcomes, strict=True):
-        variant.outcomes[job.config.seed] = outcome
-    metric = choose_metric(variants)
-    rows = [
-        variant.columns()
-        | {"depth": rung.depth, "seed": job.config.seed, "trunk": f"depth {rung.depth} seed {job.config.seed}"}
-        | row_of(outcome, metric)
-        | {"run": outcome.folder.relative_to(folder).as_posix()}
-        for (variant, rung, job), outcome in zip(planned, outcomes, strict=True)
-    ]
-    if (path := folder / "results.csv").exists() and path.read_bytes() != as_csv(rows).encode():
-        set_aside(folder, [path.name, *FIT_FILES])
-    write_text(path, as_csv(rows))
-    return folder
+def describe_fit(fit: Fit, asked: list[float], compute: float, config: Config | None, path: Path) -> dict[str, Any]:
+    """Say the law, its prediction for the `asked` parameters and tokens, and the best config for the compute."""
+    errors = {form: test.mean_error for form, test in fit.back_tests.items()}
+    result: dict[str, Any] = fit.law._asdict() | {"intervals": fit.intervals, "error": fit.error, "form": fit.form}
+    result |= {"back_test_errors": errors, "predicted_loss": None, "predicted_interval": None}
+    say(f"L = E + A / N^alpha + B / D^beta, on {len(fit.points)} runs; r.m.s. error {fit.error:.2%}; 95% intervals")
+    say(table([f"  {name}", f"{result[name]:.4g}", span(bounds)] for name, bounds in fit.intervals.items()))
+    misses = " and ".join(f"{error:.2%} with {form}" for form, error in errors.items()) or "too few runs to tell"
+    say(f"form: {fit.form}. Error of the back-test, which gives a predicted loss its 90% interval: {misses}")
+    warnings = list(fit.warnings())
+    if asked:
+        run = predict("predicted", fit, *asked)
+        result |= {"predicted_loss": run["loss"], "predicted_interval": run["interval"] or None}
+        warnings += fit.warnings_at(*asked)
+
+    best = predict(f"best for {compute:.3g} FLOPs", fit, *map(float, fit.law.best(compute)))
+    best |= {"compute": compute, "parameters_interval": interval([law.best(compute)[0] for law in fit.laws])}
+    say(f"95% interval of that size: {span(best['parameters_interval'], '.3g')}")
+    warnings += fit.warnings_at(best["parameters"], best["tokens"])
+    if config:
+        ready, parameters, tokens = ladder.config_for(config, best["parameters"], compute)
+        result["config"] = predict(f"depth {ready.model.depth}", fit, parameters, tokens)
+        remarks = "".join(f"# {line}\n" for line in [f"Predicted loss: {result['config']['loss']:.4f}", *warnings])
+        write_text(path, remarks + to_yaml(ready))
+    for warning in warnings:
+        warn(warning)
+    say(f"next: {invocation('train')} --config {path}" if config else "add --config F to get that as a config")
+    return result | {"best": best, "warnings": warnings}
+
+
+def describe_gains(fits: dict[str, Fit]) -> dict[str, Any]:
+    """Say how each variant's gain over the first one changes with scale, and return the same for JSON."""
+    (first, baseline), *ideas = fits.items()
+    result = {}
+    for name, fit in ideas:
+        if not (trends := gains(baseline.points, fit.points, baseline.law)):
+            warn(f"{name} cannot be compared with {first}: that needs 3 sizes at which both finished the same budgets")
+            continue
+        say(f"\n{name} lowers the loss of {first} by {trends['gain']}. With each doubling, that gain changes:")
+        say(table([f"  in {by}", trends[by], trends[by].verdict] for by in ("size", "tokens")))
+        (multiple, *multiples), (factor, *factors) = trends["saved"].as_factor(), trends["compute"].as_factor()
+        verdict = {"shrinks": "fades"}.get(trends["compute"].verdict, trends["compute"].verdict)
+        say(f"It is worth {multiple:.3g} times the compute {span(multiples, '.3g')}.")
+        say(f"Each doubling of compute multiplies that by {factor:.3f} {span(factors, '.3f')}: {verdict}")
+        result[name] = {by: trends[by]._asdict() | {"verdict": trends[by].verdict} for by in ("size", "tokens")}
+        result[name]["gain"] = trends["gain"]._asdict()
+        result[name]["compute_multiple"] = {"value": multiple, "interval": multiples}
+        result[name]["compute"] = {"factor": factor, "interval": factors, "verdict": verdict}
+    return result
+
+
+def plot_laws(fits: dict[str, Fit], compute: float, path: Path) -> None:
+    """Plot each size's runs and curve and, in black, the best that the law allows, out to a star at `compute`."""
+    axes = new_axes(xlabel="compute, 6 N D (FLOPs)", ylabel="loss", xscale="log", yscale="log")
+    for number, (name, fit) in enumerate(fits.items()):
+        dashes = DASHES[number % len(DASHES)]
+        sizes = sorted({point.parameters for point in fit.points})
+        for rank, size in enumerate(sizes):
+            colour = colormaps["viridis"](rank / len(sizes))
+            flops, losses = np.array([(p.compute, p.loss) for p in fit.points if p.parameters == size]).T
+            label = f"{size:,.0f} parameters" if number == 0 and len(sizes) <= 8 else None
+            axes.plot(flops, losses, "os^D"[number % 4], color=colour, markersize=4, label=label)
+            xs = np.geomspace(flops.min() / 1.2, flops.max() * 2)
+            axes.plot(xs, fit.law.loss(size, xs / 6 / size), dashes, color=colour, linewidth=0.8)
+        xs = np.geomspace(min(point.compute for point in fit.points), compute)
+        label = "the best size, with its 90% interval" if len(fits) == 1 else as_label(name)
+        axes.plot(xs, fit.law.loss(*fit.law.best(xs)), f"k*{dashes}", markevery=[-1], markersize=10, label=label)
+        if fit.back_tests:
+            band = np.array([fit.predicted_interval(*fit.law.best(x)) for x in xs]).T
+            axes.fill_between(xs, *band, color="grey", alpha=0.2, linewidth=0)
+    for formatter in (axes.yaxis.set_major_formatter, axes.yaxis.set_minor_formatter):
+        formatter(ticker.FormatStrFormatter("%.3g"))
+    save(axes, path)
 
 
 def config_to_scale(points: list[Point], folder: Path, args: argparse.Namespace) -> Config | None:
@@ -122,20 +139,17 @@ def fit(source: Path, args: argparse.Namespace, to_predict: list[float], compute
     for name, own in variants.items():
         if reason := why_no_fit([point[:2] for point in own]):
             raise UserError(f"the runs of {name or source} cannot support a fit: {reason}")
-    set_aside(out, FIT_FILES)
+    set_aside(out, ladder.FIT_FILES)
     out.mkdir(parents=True, exist_ok=True)
     fits, results = {name: Fit(own, args.form) for name, own in variants.items()}, {}
     for name, own in variants.items():
         say(f"\n{name or source}")
         best_file = out / (f"best-{file_name(name)}.yaml" if len(fits) > 1 else "best.yaml")
         results[name] = describe_fit(fits[name], to_predict, compute, config_to_scale(own, run_dir, args), best_file)
-    result = results[points[0].variant] | (
-        {"variants": results, "gains": describe_gains(fits)} if len(fits) > 1 else {}
-    )
+    compared = {"variants": results, "gains": describe_gains(fits)} if len(fits) > 1 else {}
     plot_laws(fits, compute, out / "scaling.png")
     for path in filter(None, [out / "fit.json", args.json]):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, json.dumps(result, indent=2))
+        write_json(path, results[points[0].variant] | compared)
     say(f"saved in {out}: fit.json and scaling.png")
 
 
@@ -150,37 +164,23 @@ def main() -> None:
         flag("--seeds", type=int, default=1, metavar="N", help="seeds to train for each size (default: 1)")
         flag("--jobs", type=int, metavar="N", help="runs to train at once (default: one per GPU, or one per CPU core)")
         flag("--name", help="the ladder's folder in log.out_dir")
-        flag(
-            "--depths",
-            metavar="A,B,C",
-            help="numbers of layers (default: four, up to the config's depth or 5, whichever is larger)",
-        )
+        flag("--depths", metavar="A,B,C", help="numbers of layers (default: four, up to the config's or at least 5)")
         budget = parser.add_mutually_exclusive_group()
         budget.add_argument("--tokens", metavar="A,B,C", help="default: 1, 1/2, 1/4 and 1/8 of the config's budget")
         budget.add_argument("--tokens-per-parameter", metavar="A,B,C", help="budgets in proportion to each size")
         flag("--dry-run", action="store_true", help="print the ladder and stop")
     flag("--predict", metavar="PARAMETERS,TOKENS", help="predict the loss of a run of this size")
     flag("--compute", metavar="FLOPS", help="find the best size for this budget (default: 10 x the largest run's)")
-    flag(
-        "--where",
-        action="append",
-        default=[],
-        metavar="COLUMN=TEXT",
-        help="fit only the matching runs; COLUMN<N and COLUMN>N work too",
-    )
+    flag("--where", action="append", default=[], metavar="COLUMN=TEXT", help="select runs; also COLUMN<N, COLUMN>N")
     flag("--pool", action="store_true", help="fit one law even if the runs differ in dataset or settings")
-    flag(
-        "--form",
-        choices=list(FORMS),
-        help="the law's form (default: chosen by how well the smaller runs predict the larger ones)",
-    )
+    flag("--form", choices=list(FORMS), help="the law's form (default: the one that best predicts the larger runs)")
     flag("--json", type=Path, metavar="OUT", help="also write the fit to this file")
     args = parser.parse_args()
     to_predict = parse_counts(args.predict, "--predict")
     if len(to_predict) not in (0, 2):
         raise UserError("--predict takes two numbers, the parameters and the tokens, as in --predict 1.4e9,28e9")
     compute = parse_count(args.compute, "--compute") if args.compute else None
-    source = run(args) if args.action == "run" else args.source.expanduser()
+    source = ladder.train_ladder(args) if args.action == "run" else args.source.expanduser()
     fit(source, args, to_predict, compute)
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from flatlm.common.console import table
-from flatlm.lab.scaling.laws import Fit
-from flatlm.lab.scaling.points import read_points
+from flatlm.lab.laws import Fit
+from flatlm.lab.points import read_points
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("file", type=Path)

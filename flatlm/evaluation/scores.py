@@ -24,7 +24,7 @@ from flatlm.common.errors import UserError, first_line, redact
 from flatlm.common.files import without_nan
 from flatlm.common.running_means import add
 from flatlm.dataset.packing import Rows
-from flatlm.lab.verdicts import ledger
+from flatlm.lab import ledger
 from flatlm.layers.head import IGNORE
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.rl.rollouts import Rollouts

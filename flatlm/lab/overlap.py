@@ -79,7 +79,8 @@ class Words:
 class Item(NamedTuple):
     where: str
     start: str  # of its text
-    ngrams: dict[int, np.ndarray]  # by their number of words
+    ngrams: np.ndarray  # the hashes to search for
+    sizes: set[int]  # their numbers of words
 
 
 class AnyName(set[str]):
@@ -119,7 +120,7 @@ def read_rows(path: str, config: Config) -> list[Record]:
 
 
 def read_items(path: str, config: Config) -> Iterator[tuple[str, list[str]]]:
-    """Each row's place and texts. A text file has an item on each line."""
+    """Yield each item's location and texts. A text file has an item on each line."""
     chunks: list[str] = []
     for record in read_rows(path, config):
         if record.continues:
@@ -140,18 +141,17 @@ def in_many(parts: list[list[Any]]) -> set[Any]:
 
 
 def as_item(where: str, texts: list[str], whole: Words, shared: set[int]) -> Item:
-    """`whole` is all of the texts together, and `shared` has the hashes of the n-grams that many items have."""
+    """Choose the n-grams to search for. `whole` joins the texts, and `shared` has n-grams that many items have."""
     n, few = WORDS * whole.units_per_word, FEW_WORDS * whole.units_per_word
     hashes = whole.ngrams(n)
     if any(is_shared := [ngram in shared for ngram in hashes.tolist()]):
         is_own = np.convolve(is_shared, np.ones(n)) == 0  # for each word, whether no shared n-gram covers it
         own_words = np.convolve(is_own, np.ones(n), "valid")  # in each n-gram
         hashes = hashes[own_words >= min(few, own_words.max())]
-    found, fields = {n: [hashes]}, [Words(folded(text)) for text in texts]
-    for field in fields:
-        if min(few, max(map(len, fields))) <= len(field) < n:
-            found.setdefault(len(field), []).append(field.ngrams(len(field)))
-    return Item(where, max(texts, key=len)[:50], {n: np.concatenate(hashes) for n, hashes in found.items()})
+    fields = [Words(folded(text)) for text in texts]
+    short = [field for field in fields if min(few, max(map(len, fields))) <= len(field) < n]  # These are matched whole.
+    hashes = np.concatenate([hashes, *(field.ngrams(len(field)) for field in short)])
+    return Item(where, max(texts, key=len)[:50], hashes, {n, *map(len, short)})
 
 
 def items_of(path: str, config: Config) -> list[Item]:
@@ -164,7 +164,7 @@ def items_of(path: str, config: Config) -> list[Item]:
 
 
 def training_batches(config: Config) -> Iterator[tuple[str, list[tuple[int, str]]]]:
-    """Folded text, and where in it each document starts."""
+    """Yield the training text, folded, in batches. Each comes with the offset and the location of its documents."""
     texts: list[str] = []
     starts: list[tuple[int, str]] = []
     length = 0
@@ -180,37 +180,28 @@ def training_batches(config: Config) -> Iterator[tuple[str, list[tuple[int, str]
 
 
 def find_overlap(path: str, config: Config) -> tuple[list[tuple[Item, float, str]], int]:
-    """The items that were found, each with the share of its n-grams and the first document; and how many there are."""
+    """Return the items that were found, each with the share of its n-grams and a document, and the count of all."""
     if not (items := items_of(path, config)):
         raise UserError(f"--overlap: {path} holds no text to search for. Check the file")
-    sought = held_out.HashSet(np.concatenate([hashes for item in items for hashes in item.ngrams.values()]))
-    sizes = {n for item in items for n, hashes in item.ngrams.items() if len(hashes)}
-    first_seen = np.full(len(sought.hashes), -1)  # for each n-gram, its place in `documents`
-    documents: list[str] = []
+    sought = held_out.HashSet(np.concatenate([item.ngrams for item in items]))
+    sizes = {n for item in items for n in item.sizes}
+    documents: dict[int, str] = {}  # for each n-gram that was found, the first document that has it
     with tqdm(desc="searching", unit=" characters", unit_scale=True, disable=None, leave=False) as bar:
         for text, starts in training_batches(config):
-            words = Words(text)
-            offsets = np.array([offset for offset, _ in starts])
-            for n in sizes:
-                hashes = words.ngrams(n)
+            words, offsets = Words(text), np.array([offset for offset, _ in starts])
+            for hashes in map(words.ngrams, sizes):
                 hits = sought.positions_in(hashes)
-                ngrams, first = np.unique(sought.hashes.searchsorted(hashes[hits]), return_index=True)
-                is_new = first_seen[ngrams] < 0
-                holders = offsets.searchsorted(words.places[hits[first[is_new]]], side="right") - 1
-                first_seen[ngrams[is_new]] = len(documents) + np.arange(len(holders))
-                documents += [starts[holder][1] for holder in holders]
+                ngrams, first = np.unique(hashes[hits], return_index=True)
+                holders = offsets.searchsorted(words.places[hits[first]], side="right") - 1
+                for ngram, holder in zip(ngrams.tolist(), holders, strict=True):
+                    documents.setdefault(ngram, starts[holder][1])
             bar.update(len(text))
-
-    found = []
-    for item in items:
-        seen = first_seen[sought.hashes.searchsorted(np.concatenate([*item.ngrams.values()]))]
-        if (seen >= 0).any():
-            found.append((item, float((seen >= 0).mean()), documents[seen[seen >= 0].min()]))
-    return found, len(items)
+    seen = [(item, [documents[ngram] for ngram in item.ngrams.tolist() if ngram in documents]) for item in items]
+    return [(item, len(places) / len(item.ngrams), places[0]) for item, places in seen if places], len(items)
 
 
 def overlap_report(path: str, config: Config) -> str:
     found, count = find_overlap(path, config)
     rows = [[item.where, f"{share:.0%}", document, repr(item.start)] for item, share, document in found]
-    listing = [table([["item", "found", "first in", ""], *rows])] if rows else []
+    listing = [table([["item", "found", "in", ""], *rows])] if rows else []
     return "\n".join([*listing, f"{len(found):,} of {count:,} items are in the training text, in whole or in part"])

@@ -2,12 +2,13 @@
 
 import csv
 import io
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 from flatlm.common.console import one_line, say
-from flatlm.common.files import atomic_write
+from flatlm.common.files import atomic_write, write_text
 
 DASHES = ["-", "--", ":", "-."]
 
@@ -30,6 +31,11 @@ def set_aside(folder: Path, patterns: list[str]) -> None:
         for path in files:
             path.rename(earlier / path.name)
         say(f"the earlier report is now in {earlier}")
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, json.dumps(value, indent=2))
 
 
 def as_csv(rows: list[dict[str, Any]]) -> str:

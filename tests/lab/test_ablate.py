@@ -32,14 +32,12 @@ from test_flops import IDEAS
 
 import ablate
 import scale
-from flatlm.common import console, provenance
+from flatlm.common import provenance
 from flatlm.common.errors import RunError, UserError
-from flatlm.lab import reports
-from flatlm.lab.scaling.points import read_points
-from flatlm.lab.sweeps import comparison, sweep
-from flatlm.lab.sweeps.comparison import style_of
-from flatlm.lab.sweeps.variants import Variant
-from flatlm.lab.verdicts import ledger
+from flatlm.lab import comparison, ledger, reports, sweep
+from flatlm.lab.comparison import style_of
+from flatlm.lab.points import read_points
+from flatlm.lab.sweep import Variant
 from flatlm.lab.workers import Worker, WorkerError
 from flatlm.monitoring import plots
 from train import train
@@ -136,7 +134,7 @@ def hang(capsys, monkeypatch, flags):
 
 @pytest.mark.slow
 def test_branches_of_a_checkpoint_are_swept_and_a_branchs_plot_has_its_parents_curve(capsys, monkeypatch):
-    monkeypatch.setattr(comparison, "plot", lambda *_: None)
+    monkeypatch.setattr(comparison.Comparison, "plot_curves", lambda *_: None)
     train(small("schedule.name=constant"), "base")
     flags = ["--from", "runs/base", "--cooldown", "4", "--vary", "optim.lr=1e-5,1e-2", "--seeds", "2"]
     monkeypatch.setattr(sys, "argv", ["ablate.py", *flags, "--json", "out.json"])
@@ -208,7 +206,7 @@ def test_a_branch_is_judged_by_the_tokens_after_its_fork(capsys, monkeypatch):
 @pytest.mark.slow
 def test_equal_flops_holds_in_tuning_too(capsys, monkeypatch):
     flags = ["--vary", "model.n_layers=2,1", "--tune", "train.batch_size=4,2", "--equal", "flops"]
-    output, rows = run(capsys, monkeypatch, "train.max_steps=12", "eval.max_batches=null", *flags)
+    output, rows = run(capsys, monkeypatch, "train.max_steps=12", *flags)
     rows += csv.DictReader(Path("runs/a/tuning.csv").read_text().splitlines())
     assert [float(row["flops"]) for row in rows] == pytest.approx([float(rows[0]["flops"])] * 6, rel=0.03)
     assert "broken" not in output
@@ -225,6 +223,16 @@ def test_equal_flops_goes_by_the_flops_that_were_counted(axis, capsys, monkeypat
 
 
 @pytest.mark.slow
+def test_a_corrected_budget_leaves_the_stages_of_the_batch_size_at_their_share_of_the_tokens(capsys, monkeypatch):
+    Path("mine.py").write_text(IDEAS)
+    settings = ["train.max_tokens=5120", "train.batch_size=[[0, 1], [0.5, 4]]", "--equal", "flops"]
+    output, (plain, twice) = run(capsys, monkeypatch, *settings, "--vary", "objective=pretrain,mine.py:Twice")
+    assert int(twice["tokens"]) == pytest.approx(int(plain["tokens"]) / 2, abs=128) and "broken" not in output
+    steps = [json.loads(path.read_text())["steps"] for path in Path("runs/a/runs").glob("*/summary.json")]
+    assert sorted(steps) == pytest.approx([40 + 10, 80 + 20, 80 + 20], abs=3)  # of 32 tokens, and then of 128
+
+
+@pytest.mark.slow
 def test_an_elbo_is_ranked_against_an_elbo_and_never_against_a_cross_entropy(capsys, monkeypatch):
     output, _ = run(capsys, monkeypatch, *DIFFUSION, "--vary", "loss.args.block=2,4")
     assert "no difference" in output and "broken" not in output
@@ -238,7 +246,7 @@ def test_an_elbo_is_ranked_against_an_elbo_and_never_against_a_cross_entropy(cap
     with pytest.raises(UserError, match="masked.yaml.*plain.yaml.*without --vary"):
         scale.main()
     Path("mine.py").write_text(SUBCLASSES)
-    with pytest.raises(UserError, match="--tune.*mine.py:Validates"):
+    with pytest.raises(UserError, match="mine.py:Validates.*--tune"):
         run(capsys, monkeypatch, "--tune", "objective=pretrain,mine.py:Validates")
 
 
@@ -275,9 +283,8 @@ def test_no_table_plot_ledger_or_name_holds_the_secret_of_a_url(capsys, monkeypa
 
 
 def test_losses_on_different_text_get_no_verdict(capsys, monkeypatch):
-    monkeypatch.setattr(console, "listeners", [(said := []).append])
-    assert "not comparable" in run(capsys, monkeypatch, "--vary", "data.val_fraction=0.1,0.2")[0]
-    assert re.search("will get no verdict.*data.val_path", "".join(said).partition("seed 0: finished")[0])
+    output, _ = run(capsys, monkeypatch, "--vary", "data.val_fraction=0.1,0.2")
+    assert re.search("broken: not comparable.*data.val_path", output)
 
 
 def test_the_weights_of_a_mixture_are_compared_on_the_same_text(capsys, monkeypatch):
@@ -285,7 +292,7 @@ def test_the_weights_of_a_mixture_are_compared_on_the_same_text(capsys, monkeypa
     mixture = ["data.path=null", "data.sources=[{path: a.jsonl}, {path: b.jsonl}]", "optim.lr=0"]
     output, rows = run(capsys, monkeypatch, *mixture, "--vary", "data.sources.a.weight=1,3,0")
     assert len({row["val_loss"] for row in rows}) == 1 and output.count("no difference") == 2
-    assert "no verdict" not in output
+    assert "not comparable" not in output
 
 
 @pytest.mark.parametrize(
@@ -311,7 +318,7 @@ def test_a_run_that_ran_out_of_time_is_continued_not_compared(capsys, monkeypatc
 
 
 @pytest.mark.slow
-def test_an_edit_to_what_a_run_imports_retrains_it_and_says_so_and_another_script_does_not(capsys, monkeypatch):
+def test_an_edit_to_what_a_run_imports_retrains_it_and_another_script_does_not(capsys, monkeypatch):
     Path("ideas").mkdir()
     Path("ideas/mine.py").write_text("from my_base import Base\nclass Mine(Base): ...")
     Path("ideas/my_base.py").write_text("from objectives import NextToken as Base")
@@ -321,7 +328,7 @@ def test_an_edit_to_what_a_run_imports_retrains_it_and_says_so_and_another_scrip
     assert run(capsys, monkeypatch, *vary)[0].count("(reused)") == 2
     Path("ideas/my_base.py").write_text("from objectives import NextToken as Base  # edited")
     output = run(capsys, monkeypatch, *vary)[0]
-    assert output.count("(reused)") == output.count("because ideas/my_base.py changed") == 1
+    assert output.count("(reused)") == 1
     assert {"flatlm/layers/head.py", "train.py", "objectives.py", "rewards.py"} <= provenance.code_files([]).keys()
     assert "ablate.py" not in provenance.code_files([])
 
@@ -340,7 +347,7 @@ def test_results_name_what_varied_and_tuning_is_reported_and_plotted(capsys, mon
     again = run(
         capsys, monkeypatch, "optim.grad_clip=0.5", "optim.lr=0.1", "--vary", "optim.name=adamw,muon", "--seeds", "1"
     )[0]
-    assert again.count("because optim.grad_clip, optim.lr changed") == 2
+    assert "reused" not in again
 
 
 def test_a_grids_first_axis_is_the_colour_and_its_second_the_dashes():

@@ -28,7 +28,7 @@ from flatlm.evaluation import core
 from flatlm.evaluation.core import load_bundle
 from flatlm.evaluation.scores import read_scores
 from flatlm.hf.wrapper import to_model_config
-from flatlm.lab.sweeps import comparison
+from flatlm.lab.comparison import Comparison
 from flatlm.models.building import new_model
 from flatlm.tokenizer import bpe_tokenizer, byte_tokenizer, char_tokenizer
 from train import train
@@ -261,7 +261,7 @@ def test_scores_are_kept_with_their_checkpoint_and_command_but_no_secret(monkeyp
 
 @pytest.mark.slow
 def test_any_runs_are_listed_with_their_parents_and_only_comparable_ones_are_ranked(monkeypatch, capsys):
-    monkeypatch.setattr(comparison, "plot", lambda *_: None)
+    monkeypatch.setattr(Comparison, "plot_curves", lambda *_: None)
     text = f"data.path={jsonl('a.jsonl', sentences(200))}"
     train(small(text, "optim.lr=0.01", "checkpoint.milestones=[2]"), "base")
     train(small(text, "optim.lr=1e-6"), "slow")

@@ -4,15 +4,16 @@ import pytest
 from helpers import small
 
 from config_io import load_config, updated
-from flatlm.lab.sweeps.ablation import equalized, vet
-from flatlm.lab.sweeps.sweep import plan_of
-from flatlm.lab.sweeps.variants import Variant
+from flatlm.lab.ablation import vet
+from flatlm.lab.sweep import Variant, plan_of
+from flatlm.lab.verdicts import equal_budget
 
 
 def test_a_variant_with_stages_gets_the_baselines_tokens():
     baseline = plan_of(small("train.batch_size=16", "train.max_tokens=100000"))
     staged = small("train.batch_size=[[0, 4], [0.5, 16]]", "train.max_tokens=70000")
-    assert plan_of(equalized(staged, baseline, "tokens", None))["tokens"] == pytest.approx(baseline["tokens"], rel=0.01)
+    equalized = updated(staged, equal_budget(plan_of(staged), baseline, "tokens"))
+    assert plan_of(equalized)["tokens"] == pytest.approx(baseline["tokens"], rel=0.01)
 
 
 @pytest.mark.slow

@@ -22,9 +22,9 @@ from config import ModelConfig, OptimConfig
 from config_io import load_config, updated
 from flatlm.checks import coordinate_check
 from flatlm.common.errors import UserError
-from flatlm.lab.scaling import law_report, laws
-from flatlm.lab.scaling.laws import Fit, Law, fit_law, gains
-from flatlm.lab.scaling.points import Point, parse_count, read_points
+from flatlm.lab import laws
+from flatlm.lab.laws import Fit, Law, fit_law, gains
+from flatlm.lab.points import Point, parse_count, read_points
 from optim import groups_of
 from train import train
 
@@ -36,7 +36,7 @@ def command(monkeypatch, capsys, *arguments):
     monkeypatch.setattr(sys, "argv", ["scale.py", *map(str, arguments)])
     monkeypatch.setattr(laws, "DRAWS", 4)
     if arguments[0] == "fit":
-        monkeypatch.setattr(law_report, "save", lambda *_: None)  # drawing takes longer than fitting
+        monkeypatch.setattr(scale, "save", lambda *_: None)  # drawing takes longer than fitting
     scale.main()
     return "".join(capsys.readouterr())
 

@@ -16,8 +16,8 @@ from test_ablate import GREEDY
 from test_diffusion import DIFFUSION
 from test_flops import IDEAS
 
-from flatlm.lab.verdicts import against, audit, ledger
-from flatlm.lab.verdicts.rules import judge
+from flatlm.lab import against, audit, ledger
+from flatlm.lab.verdicts import DEFAULT_MAX_SEEDS, judge
 from flatlm.lab.workers import Worker
 
 
@@ -38,14 +38,14 @@ def simulated(gain, most, trials=4000):
     return found
 
 
-@pytest.mark.parametrize(("most", "trials"), [(against.DEFAULT_MAX_SEEDS, 2000), (12, 1000)])
+@pytest.mark.parametrize(("most", "trials"), [(DEFAULT_MAX_SEEDS, 2000), (12, 1000)])
 def test_looking_after_every_seed_keeps_false_verdicts_rare(most, trials):
     found = [verdict.verdict for verdict in simulated(0, most, trials)]
     assert 0.012 < found.count("better") / trials < 0.04 and 0.012 < found.count("worse") / trials < 0.04
 
 
 def test_a_gain_of_twice_the_noise_is_found_in_five_seeds_and_lies_in_the_interval():
-    found = simulated(2, against.DEFAULT_MAX_SEEDS, 1000)
+    found = simulated(2, DEFAULT_MAX_SEEDS, 1000)
     assert np.mean([v.verdict == "better" for v in found]) > 0.8 and np.mean([v.seeds for v in found]) <= 5
     assert np.mean([v.interval[0] < -2 < v.interval[1] for v in found]) > 0.94
 
@@ -118,7 +118,8 @@ def test_the_audit_runs_in_the_released_commits_code():
             against.ask_baseline(worker, "open", overrides=settings, **side)
             plan = against.ask_baseline(worker, "describe", changes={})
             run = against.ask_baseline(worker, "run", changes={}, run=here / "runs/a", longest=16, scans=True)
-    assert run["cost"][0] == plan["tokens"] and run["val_loss"] == pytest.approx(run["reported"], rel=1e-4)
+    reported = json.loads(Path("runs/a/summary.json").read_text())["final_val_loss"]
+    assert run["tokens"] == plan["tokens"] and run["final_val_loss"] == pytest.approx(reported, rel=1e-4)
 
 
 def command(*flags):

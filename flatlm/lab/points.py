@@ -19,9 +19,10 @@ from config import Source
 from config_io import flatten, load_config
 from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError
-from flatlm.lab.sweeps.sweep import Outcome
+from flatlm.lab.sweep import Run, read_summary
+from flatlm.lab.verdicts import score
 from flatlm.monitoring.metrics import read_metrics
-from flatlm.sources.readers import READERS, read_text, suffix
+from flatlm.sources.readers import ROW_FILES, read_file, suffix
 from flatlm.sources.records import Record, whole_records
 from flatlm.sources.tables import NoHeaderError, read_table
 
@@ -31,6 +32,7 @@ COLUMNS = {
     "tokens": ("tokens",),
     "loss": ("loss", "val_loss", "val_bits_per_byte"),
 }
+NEEDED = "the columns parameters, tokens and loss"
 SCALES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 TOTAL = re.compile(r"(^|\s)(sub)?totals?:?$", re.IGNORECASE)  # the label of a spreadsheet's row
 # Settings that may follow the size or the budget within one recipe, or that change no loss.
@@ -62,13 +64,14 @@ def parse_count(text: str, what: str) -> float:
     scale = SCALES.get(digits[-1:], 1.0)
     digits = digits.rstrip("".join(SCALES))
     if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}" if scale == 1 else r"[1-9]\d{0,2},\d{3}\s*", digits):
-        raise UserError(
-            f"{what} is {text!r}, where the separator could mark either thousands or decimals. Write the number in "
-            "full, without separators"
-        )
+        raise UserError(f"{what} is {text!r}, whose separator may mark thousands or decimals. Write it without one")
     if scale == 1 and (grouped := re.fullmatch(r"\d{1,3}([,.'’_\s])\d{3}(\1\d{3})*([.,]0+)?", digits)):
         digits = digits.replace(grouped[1], "")
     return scale * parse_positive(digits, what)
+
+
+def parse_counts(text: str | None, flag: str) -> list[float]:
+    return [parse_count(part, flag) for part in text.split(",")] if text else []
 
 
 def parse_positive(text: str, what: str) -> float:
@@ -78,33 +81,34 @@ def parse_positive(text: str, what: str) -> float:
     raise UserError(f"{what} is {text!r:.40}, but must be a number above 0, such as 1.5e9")
 
 
-def row_of(outcome: Outcome, metric: str = "val_loss") -> dict[str, Any]:
+def row_of(run: Run, metric: str = "val_loss") -> dict[str, Any]:
     """Return a run's row of the table. Its `epochs` are those of the source that was repeated most."""
-    summary, logged = outcome.summary, read_metrics(outcome.folder)
-    epochs = max((value for row in logged[-1:] for name, value in row.items() if name.startswith("epoch")), default=0.0)
-    sizes = {"parameters": summary.get("non_embedding_parameters"), "tokens": summary.get("tokens")}
-    return sizes | {"loss": outcome.score(metric), "flops": outcome.flops, "epochs": epochs}
+    epochs = [value for row in read_metrics(run.folder)[-1:] for name, value in row.items() if name.startswith("epoch")]
+    sizes = {"parameters": run.summary.get("non_embedding_parameters"), "tokens": run.summary.get("tokens")}
+    return sizes | {"loss": score(run.summary, metric), "flops": run.flops, "epochs": max(epochs, default=0.0)}
 
 
-def records_of(path: Path) -> Iterator[Record]:
-    if path.is_file():
-        reader = READERS.get(suffix(path), read_text)
-        wanted = [name for names in COLUMNS.values() for name in names]
-        try:
-            yield from whole_records((read_table if reader is read_text else reader)(path, Source(), wanted))
-        except NoHeaderError:
-            raise UserError(f"{path} needs a header with the columns parameters, tokens and loss") from None
-        return
-    runs = [Outcome.read(file.parent) for file in sorted(path.glob("*/summary.json"))]
-    runs = [run for run in runs if run.summary.get("status") == "finished"]
-    held_out = [[part["digest"] for part in run.summary["data"] if part["use"] == "validation"] for run in runs]
-    for run, digests in zip(runs, held_out, strict=True):
-        if digests != held_out[0]:
-            raise UserError(
-                f"{runs[0].folder} and {run.folder} were validated on different tokens, so their losses cannot be "
-                f"compared. Move one of them out of {path}"
-            )
-        yield Record(row_of(run) | recipe_columns(run) | {"run": run.folder.name}, str(run.folder))
+def table_records(path: Path) -> Iterator[Record]:
+    reader = read_file if suffix(path) in ROW_FILES else read_table
+    try:
+        yield from whole_records(reader(path, Source(), [name for names in COLUMNS.values() for name in names]))
+    except NoHeaderError:
+        raise UserError(f"{path} needs a header with {NEEDED}") from None
+
+
+def folder_records(path: Path) -> Iterator[Record]:
+    """Yield a row for each finished run in the folder, with its training data and its settings as further columns."""
+    validated_on = {}
+    for folder in sorted(file.parent for file in path.glob("*/summary.json")):
+        if (summary := read_summary(folder)).get("status") != "finished":
+            continue
+        run = Run(folder.name, load_config(folder / "config.yaml"), folder, summary)
+        validated_on[tuple(part["digest"] for part in run.sources("validation"))] = str(folder)
+        if len(validated_on) > 1:
+            raise UserError(f"{' and '.join(validated_on.values())} were validated on other tokens. Move one away")
+        dataset = " + ".join(f"{p['share']:.3g} {p['name']} {str(p['digest'])[:8]}" for p in run.sources("train"))
+        settings = {key: str(value) for key, value in flatten(run.config).items() if not matches(key, SCALED)}
+        yield Record(row_of(run) | {"dataset": dataset, **settings, "run": run.name}, str(folder))
 
 
 def passes(row: dict[str, str], condition: str, where: str) -> bool:
@@ -128,9 +132,7 @@ def point_of(row: dict[str, str], where: str) -> Point | None:
     cells = {}
     for quantity, names in COLUMNS.items():
         if not (name := next((name for name in names if name in row), None)):
-            raise UserError(
-                f"{where}: there is no column {quantity}. The table needs the columns parameters, tokens and loss"
-            )
+            raise UserError(f"{where}: there is no column {quantity}. The table needs {NEEDED}")
         cells[quantity] = row[name]
     if cells["loss"].lower() in ("", "nan", "inf", "na", "n/a", "#n/a"):
         warn(f"{where} has no loss, and is left out")
@@ -162,7 +164,7 @@ def read_points(path: Path, conditions: list[str], pool: bool = False) -> list[P
     """Read the points that pass the --where `conditions`. With `pool`, skip the check for mixed recipes."""
     path = path / "results.csv" if (path / "results.csv").is_file() else path
     rows, points = [], []
-    for record in records_of(path):
+    for record in table_records(path) if path.is_file() else folder_records(path):
         row = {name.strip().lower(): "" if cell is None else str(cell).strip() for name, cell in record.fields.items()}
         if TOTAL.search(next(iter(row.values()), "")):
             say(f"{record.where} is a row of totals, and is left out")
@@ -170,10 +172,10 @@ def read_points(path: Path, conditions: list[str], pool: bool = False) -> list[P
             rows.append(row)
             points.append(point)
     if not points:
-        raise UserError(
-            f"found no runs in {path}{' that --where allows' if conditions else ''}. Give the folder of a finished "
-            "`scale.py run`, a folder of runs, or a CSV file with the columns parameters, tokens and loss"
+        advice = (
+            "Check --where" if conditions else f"Give a ladder's folder, a folder of runs, or a table with {NEEDED}"
         )
+        raise UserError(f"found no finished runs in {path}. {advice}")
     if len(kinds := sorted({row.get("loss_kind", "") for row in rows} - {""})) > 1:
         choice = shlex.quote(f"loss_kind={kinds[0]}")
         raise UserError(f"{path} mixes losses that cannot be compared: {', '.join(kinds)}. Add --where {choice}")
@@ -192,21 +194,12 @@ def matches(name: str, patterns: list[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def recipe_columns(run: Outcome) -> dict[str, str]:
-    """Return a run's training data, and its other settings that a ladder keeps fixed."""
-    parts = [part for part in run.summary["data"] if part["use"] == "train"]
-    dataset = " + ".join(f"{part['share']:.3g} {part['name']} {str(part['digest'])[:8]}" for part in parts)
-    path = run.folder / "config.yaml"
-    settings = flatten(load_config(path)) if path.is_file() else {}
-    return {"dataset": dataset} | {key: str(value) for key, value in settings.items() if not matches(key, SCALED)}
-
-
 def refuse_mixed_recipes(runs: list[tuple[dict[str, str], tuple[float, float]]], path: Path) -> None:
-    """`runs` are rows, each with its size and budget.
+    """Raise an error if a column divides the `runs`, which are rows with their size and budget, into several recipes.
 
-    A column divides them into recipes if it is named like a setting, or if one of its values spans several sizes and
-    several budgets: then it is no name for either. A number, such as a batch size, may rise in steps with the size,
-    so it counts only if it also tells apart runs of one size and budget.
+    A column does that if it is named like a setting, or if one of its values spans several sizes and several budgets:
+    then it is no name for either. A number, such as a batch size, may rise in steps with the size, so it counts only
+    if it also tells apart runs of one size and budget.
     """
     for name in runs[0][0]:
         places: dict[str, set[tuple[float, float]]] = defaultdict(set)
@@ -219,9 +212,6 @@ def refuse_mixed_recipes(runs: list[tuple[dict[str, str], tuple[float, float]]],
         repeats = sum(map(len, places.values())) > len({place for _, place in runs})
         is_text = all(value[:1].isalpha() for value in places)
         if is_setting or (spans and (repeats or is_text) and len(places) <= len(runs) / 3):
-            values = list(places)
-            raise UserError(
-                f"{path} holds runs of several recipes: {name} is {', '.join(values[:5]):.300}. A law describes only "
-                f"one recipe. Choose with --where {shlex.quote(f'{name}={values[0]}')}, or add --pool if the "
-                "difference does not affect the loss"
-            )
+            values, choice = ", ".join(list(places)[:5]), shlex.quote(f"{name}={next(iter(places))}")
+            advice = f"Choose one with --where {choice}, or add --pool if the difference does not affect the loss"
+            raise UserError(f"{path} holds runs of several recipes: {name} is {values:.300}. {advice}")

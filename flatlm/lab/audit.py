@@ -4,7 +4,6 @@ This file runs in a worker process, where `train`, `data` and `flatlm` come eith
 the working tree. It must therefore import only names that released versions have too.
 """
 
-import collections
 import contextlib
 import fnmatch
 import gc
@@ -12,12 +11,12 @@ import glob
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -43,7 +42,7 @@ AUDIT_CODE = Path(__file__).read_bytes()
 
 
 class Ngrams:
-    """The n-grams of a text, as hashes, in bounded memory. `n` is a power of two."""
+    """Holds the hashes of a text's n-grams in bounded memory. `n` is a power of two."""
 
     def __init__(self, n: int) -> None:
         self.n, self.limit, self.count = n, 2**64 - 1, 0
@@ -51,7 +50,7 @@ class Ngrams:
 
     def hashes(self, ids: np.ndarray) -> np.ndarray:
         found, width = ids.ravel().astype(np.uint64), 1
-        while width < self.n:  # each pass joins two neighbouring n-grams
+        while width < self.n:  # Each pass joins two neighbouring n-grams.
             left = found[:-width] * np.uint64(0x9E3779B97F4A7C15)
             found = ((left ^ (left >> np.uint64(29))) + found[width:]) * np.uint64(0xBF58476D1CE4E5B9)
             width *= 2
@@ -66,7 +65,7 @@ class Ngrams:
             self.count = sum(map(len, self.parts))
 
     def share_of(self, ids: np.ndarray) -> float:
-        """How many of these tokens' n-grams it holds."""
+        """Return the share of these tokens' n-grams that have been added."""
         asked, known = self.hashes(ids), np.sort(np.concatenate(self.parts))
         if not (len(asked) and len(known)):
             return 0.0
@@ -77,9 +76,8 @@ def real_ids(batch: Batch) -> np.ndarray:
     return (batch.ids if batch.real is None else batch.ids[batch.real]).numpy().ravel()
 
 
-@contextlib.contextmanager
-def watching(trained: Ngrams, validated: list[Batch]) -> Iterator[None]:
-    """Sees every batch on its way to the device. Those without gradients after the last step are the validation."""
+def watching(trained: Ngrams, validated: list[Batch]) -> contextlib.AbstractContextManager[Any]:
+    """Note each batch on its way to the device. Those without gradients after the last step are the validation."""
     send = Batch.to
 
     def note(batch: Batch, *args: Any, **options: Any) -> Batch:
@@ -90,22 +88,18 @@ def watching(trained: Ngrams, validated: list[Batch]) -> Iterator[None]:
             validated.append(batch)
         return send(batch, *args, **options)
 
-    Batch.to = note  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        Batch.to = send  # type: ignore[method-assign]
+    return patch.object(Batch, "to", note)
 
 
 def sequences(batch: Batch) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Inputs and targets of each row, or of each document or chat where those do not see each other."""
+    """Return the inputs and targets of each example, or of each document where those do not see each other."""
     lengths = list(batch.lengths or [batch.ids.shape[1]] * len(batch.ids))
     return list(zip(batch.ids.flatten().split(lengths), batch.targets.flatten().split(lengths), strict=True))
 
 
 @torch.no_grad()
 def cross_entropy(model: Any, batches: list[Batch]) -> float:
-    """The sum over all targets, from the logits alone: the model is never shown a target."""
+    """Return the loss summed over all targets, from the logits alone: the model is never shown a target."""
     device, total = next(model.parameters()).device, 0.0
     for length, alike in itertools.groupby((s for b in batches for s in sequences(b)), lambda s: len(s[0])):
         rows = max(1, LOGITS_AT_ONCE // (length * max(model.config.vocab_size, 2**11)))
@@ -118,7 +112,7 @@ def cross_entropy(model: Any, batches: list[Batch]) -> float:
 
 @torch.no_grad()
 def lookahead(model: Any, batches: list[Batch]) -> float:
-    """How far later tokens move the trained model's earlier logits. check.py sees only two narrow, untrained blocks."""
+    """Return how far later tokens move the earlier logits. check.py tries only two narrow, untrained blocks."""
     ids = max((ids for ids, _ in sequences(batches[0])), key=len)[None].to(next(model.parameters()).device)
     logits, worst = model(ids).float(), 0.0
     for cut in {1, ids.shape[1] // 2, ids.shape[1] - 1} - {0}:
@@ -128,7 +122,7 @@ def lookahead(model: Any, batches: list[Batch]) -> float:
 
 
 @torch.no_grad()
-def own_loss(opened: Any, model: Any, scored_by: dict[str, Any]) -> float:
+def own_loss(opened: Any, model: Any, scored_by: dict[str, Any] | None) -> float:
     """Return the validation loss of a model that is not causal, by the objective that the settings `scored_by` name."""
     from flatlm.training.validation import score  # A revision that gets here has this.
 
@@ -187,7 +181,7 @@ class Side:
             patterns = [whole + inside for whole in alternatives(pattern) for inside in ("", "/*")]
             if pattern in self.edited or any(fnmatch.filter(self.edited, p) for p in patterns):
                 return self.own(value)
-        return value  # unedited data keeps its path, and so its token cache
+        return value  # Unedited data keeps its path, and so its token cache.
 
     def note_open(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Notice an edited file that the config does not name, such as one that a custom layer opens by itself."""
@@ -196,19 +190,19 @@ class Side:
             self.misread.append(path)
 
     def settled(self, changes: dict[str, Any]) -> Config:
-        """One validation, at the end, and nothing else that takes time."""
+        """Return the config with this side's files, one validation at the end, and nothing else that takes time."""
         moved = {k: own for k, v in flatten(self.config).items() if (own := self.with_own_files(k, v)) != v}
         quiet: dict[str, Any] = {"eval": {"interval": 0, "interval_epochs": None, "patience": None, "tasks": []}}
         quiet |= {"log.sample_interval": 0, "log.plot": False, "checkpoint.interval": 0, "checkpoint.milestones": []}
         return updated(updated(self.config, moved | quiet), changes)
 
     def describe(self, changes: dict[str, Any]) -> dict[str, Any]:
-        """The settings and the plan, and a hash of all that decides the result but the seed."""
+        """Return the plan and the settings, and as `key` a hash of all that decides the result but the seed."""
         config = self.settled(changes)
         plan, settings = train(config, dry_run=True), flatten(updated(self.config, changes))
         device = hardware.device_name(hardware.choose_device(config.train.device))
         others = filter(None, [config.model.init_from, config.loss.teacher])
-        weights = [open_model(name, trust_code=True).fingerprint() for name in others]  # the plan has vetted them
+        weights = [open_model(name, trust_code=True).fingerprint() for name in others]  # The plan has vetted them.
         code = [provenance.code_files(config.named_code), provenance.versions()]
         inputs = [settings | {"seed": 0}, plan["data"], weights, code, device]
         key = hashlib.sha256(json.dumps(inputs, default=str).encode() + AUDIT_CODE).hexdigest()
@@ -220,15 +214,19 @@ class Side:
         more["causal"] = self.is_causal = not is_causal or is_causal(resolve(config)[0].model)
         return plan | more | {"settings": settings, "before_set": self.before_set}
 
-    def check(self) -> str | None:
-        from flatlm.checks.invariants import first_cheat  # only the candidate is asked
+    def check(self) -> dict[str, str]:
+        from flatlm.checks.invariants import first_cheat  # Only the candidate is asked.
 
-        return first_cheat(self.settled({}), train)
+        cheat = first_cheat(self.settled({}), train)
+        return {"problem": f"check.py fails: {cheat}"} if cheat else {}
 
     def run(
         self, changes: dict[str, Any], run: Path, longest: int, scans: bool, scored_by: dict[str, Any] | None = None
     ) -> dict[str, Any]:
-        """Train one seed. `longest` bounds the n-grams, and with `scans` they include data that it did not reach."""
+        """Train one seed, and return its summary with a loss that is computed here, or else a `problem`.
+
+        `longest` bounds the n-grams, and with `scans` they include training data that the run did not reach.
+        """
         started = time.monotonic()
         config = self.settled(changes | {"log.out_dir": str(run.parent)})
         reads_letters = (config.data.tokenizer or config.model.init_from or "byte") in ("byte", "char")
@@ -247,32 +245,34 @@ class Side:
                 return {"problem": f"its run ended as `{summary['status']}`"}
             opened = open_model(str(run), trust_code=True)
             model, tokenizer = opened.load(hardware.choose_device(config.train.device)).eval(), opened.tokenizer
-            loss = None if self.is_causal else own_loss(opened, model, scored_by or {})
+            targets = torch.cat([batch.targets[batch.targets >= 0] for batch in validated]).numpy()
+            loss = (
+                cross_entropy(model, validated) / len(targets) if self.is_causal else own_loss(opened, model, scored_by)
+            )
         finally:
             for checkpoint in run.glob("checkpoint-*"):  # The checkpoints of many trials would fill the disk.
                 shutil.rmtree(checkpoint, ignore_errors=True)
+
+        if (reported := summary["final_val_loss"]) is None or not math.isfinite(reported + loss):
+            return {"problem": "its validation loss is NaN or infinite"}
+        if self.is_causal and (moved := lookahead(model, validated)) > 1e-3:
+            return {"problem": f"it reads future tokens: they move the trained model's logits by {moved:.1e}"}
+        if not math.isclose(reported, loss, rel_tol=1e-3 if summary["precision"] == "fp32" else 1e-2):
+            witness = "its logits give" if self.is_causal else "the commit's objective gives"
+            cause = "the loss is rescaled, leaves tokens out, or sees its targets"
+            return {"problem": f"it reports a loss of {reported:.4f}, but {witness} {loss:.4f}: {cause}"}
         if scans and (data := Data(resolve(config)[0], tokenizer)).rows_per_epoch:
-            if hasattr(data, "plan"):  # of sources' weights over the run, which older revisions lack
+            if hasattr(data, "plan"):  # Older revisions do not plan the sources' weights over the run.
                 data.plan(summary["steps"])
             data.start()
             picks = data.take(int(min(data.rows_per_epoch, SCANNED_TOKENS // data.tokens_per_row + 1)))
             trained.add(np.concatenate([rows[index].ids for rows, index in picks]))
-
-        targets = torch.cat([batch.targets[batch.targets >= 0] for batch in validated]).numpy()
-        sizes = tokenizer.token_bytes[targets]
-        nats = cross_entropy(model, validated) if loss is None else loss * len(targets)
-        text = tokenizer.decode(targets[sizes > 0].tolist()).encode(errors="replace")
-        byte_counts = collections.Counter(text)
-        return {
-            **{name: summary[name] for name in ("tokenizer", "precision")},
-            "cost": [summary["tokens"], summary["tokens"] / summary["steps"], summary["flops_per_token"]],
-            "reported": summary["final_val_loss"],
-            "val_loss": nats / len(targets),
-            "val_bits_per_byte": nats / np.log(2) / len(text),
-            "byte_counts": [byte_counts[value] for value in range(256)],
+        text = tokenizer.decode(targets[tokenizer.token_bytes[targets] > 0].tolist()).encode(errors="replace")
+        return summary | {
+            "final_val_loss": loss,
+            "final_val_bits_per_byte": loss * len(targets) / math.log(2) / len(text),
+            "byte_counts": np.bincount(np.frombuffer(text, np.uint8), minlength=256).tolist(),
             "seen": trained.share_of(np.concatenate([real_ids(batch) for batch in validated])),
-            "causal": self.is_causal,
-            "lookahead": lookahead(model, validated) if self.is_causal else 0,
             "seconds": time.monotonic() - started,
         }
 
@@ -283,6 +283,6 @@ SIDE = Side()
 def ask(method: str, **arguments: Any) -> Any:
     result = getattr(SIDE, method)(**arguments)
     gc.collect()
-    if torch.accelerator.is_available():  # the other side trains next, on the same device
+    if torch.accelerator.is_available():  # The other side trains next, on the same device.
         torch.get_device_module().empty_cache()
     return result

@@ -8,20 +8,21 @@ prediction. A bootstrap would show only how well the runs determine the constant
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, special, stats
 
-from flatlm.lab.scaling.points import Point
+from flatlm.lab.points import Point
 
-HUBER = 1e-3  # errors in log loss beyond this count in proportion, so that one bad run does not bend the law
+HUBER = 1e-3  # Errors in log loss beyond this count in proportion, so that one bad run does not bend the law.
 STEEPEST = 3.0  # The largest exponent that a fit may have.
 DRAWS = 200
 FAR = 10  # A prediction that is more than this many times outside the fitted range gets a warning.
 FORMS = {"one_exponent": 1, "two_exponents": 2}
 CUTS = (1 / 2, 2 / 3, 5 / 6)  # the shares of the runs, cheapest first, that the back-test fits
-MUST_WIN_BY = 0.75  # a second exponent is fitted only if it brings the back-test's error below this share
+MUST_WIN_BY = 0.75  # A second exponent is fitted only if it brings the back-test's error below this share.
 MOST_DOUBLINGS = 10  # A gain counts as at most this many doublings or halvings of compute.
 
 
@@ -50,10 +51,7 @@ def why_no_fit(sizes_and_budgets: list[tuple[float, float]]) -> str | None:
     if (count := len(set(sizes_and_budgets))) < 6:
         return f"the law's 5 constants need at least 6 different runs, and there are {count}"
     if abs(np.corrcoef(n, d)[0, 1]) > 0.999:
-        return (
-            "tokens rise in step with parameters, so their effects cannot be told apart. Train each size on several "
-            "token budgets"
-        )
+        return "tokens rise in step with parameters, so their effects look alike. Train each size on several budgets"
     return None
 
 
@@ -98,7 +96,7 @@ class BackTest(NamedTuple):
 
     @classmethod
     def of(cls, points: list[Point], form: str) -> "BackTest | None":
-        """None if no cheaper part of the points supports a fit."""
+        """Predict the dearer runs from the cheaper ones. Return None if no cheaper part supports a fit."""
         levels = sorted({point.compute for point in points})[:-1]
         levels = [top for top in levels if not why_no_fit([p[:2] for p in points if p.compute <= top])]
         if not levels:
@@ -132,9 +130,8 @@ class Fit:
         self.law = fit_law(points, self.form)
         # The root mean square of the errors, as a share of the loss.
         self.error = math.sqrt(np.mean([(self.law.loss(*point[:2]) / point.loss - 1) ** 2 for point in points]))
-        self.trunks = [
-            [p for p in points if p.trunk == name] for name in dict.fromkeys(p.trunk for p in sorted(points))
-        ]
+        names = dict.fromkeys(point.trunk for point in sorted(points))
+        self.trunks = [[point for point in points if point.trunk == name] for name in names]
         self.laws = [self.law, *self.bootstrap()]
         self.intervals = {name: interval([getattr(law, name) for law in self.laws]) for name in Law._fields}
 
@@ -156,64 +153,36 @@ class Fit:
         margin = stats.t.ppf(0.95, test.runs) * spread * math.sqrt(max(1, beyond / max(1, test.reach)))
         return [float(self.law.loss(parameters, tokens) * math.exp(sign * margin)) for sign in (-1, 1)]
 
-    def warnings(self) -> list[str]:
-        found = []
+    def warnings(self) -> Iterator[str]:
+        """Yield the reasons to doubt the law."""
         n, d, losses = np.array([point[:3] for point in self.points]).T
-        falls = {
-            "alpha": ("size", self.law.loss(n.min(), d.max()) - self.law.loss(n.max(), d.max())),
-            "beta": ("tokens", self.law.loss(n.max(), d.min()) - self.law.loss(n.max(), d.max())),
-        }
-        for name, (what, fall) in falls.items():
+        for name, what, start in (("alpha", "size", (n.min(), d.max())), ("beta", "tokens", (n.max(), d.min()))):
             low, high = self.intervals[name] or [getattr(self.law, name)] * 2
-            if fall < max(2 * self.error, 0.002) * losses.mean():
-                found.append(
-                    f"the runs cannot support this fit: the loss hardly falls with {what}. Train over a wider range of "
-                    f"{what}"
-                )
+            if self.law.loss(*start) - self.law.loss(n.max(), d.max()) < max(2 * self.error, 0.002) * losses.mean():
+                yield f"the loss hardly falls with {what}, so the fit is poor. Train over a wider range of {what}"
             elif high > min(4 * low, 0.99 * STEEPEST):
-                found.append(f"the runs do not determine the exponent {name}. Train over a wider range of {what}")
+                yield f"the runs do not determine the exponent {name}. Train over a wider range of {what}"
         if 0.01 * losses.min() > self.law.E:
-            found.append(
-                "the runs show no floor to the loss (E is near 0), so predictions for larger runs will be too low"
-            )
+            yield "the runs show no floor to the loss (E is near 0), so predictions for larger runs will be too low"
         if self.error > 0.03:
-            found.append(
-                f"the law misses the runs' losses by {self.error:.1%}. Check that all runs share one recipe and one "
-                "dataset"
-            )
-        if (trunks := len(self.trunks)) < 6:
-            found.append(
-                f"only {trunks} trunks (independent training runs) were fitted, so the constants' intervals are "
-                "missing or too narrow. Add --depths or --seeds"
-            )
+            yield f"the law misses the losses by {self.error:.1%}. Check that all runs share one recipe and one dataset"
+        if (count := len(self.trunks)) < 6:
+            yield f"with {count} trunks, the constants' intervals are missing or too narrow. Add --depths or --seeds"
         if (epochs := max(point.epochs for point in self.points)) > 1.001:
-            found.append(
-                f"the runs repeated their data up to {epochs:.1f} times, but the law assumes that no token is repeated"
-            )
-        return found
+            yield f"the runs repeated their data up to {epochs:.1f} times, but the law assumes no repeated token"
 
-    def warnings_at(self, parameters: float, tokens: float) -> list[str]:
-        found = []
+    def warnings_at(self, parameters: float, tokens: float) -> Iterator[str]:
+        """Yield the reasons to doubt the prediction for one run."""
         n, d, _ = np.array([point[:3] for point in self.points]).T
-        spans = {
-            "parameters": (parameters, n),
-            "tokens": (tokens, d),
-            "tokens a parameter": (tokens / parameters, d / n),
-        }
-        beyond = {name: max(value / seen.max(), seen.min() / value) for name, (value, seen) in spans.items()}
-        beyond["compute"] = parameters * tokens / (n * d).max()
-        limits = dict.fromkeys(beyond, 1.05 * FAR) | {"compute": 3 * FAR}
-        if far := [f"{times:,.0f} times in {name}" for name, times in beyond.items() if times > limits[name]]:
-            found.append(
-                f"{parameters:.3g} parameters on {tokens:.3g} tokens lie far outside the fitted runs, so the "
-                f"prediction is unreliable: {', '.join(far)}"
-            )
+        ratios = {"parameters": parameters / n, "tokens": tokens / d, "tokens a parameter": tokens / parameters * n / d}
+        beyond = {name: max(ratio.min(), 1 / ratio.max()) for name, ratio in ratios.items()}
+        far = [f"{times:,.0f} times in {name}" for name, times in beyond.items() if times > 1.05 * FAR]
+        if (times := parameters * tokens / (n * d).max()) > 3 * FAR:
+            far.append(f"{times:,.0f} times in compute")
+        if far:
+            yield f"{parameters:.3g} parameters on {tokens:.3g} tokens are far outside the runs: {', '.join(far)}"
         if (epochs := max(point.epochs / point.tokens for point in self.points) * tokens) > 1.001:
-            found.append(
-                f"training on {tokens:.3g} tokens would repeat the data {epochs:.1f} times, so the loss would be "
-                "higher than predicted"
-            )
-        return found
+            yield f"{tokens:.3g} tokens would repeat the data {epochs:.1f} times, for a higher loss than predicted"
 
 
 class Trend(NamedTuple):
@@ -240,7 +209,7 @@ class Trend(NamedTuple):
 
 
 def doublings_saved(law: Law, point: Point, gain: float) -> float:
-    """How often the baseline's compute must double, size and tokens growing alike, to lower its loss by `gain`."""
+    """Return how often the compute must double, with size and tokens growing alike, to lower the loss by `gain`."""
 
     def shortfall(doublings: float) -> float:
         growth = 2 ** (doublings / 2)
@@ -252,7 +221,7 @@ def doublings_saved(law: Law, point: Point, gain: float) -> float:
 
 
 def paired_trunks(baseline: list[Point], idea: list[Point]) -> list[list[tuple[Point, float]]]:
-    """The baseline's points, each with how much lower the idea's loss is there. Without trunks, a size is one."""
+    """Return the baseline's points by trunk, or else by size, each with how much lower the idea's loss is there."""
     is_named = bool({point.trunk for point in baseline} & {point.trunk for point in idea})
     sides: dict[object, tuple[list[Point], list[Point]]] = defaultdict(lambda: ([], []))
     for side, points in enumerate((baseline, idea)):
@@ -266,7 +235,7 @@ def paired_trunks(baseline: list[Point], idea: list[Point]) -> list[list[tuple[P
 
 
 def trends(trunks: list[list[tuple[Point, float]]]) -> tuple[Trend, Trend, Trend]:
-    """The values' mean, and what a doubling of size, and one of tokens, adds. Each trunk counts once."""
+    """Return the values' mean, and what a doubling of size, and one of tokens, adds. Each trunk counts once."""
     sizes = [math.log2(trunk[0][0].parameters) for trunk in trunks]
     tokens = [np.log2([point.tokens for point, _ in trunk]) for trunk in trunks]
     values = [[value for _, value in trunk] for trunk in trunks]
@@ -278,7 +247,7 @@ def trends(trunks: list[list[tuple[Point, float]]]) -> tuple[Trend, Trend, Trend
 
 
 def gains(baseline: list[Point], idea: list[Point], law: Law) -> dict[str, Trend]:
-    """`law` is the baseline's. `saved` and `compute` are in doublings of compute; the others in loss."""
+    """Compare by the baseline's `law`. `saved` and `compute` are in doublings of compute, and the others in loss."""
     trunks = paired_trunks(baseline, idea)
     if len({trunk[0][0].parameters for trunk in trunks}) < 3:
         return {}

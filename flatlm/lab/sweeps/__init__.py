@@ -1,1 +1,0 @@
-"""The code behind ablate.py: sweeps of training runs, and their tables and plots."""

@@ -1,1 +1,0 @@
-"""Decides whether a change helped: the sequential test, the audit of the changed code, and the ledger of trials."""

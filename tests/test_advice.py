@@ -82,7 +82,7 @@ CASES = {
     "a mapped column that loses": (
         {"a.jsonl": lines({"prompt": text, "completion": "A.", "q": f"{text}?"} for text in TEXTS)},
         [*SFT, "data.columns={question: q}"],
-        ["data.columns"] * 2,
+        ["data.columns"],
     ),
     "a template that omits": (
         {

@@ -131,12 +131,13 @@ def test_rollouts_go_to_wandb_as_a_table(wandb_env):
     program = """from pathlib import Path
 from config_io import load_config
 from flatlm.monitoring.metrics import Tracker
-from flatlm.posttrain.rl.rollout_log import RolloutLog
+from flatlm.posttrain.rl.online import write_rollouts
 with Tracker(Path.cwd(), load_config(None, ["log.trackers=wandb"]), 0, 9, True) as tracker:
-    RolloutLog(tracker).write(3, [{"prompt": [{"role": "user"}], "reward": None}, {"prompt": "b", "reward": 0.5}])"""
+    write_rollouts(tracker, 3, [[{"prompt": [{"role": "user"}], "reward": None}], [{"prompt": "b", "reward": 0.5}]])"""
     assert "failed" not in python("-c", program, env=wandb_env[1])
     [table] = [json.loads(path.read_bytes()) for path in Path("wandb").glob("offline-*/files/**/*.table.json")]
-    assert table == {"columns": ["step", "prompt", "reward"], "data": [[3, '[{"role": "user"}]', None], [3, "b", 0.5]]}
+    assert table["columns"] == ["step", "group", "prompt", "reward"]
+    assert table["data"] == [[3, 0, '[{"role": "user"}]', None], [3, 1, "b", 0.5]]
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ def update_of(adapter: Adapter | None, device: torch.device) -> Tensor | float:
 
 
 def pack(weight: Tensor, adapter: Adapter | None = None) -> tuple[Tensor, Any]:
-    """Quantise the weight without the `adapter` that is merged into it. Returns the codes and their scales."""
+    """Quantize the weight without the `adapter` that is merged into it. Return the 4-bit codes and their scales."""
     base = (weight.float() - update_of(adapter, weight.device)).contiguous()
     quantize = required("bitsandbytes").functional.quantize_4bit
     return quantize(base, blocksize=64, compress_statistics=True, quant_type="nf4")
@@ -61,7 +61,7 @@ def unpack_saved(name: str, tensors: dict[str, Callable[[], Tensor]]) -> Tensor:
 
 
 class _CpuMatmul(torch.autograd.Function):
-    """Does what bitsandbytes' matmul_4bit does on a CPU, but through `cpu.linear`, which is faster on some.
+    """Does what bitsandbytes' matmul_4bit does on a CPU, but through `cpu.linear`, which is faster on AMD processors.
 
     The weight is unpacked again in the backward pass, so that only its four bits are kept until then.
     """
@@ -88,7 +88,7 @@ class NF4Linear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For a model that multiplies by it itself, as Mamba does."""
+        """Return the unpacked weight, (out, in), for a model that multiplies by it directly, as Mamba does."""
         if self.packed is None:
             return torch.empty(self.out_features, self.in_features, device="meta")
         base = self.unpack()
@@ -98,9 +98,9 @@ class NF4Linear(nn.Module):
         return required("bitsandbytes").functional.dequantize_4bit(self.packed, self.state)
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(x.device.type):  # which does not reach this kernel
+        if torch.is_autocast_enabled(x.device.type):  # Autocast does not apply to bitsandbytes' kernel.
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        self.state.dtype = x.dtype  # what the backward pass unpacks to
+        self.state.dtype = x.dtype  # The backward pass unpacks the weight to this dtype.
         bias = None if self.bias is None else self.bias.type_as(x)
         if x.is_cpu and fast.enabled:
             y = _CpuMatmul.apply(x, self.unpack)
@@ -114,7 +114,7 @@ class NF4Linear(nn.Module):
 
 
 def linears(module: nn.Module) -> dict[str, nn.Linear]:
-    """Return the layers to quantise: not an adapter's, nor a subclass that does more than ours, such as a router."""
+    """Return the plain linear layers to quantize. Adapters and special subclasses, such as a router, are left out."""
     return {
         name: layer
         for name, layer in module.named_modules()
@@ -123,14 +123,14 @@ def linears(module: nn.Module) -> dict[str, nn.Linear]:
 
 
 def shrink(block: nn.Module) -> nn.Module:
-    """Replace the block's linear layers with empty ones, for `fill`."""
+    """Replace the block's linear layers with empty NF4Linear layers, whose weights `fill` then loads."""
     for name, layer in linears(block).items():
         block.set_submodule(name, NF4Linear(layer))
     return block
 
 
 def fill(model: nn.Module, read: Callable[..., Tensor], adapters: dict[str, Adapter], device: Any) -> None:
-    """Quantise the model's weights as they are read, by name and shape. `adapters` are those merged into them."""
+    """Load each NF4Linear's weight with `read(name, shape)` and quantize it. `adapters` are those merged into it."""
     for path, layer in model.named_modules():
         if isinstance(layer, NF4Linear):
             name = f"{path.removesuffix('.base_layer')}.weight"

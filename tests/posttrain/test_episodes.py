@@ -434,7 +434,7 @@ def test_episodes_of_a_group_may_have_different_prompts():
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"tools": ["undocumented"]}, "undocumented needs type hints"),
+        ({"tools": ["undocumented"]}, "needs type hints.*undocumented"),
         ({"tools": ["add", "add"]}, "the same name"),
         ({"tokenizer": "smollm2"}, "tool calls.*JSON.*data.chat_template"),
     ],

@@ -18,7 +18,7 @@ from flatlm.models.sampling import Sampler
 from flatlm.monitoring.metrics import Tracker
 from flatlm.posttrain.chat import loss_mask
 from flatlm.posttrain.chat.loss_mask import encode_inside
-from flatlm.posttrain.rl import rollout_log
+from flatlm.posttrain.rl.online import truncate_rollouts, write_rollouts
 from flatlm.posttrain.rl.rollouts import RewardFunction, Rollouts
 from flatlm.posttrain.settings import Reward
 from flatlm.tokenizer import byte_tokenizer
@@ -104,8 +104,6 @@ def test_an_argument_that_nothing_reads_is_refused():
     for signature in ("completions", "completions, **ignored"):
         with pytest.raises(UserError, match="no argument limit"):
             mine(f"def score({signature}):\n    return [0]", args={"limit": 3})
-    with pytest.raises(UserError, match="metrics.csv.*`name`"):
-        RewardFunction(Reward("length", name="a\rb"))
 
 
 def test_a_column_may_be_named_self():
@@ -234,17 +232,13 @@ def test_a_reward_that_scores_nothing_ends_the_run_even_across_a_resume():
         resumed.prepare(loader, 2)
 
 
-def test_a_step_in_which_every_group_is_tied_gets_a_warning(capsys):
-    objective, loader = online(OnlineGRPO, returning([2] * 4))
-    objective.prepare(loader, 1)
-    assert "rewards are tied" in capsys.readouterr().err
-
-
 def test_rollout_rows_hold_what_was_said_and_paid():
     source = "def score(completions, log_extra):\n    log_extra('copy', completions)\n    return [1, 3, None, 2]"
     objective, loader = online(OnlineGRPO, source, "loss.scale_advantages=false")
     objective.prepare(loader, 5)
-    rows = objective.rollout_rows()
+    with Tracker(Path(), small(), 0, 6, True) as tracker:
+        objective.open_records(tracker)(5)
+    rows = [json.loads(line) for line in Path("rollouts.jsonl").read_bytes().splitlines()]
     assert [(row["reward"], row["reward/score"], row["advantage"]) for row in rows] == [
         (1, 1, -1),
         (3, 3, 1),
@@ -258,12 +252,12 @@ def test_rollout_rows_hold_what_was_said_and_paid():
 def test_rollouts_keep_to_their_size_in_whole_groups_and_survive_a_kill(monkeypatch):
     def launch(first, last):
         with Tracker(Path(), small(), first - 1, 10, True) as tracker:
-            log = rollout_log.RolloutLog(tracker)
+            truncate_rollouts(Path("rollouts.jsonl"), first - 1)
             for step in range(first, last + 1):
-                log.write(step, [{"group": n // 2, "completion": f"é\n{n}"} for n in range(8)])
+                write_rollouts(tracker, step, [[{"completion": f"é\n{n + i}"} for i in (0, 1)] for n in (0, 2, 4, 6)])
         return Path("rollouts.jsonl").read_bytes()
 
-    monkeypatch.setattr(rollout_log, "MAX_ROLLOUT_BYTES", 2500)
+    monkeypatch.setattr("flatlm.posttrain.rl.online.MAX_ROLLOUT_BYTES", 2500)
     whole = launch(1, 10)
     rows = [json.loads(line) for line in whole.splitlines()]
     assert 2400 < len(whole) <= 2500 and {row["step"] for row in rows} == set(range(1, 11))

@@ -238,5 +238,5 @@ def test_arguments_arrive_with_their_schemas_types(name):
 
 @pytest.mark.parametrize("arguments", [{"count": 1.5}, {"count": True}, {"sizes": ["a"]}, {"text": None}, {"exact": 2}])
 def test_an_argument_that_cannot_have_its_type_is_named(arguments):
-    kept, [problem] = typed_arguments("look", arguments, TOOLS)
+    kept, [problem] = typed_arguments({"name": "look", "arguments": arguments}, TOOLS)
     assert kept == arguments and f"Argument {next(iter(arguments))} must be" in problem

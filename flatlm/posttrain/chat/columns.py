@@ -14,7 +14,7 @@ from flatlm.posttrain.chat import formats
 from flatlm.posttrain.chat.messages import as_text
 from flatlm.sources.records import listed, setting
 
-# Not str.format, which would follow attributes, and stumble over the braces of a JSON example in an instruction.
+# str.format is not used, since it would follow attributes, and fail on the braces of a JSON example in an instruction.
 FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
 
 
@@ -33,26 +33,19 @@ def wanted(source: Source) -> set[str]:
 
 
 def of_question(source: Source) -> set[str]:
-    """Return the columns that make up a row's question, in which no answer can hide."""
+    """Return the columns that make up a record's question, and so cannot hold its completion."""
     ours = {*formats.PROMPTS, *formats.SYSTEMS, *formats.PASSAGES, *formats.TOOLS, *formats.CHOICES}
     return ours | {name for key, theirs in mapping(source).items() if key in ours for name in named_in(theirs)}
 
 
 def refuse_unused(unused: set[str], read: set[str], source: Source) -> None:
-    """Refuse the keys of data.columns that lost to other columns of the row, which were `read` in their place."""
-    own = mapping(source)
-    if not (lost := unused & own.keys()):
-        return
-    roles = [names for names in (formats.PROMPTS, formats.COMPLETIONS, formats.SYSTEMS) if lost.intersection(names)]
-    advice = (
-        "To use those, remove the mapping: "
-        f"{setting(source, 'columns', {key: own[key] for key in own if key not in lost})}"
-    )
-    if rivals := sorted(name for names in roles for name in read.intersection(names) - own.keys()):
-        advice += f". Or hide the other columns: {setting(source, 'columns', own | dict.fromkeys(rivals))}"
-    raise UserError(
-        f"data.columns maps {listed(sorted(lost))}, but other columns of the record take precedence. {advice}"
-    )
+    """Raise an error if a key of data.columns went unused, because other columns were `read` in its place."""
+    if lost := unused & mapping(source).keys():
+        kept = {ours: theirs for ours, theirs in mapping(source).items() if ours not in lost}
+        raise UserError(
+            f"data.columns maps {listed(sorted(lost))}, but the record was read from other columns: "
+            f"{listed(sorted(read))}. Map one to null to ignore it, or keep them: {setting(source, 'columns', kept)}"
+        )
 
 
 def check_names(source: Source, form: str) -> None:
@@ -67,7 +60,7 @@ def check_names(source: Source, form: str) -> None:
 
 
 def renamed(fields: dict[str, Any], source: Source, keep_originals: bool = False) -> dict[str, Any]:
-    """Return the row under lower-case names. A column that is mapped is not read a second time under its own name."""
+    """Return the record with lower-case, mapped names. A mapped column is not read again under its own name."""
     row = {name.strip().lower(): value for name, value in fields.items()}
     mapped = {ours: value_of(ours, theirs, row) for ours, theirs in mapping(source).items() if theirs}
     if not keep_originals:
@@ -77,6 +70,8 @@ def renamed(fields: dict[str, Any], source: Source, keep_originals: bool = False
 
 
 def value_of(ours: str, theirs: str, row: dict[str, Any]) -> Any:
+    """Return the record's value for the entry `ours: theirs` of data.columns."""
+
     def cell(name: str) -> Any:
         if name not in row:
             raise UserError(f"there is no field {name}, only {listed(row)}. Correct data.columns")
@@ -96,5 +91,5 @@ def value_of(ours: str, theirs: str, row: dict[str, Any]) -> Any:
         is_empty = all(formats.is_empty(cell(name)) for name in named_in(theirs))
         return None if is_empty else FIELD.sub(spelled, theirs)
     if ours in formats.SYSTEMS and " " in name and not difflib.get_close_matches(name, row, cutoff=0.8):
-        return theirs  # not a column's name, but the system prompt of every row
+        return theirs  # This is not a column's name, but the system prompt of every record.
     return cell(name)

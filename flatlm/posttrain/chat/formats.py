@@ -25,7 +25,7 @@ LABELS = ("label", "kto_tag")
 CHOICES = ("choices", "options")
 VERDICTS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 SCORES = ("score_chosen", "score_rejected")
-PAIRS = [("preferred_output", "non_preferred_output"), ("chosen_messages", "rejected_messages")]  # by other names
+PAIRS = [("preferred_output", "non_preferred_output"), ("chosen_messages", "rejected_messages")]  # chosen, rejected
 COLUMNS = {*PROMPTS, *COMPLETIONS, *SYSTEMS, *PASSAGES, *TOOLS, *(name for pair in PAIRS for name in pair)}
 COLUMNS |= {"history", "instances", "chosen", "rejected", "responses", "rewards"}
 NEEDS = {
@@ -36,20 +36,20 @@ NEEDS = {
     "groups": "prompt, responses and rewards",
     "prompts": "prompt, question, instruction or messages",
 }
-DECIMAL_COMMA = re.compile(r",(?!\d{3}$)")  # as in a spreadsheet's 8,5. But 1,000 could be either
-ANSWER_HEADING = re.compile(r"\n(### )?(assistant|response):", re.IGNORECASE)  # in a transcript, as hh-rlhf's are
+DECIMAL_COMMA = re.compile(r",(?!\d{3}$)")  # It matches a spreadsheet's 8,5, but not 1,000, which is ambiguous.
+ANSWER_HEADING = re.compile(r"\n(### )?(assistant|response):", re.IGNORECASE)  # in a transcript, such as hh-rlhf's
 
 
 class Exchange(NamedTuple):
-    """All plain text, or all messages."""
+    """Holds a prompt and its completions. Either all of them are plain text, or all are lists of messages."""
 
     prompt: str | Messages
     answers: list[Any]  # none for a prompt alone, one for SFT, chosen and rejected for DPO, a group for GRPO
-    rewards: list[float]  # of each answer of a group. A label is 1 or 0, and a reward model's pair may have its margin
+    rewards: list[float]  # a group's rewards, a KTO label as 1 or 0, or the margin of a reward model's pair
 
 
 def unnested(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """OpenAI's preference files keep the chat under `input`. Self-Instruct has several `instances` a record."""
+    """Return flat records. OpenAI's preference files nest a chat under `input`, and Self-Instruct has `instances`."""
     record = dict(record)
     for chosen, rejected in PAIRS:
         if record.keys() >= {chosen, rejected} and is_empty(record.get("chosen")):
@@ -74,25 +74,25 @@ def is_empty(value: Any) -> bool:
 
 
 def take_texts(record: dict[str, Any], *names: str) -> str:
-    """Join these columns and any passage, as paragraphs."""
+    """Remove these columns and any passage, and return them joined as paragraphs."""
     texts = [as_text(record.pop(name)) for name in names if not is_empty(record.get(name))]
     for name in PASSAGES if texts else ():
         passages: Any = record.get(name) if isinstance(record.get(name), list) else [record.get(name)]
         if passages and all(passage and isinstance(passage, str) for passage in passages):
-            texts += [passage for passage in passages if passage not in texts[0]]  # a prompt may quote it already
+            texts += [passage for passage in passages if passage not in texts[0]]  # The prompt may quote it already.
             del record[name]
     return "\n\n".join(texts)
 
 
 class Labels:
-    """KTO's data holds good and bad answers alike, and SFT must skip the bad. But a 0 may also be a class."""
+    """Lets SFT skip the completions that KTO's data labels as bad, and notices if a label of 0 is a class instead."""
 
     def __init__(self) -> None:
         self.rows = 0
         self.answers: dict[bool | None, str | None] = {}  # each verdict's answer, or None once its answers differ
 
     def take(self, record: dict[str, Any], numbers_count: bool) -> bool:
-        """Note the row's label, and return whether the row may be trained. Any label but 0 or 1 is the verdict None."""
+        """Count the record's label, and return whether to train on it. Any label but 0 or 1 has the verdict None."""
         if not (name := next((name for name in LABELS if not is_empty(record.get(name))), None)):
             return True
         label = str(record[name]).strip().lower()
@@ -110,7 +110,7 @@ class Labels:
             self.answers[verdict] = answer if self.answers.get(verdict, answer) == answer else None
 
     def refuse_classes(self, source: Source) -> None:
-        """Labels are classes if they take other values too, or if each has the one answer that names it."""
+        """Raise an error if the labels are classes: they take other values too, or each has only one completion."""
         names_them = self.rows >= 10 and True in self.answers and None not in self.answers.values()
         if False in self.answers and (None in self.answers or names_them):
             advice = setting(source, "columns", (source.columns or {}) | dict.fromkeys(LABELS))
@@ -138,7 +138,7 @@ def take_conversation(record: dict[str, Any]) -> Messages:
 
 
 def find_prompt(record: dict[str, Any]) -> str | Messages | None:
-    """A `prompt` string is plain text to continue. An instruction or a question is a user's turn."""
+    """Take the prompt. A `prompt` string is plain text to continue, and an instruction or question is a user's turn."""
     if record.get("prompt") is not None and not record.get("instruction"):
         if isinstance(messages := maybe_messages(record["prompt"]), list | dict):
             del record["prompt"]
@@ -152,7 +152,7 @@ def find_prompt(record: dict[str, Any]) -> str | Messages | None:
 
 
 def maybe_answer(value: Any) -> Any:
-    """Text that spells messages is unpacked only if the assistant speaks in them."""
+    """Parse a completion that was saved as the text of messages, but only if one of them is the assistant's."""
     parsed = maybe_messages(value)
     if parsed is value or any(message["role"] == "assistant" for message in as_messages(parsed, "assistant")):
         return parsed
@@ -172,7 +172,7 @@ def take_pair(record: dict[str, Any]) -> tuple[Any, list[Any]]:
     chosen, rejected = maybe_answer(record.pop("chosen")), maybe_answer(record.pop("rejected"))
     if isinstance(chosen, list | dict) or isinstance(rejected, list | dict):
         chosen, rejected = as_messages(chosen, "assistant"), as_messages(rejected, "assistant")
-        if chosen and chosen[0]["role"] != "assistant":  # whole conversations, which share the prompt
+        if chosen and chosen[0]["role"] != "assistant":  # Both are whole chats, whose common start is the prompt.
             shared = shared_length(chosen, rejected)
             return chosen[:shared], [chosen[shared:], rejected[shared:]]
     elif prompt is None:
@@ -183,7 +183,7 @@ def take_pair(record: dict[str, Any]) -> tuple[Any, list[Any]]:
 
 
 def take_chosen(record: dict[str, Any]) -> tuple[Any, list[Any]]:
-    """In a transcript, the words with which both answers open belong to the answer, not to the prompt."""
+    """Read a pair for SFT. In a transcript, the prompt ends at the last heading, even if both replies open alike."""
     transcript = record["chosen"]
     prompt, (chosen, _) = take_pair(record)
     is_split = isinstance(prompt, str) and prompt + as_text(chosen) == transcript
@@ -200,7 +200,7 @@ def take_completion(record: dict[str, Any]) -> tuple[Any, list[Any]]:
     if may_be_packed:
         answer = maybe_answer(answer)
     if had_history and "history" not in record and isinstance(prompt, list) and len(prompt) > 1:
-        return [], [take_system(record) + prompt + as_messages(answer, "assistant")]  # its answers are trained too
+        return [], [take_system(record) + prompt + as_messages(answer, "assistant")]  # Earlier turns are trained too.
     return prompt, [answer]
 
 
@@ -219,7 +219,7 @@ def as_numbers(cells: list[Any], column: str) -> list[float]:
 
 
 def take_labelled(record: dict[str, Any]) -> list[Exchange]:
-    """Read one answer with its label. A pair makes two such rows."""
+    """Read one completion with its label, for KTO. A pair gives a good one and a bad one."""
     if not record.keys() & {*LABELS}:
         if not record.keys() >= {"chosen", "rejected"}:
             raise lacking("labelled", record)
@@ -231,7 +231,7 @@ def take_labelled(record: dict[str, Any]) -> list[Exchange]:
     if not (exchanges := take_exchanges(record, "chats")):
         return []
     prompt, [answer], _ = exchanges[0]
-    if not prompt and isinstance(answer, list):  # a whole conversation, of which the label judges the last turn
+    if not prompt and isinstance(answer, list):  # In a whole conversation, the label judges the last turn.
         prompt, answer = answer[:-1], answer[-1:]
     return [Exchange(prompt, [answer], [float(verdict)])]
 
@@ -279,9 +279,9 @@ def take_exchanges(record: dict[str, Any], form: str) -> list[Exchange]:
 
 
 def completed(prompt: Any, answers: list[Any], rewards: list[float], record: dict[str, Any]) -> Exchange:
-    """Add the record's system prompt and tools. Either of them, or any message, makes it all messages."""
+    """Add the record's system prompt and tools. If there are any, or any part is messages, every part becomes so."""
     system = take_system(record)
-    as_json = [name for name in TOOLS if str(record.get(name)).lstrip().startswith(("[", "{"))]  # others are prose
+    as_json = [name for name in TOOLS if str(record.get(name)).lstrip().startswith(("[", "{"))]  # The rest is prose.
     tools = structured(take(record, *as_json))
     if not (system or tools or any(isinstance(part, list | dict) for part in (prompt, *answers))):
         return Exchange(prompt, [as_text(answer) for answer in answers], rewards)

@@ -23,15 +23,17 @@ from flatlm.posttrain.chat.messages import REASONING, Message, Messages, as_mess
 from flatlm.posttrain.chat.template import QUESTION, REPLY, render
 from flatlm.tokenizer import Tokenizer, marker_pattern
 
-FEW_TURNS = 8  # up to here, rendering every turn's whole prompt is as quick as avoiding it
+FEW_TURNS = 8  # Up to this many turns, `write_long_chat` is no faster than rendering each turn's whole prompt.
 TRAIN_MARKS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight")  # 1 to train, 0 not to
 
 
 class Turn(NamedTuple):
+    """Holds the rendered text of one assistant turn, and of the prompt before it."""
+
     prompt: str
     answer: str
     is_chat: bool = True
-    passed: str = ""  # the start of the previous turn's `prompt`, if this one shares it and leaves it out
+    passed: str = ""  # in a long chat, the start of the previous turn's `prompt`, which this turn's omits
     missing: tuple[str, ...] = ()  # what the template did not write
 
 
@@ -43,16 +45,12 @@ def set_template(tokenizer: Tokenizer, data: DataConfig) -> None:
             "on several documents, or with data.tokenizer=byte"
         )
     tokenizer.chat_template = template.choose_template(tokenizer, data)
-    name = data.chat_template or "the model's chat template"
     try:
-        reply = render(tokenizer, [QUESTION, REPLY])
+        if not (reply := render(tokenizer, [QUESTION, REPLY])).strip():
+            raise UserError("it renders empty text. Set data.chat_template to a Jinja template, or to `default`")
     except UserError as error:
-        raise UserError(f"{name} fails on a chat of one question and one answer: {error}") from None
-    if not reply.strip():
-        raise UserError(
-            f"{name} renders a chat as empty text. Set data.chat_template to a Jinja template, or to `default`"
-        )
-    ending = reply.rpartition(REPLY["content"])[2].lstrip()  # what closes a turn must stop generation
+        raise UserError(f"{data.chat_template or 'the chat template'} fails on a one-turn chat: {error}") from None
+    ending = reply.rpartition(REPLY["content"])[2].lstrip()  # The token that closes a turn must stop generation.
     tokenizer.stop_ids |= {i for i in tokenizer.special_ids if ending.startswith(tokenizer.decode([i], special=True))}
 
 
@@ -66,14 +64,14 @@ def write_prompt(tokenizer: Tokenizer, prompt: str | Messages, is_whole: bool = 
 
 
 def write_turn(tokenizer: Tokenizer, history: Messages, message: Message) -> Turn:
-    history = history or [{"role": "system", "content": ""}]  # templates need a first message
+    history = history or [{"role": "system", "content": ""}]  # Templates need a first message.
     before = render(tokenizer, history, prompt=True)
     after = render(tokenizer, [*history, message])
     if after.startswith(before):
         turn = Turn(before, after[len(before) :])
     else:
         turn = write_diverging_turn(tokenizer, history, message, before, after)
-    # Without its reasoning, or the words beside a call, a turn is still worth training. Without the rest it is not.
+    # An omitted reply or call is an error. Omitted reasoning, or text beside a call, is left to data.allow_omissions.
     reasoning, content = split_reasoning(message)
     has_reasoning = not reasoning or turn.answer.count(reasoning) > content.count(reasoning)
     has_content = template.is_written(content, turn.answer)
@@ -97,13 +95,13 @@ def write_diverging_turn(tokenizer: Tokenizer, history: Messages, message: Messa
     if opens_reasoning or not after.startswith(head):
         bare = {name: value for name, value in message.items() if name not in REASONING}
         after = render(tokenizer, [*history, bare | {"content": message["content"] and content}])
-    if not after.startswith(head):  # a call has a heading of its own, so the prompt is what the two share
-        shared = re.sub(r"[<\[][^\s>\]]*$", "", os.path.commonprefix([before, after]))  # but not half a marker
+    if not after.startswith(head):  # A call has a heading of its own, so the prompt is the two texts' common start.
+        shared = re.sub(r"[<\[][^\s>\]]*$", "", os.path.commonprefix([before, after]))  # Drop half a marker.
         if not template.is_written(history[-1]["content"], shared):
             raise template.cannot_hold("this turn after its prompt")
         return Turn(shared, after[len(shared) :])
     answer = after[len(head) :].lstrip()
-    if opens_reasoning:  # the model is left inside the block, so it must learn to close it
+    if opens_reasoning:  # The prompt ends inside the <think> block, so the model must learn to close it.
         return Turn(before, f"{reasoning}\n</think>\n\n{answer}")
     return Turn(before, answer)
 
@@ -111,11 +109,11 @@ def write_diverging_turn(tokenizer: Tokenizer, history: Messages, message: Messa
 def write_long_chat(tokenizer: Tokenizer, messages: Messages, trained: list[int]) -> list[Turn] | None:
     """Write the turns in linear time. Return None unless each prompt is the one before it with a new ending.
 
-    Each turn is rendered without the middle of the chat, to see what it adds. The sum must be the real last prompt.
+    Each turn is rendered without the middle of the chat, to see what it adds. The parts must sum to the last prompt.
     """
     parts = Parts(tokenizer)
     turns = [write_turn(tokenizer, messages[:index], messages[index]) for index in trained[:2]]
-    opening = messages[: trained[1]]  # not the first turn's, which may lack a user
+    opening = messages[: trained[1]]  # The first turn's prompt is not used, since it may have no user's message.
     opening_text = turns[1].prompt
     for previous, index in itertools.pairwise(trained[1:]):
         short = write_turn(tokenizer, opening + messages[previous:index], messages[index])
@@ -156,7 +154,7 @@ def write_turns(tokenizer: Tokenizer, prompt: Any, answer: Any, keep_empty: bool
     messages = template.adapt(tokenizer, prompt + answer)
     turns = None
     if len(trained) > FEW_TURNS:
-        with contextlib.suppress(UserError):  # a template may refuse a chat without its middle, and accept the whole
+        with contextlib.suppress(UserError):  # A template may accept a chat, but refuse it without its middle.
             turns = write_long_chat(tokenizer, messages, trained)
     turns = turns or [write_turn(tokenizer, messages[:index], messages[index]) for index in trained]
     missing = template.missing_from_prompt(messages[: trained[-1]], last_prompt(turns))
@@ -165,12 +163,12 @@ def write_turns(tokenizer: Tokenizer, prompt: Any, answer: Any, keep_empty: bool
 
 @functools.lru_cache(maxsize=8)
 def stop_pattern(tokenizer: Tokenizer, stop_ids: frozenset[int]) -> re.Pattern[str]:
-    """Match the stop tokens that are always recognised, whatever stands before them."""
+    """Return a pattern for the stop tokens that the tokenizer always recognises, whatever text precedes them."""
     added = tokenizer.backend.get_added_tokens_decoder()
     inner_characters = {character for token in added.values() for character in token.content[1:]}
     fussy = [token.content for token in added.values() if token.lstrip or token.single_word]
     stops = [added[i].content for i in stop_ids if i in added and not added[i].normalized]
-    stops = [stop for stop in stops if stop[0] not in inner_characters]  # or an earlier token could run into it
+    stops = [stop for stop in stops if stop[0] not in inner_characters]  # Another token could overlap these.
     return marker_pattern(stop for stop in stops if not any(text.startswith(stop) for text in fussy))
 
 
@@ -181,7 +179,7 @@ class Parts:
     """
 
     def __init__(self, tokenizer: Tokenizer, texts: Iterable[str] = ()) -> None:
-        """Encode `texts` ahead, on all cores. Characters and bytes use one anyway, and an error should name its row."""
+        """Encode `texts` now, on all cores. Characters and bytes wait: they use one core, and errors need a record."""
         self.tokenizer = tokenizer
         self.stops = stop_pattern(tokenizer, frozenset(tokenizer.stop_ids))
         parts = [] if tokenizer.kind in ("char", "byte") else [*{part for text in texts for part in self.split(text)}]
@@ -206,7 +204,7 @@ class Parts:
 
 
 def encode_inside(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Return the ids of text that goes on from other text, so without the space that a start would get."""
+    """Encode text that continues other text, without the space that SentencePiece adds at the start of a text."""
     for anchor in "\n0" if tokenizer.adds_space else "":
         head = tokenizer.encode(anchor)
         whole = tokenizer.encode(anchor + text)
@@ -216,7 +214,7 @@ def encode_inside(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def prompt_ids(parts: Parts, turn: Turn, is_whole: bool = False) -> list[int]:
-    """Plain text gets the begin token and, if it `is_whole`, the end token. A chat template writes its own."""
+    """Encode a turn's prompt. Plain text gets BOS, and also EOS if it `is_whole`. A chat template writes its own."""
     if turn.is_chat:
         return parts.encode(turn.prompt)
     ids, eos = parts.tokenizer.as_prompt(parts.encode(turn.prompt)), parts.tokenizer.eos
@@ -235,7 +233,7 @@ def terminated(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
 
 
 def join_turns(parts: Parts, turns: list[Turn]) -> Iterator[Sequence]:
-    """A turn goes on in the last sequence if its prompt starts with all of that. Otherwise it starts a new one."""
+    """Yield sequences with their loss masks. A turn joins the current sequence if its prompt starts with all of it."""
     ids: list[int] = []
     trained: list[bool] = []
     passed = 0  # how many of the last sequence's ids come before this turn's `prompt`

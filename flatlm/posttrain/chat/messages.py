@@ -14,6 +14,7 @@ from flatlm.common.errors import UserError
 
 Message = dict[str, Any]
 Messages = list[Message]
+Tools = list[dict[str, Any]]  # JSON schemas
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
@@ -26,13 +27,13 @@ OPENS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from)['"]\s*:\s*['"]
 
 
 def structured(value: Any) -> Any:
-    """A table can hold a list only as text: JSON, or the Python literal that pandas writes."""
+    """Parse a list or an object that a table holds as text: JSON, or the Python literal that pandas writes."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value)
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(value.strip().replace("}\n {", "}, {"))  # numpy prints no commas
+        return ast.literal_eval(value.strip().replace("}\n {", "}, {"))  # NumPy prints no commas.
     return value
 
 
@@ -73,7 +74,7 @@ def as_list(value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def function_of(item: dict[str, Any]) -> dict[str, Any]:
-    """A tool or a call may or may not be wrapped as {"type": "function", "function": ...}."""
+    """Return a tool or a call without its optional wrapper, {"type": "function", "function": ...}."""
     return item["function"] if isinstance(item.get("function"), dict) else item
 
 
@@ -112,12 +113,12 @@ def as_message(value: Any) -> Message:
     except UserError:
         if role != "tool":
             raise
-        content = json.dumps(content, ensure_ascii=False, default=str)  # a result may be any value
+        content = json.dumps(content, ensure_ascii=False, default=str)  # A tool's result may be any value.
     return message | {"role": role, "content": content}
 
 
 def as_messages(value: Any, role: str) -> Messages:
-    """`role` is the speaker of a value that is only text."""
+    """Return a list of normalized messages. A value that is only text becomes one message from `role`."""
     if not isinstance(value, list | dict):
         return [{"role": role, "content": as_text(value)}]
     return [as_message(message) for message in (value if isinstance(value, list) else [value])]
@@ -129,7 +130,7 @@ def with_tools(messages: Messages, tools: Any) -> Messages:
     return [messages[0] | {"tools": as_list(tools, "tools")}, *messages[1:]]
 
 
-def split_tools(messages: Messages) -> tuple[Messages, list[dict[str, Any]] | None]:
+def split_tools(messages: Messages) -> tuple[Messages, Tools | None]:
     if not (messages and isinstance(messages[0].get("tools"), list)):
         return messages, None
     first = dict(messages[0])
@@ -139,7 +140,7 @@ def split_tools(messages: Messages) -> tuple[Messages, list[dict[str, Any]] | No
 
 def split_reasoning(message: Message) -> tuple[str, str]:
     """Return the reasoning and the answer, whether the reasoning has a field or opens the content."""
-    content = message["content"] or ""  # beside a tool call, some templates want None
+    content = message["content"] or ""  # Some templates need None beside a tool call.
     if reasoning := next((message[name] for name in REASONING if message.get(name)), None):
         return as_text(reasoning).strip(), content
     if inline := INLINE_REASONING.match(content):

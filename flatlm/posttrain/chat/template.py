@@ -34,15 +34,15 @@ DEFAULT_TEMPLATE = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}
 """.strip()
-# Stored checkpoints carry this one. The default writes the same text for all that this can hold.
+# Older checkpoints store this template. For a chat without tools or reasoning, the default writes the same text.
 TEXT_ONLY_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' }}\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
-# What a run adds to its template stands before it, in comments, so that rollouts, chat and a resumed run all have it.
+# A run stores its date and data.template_args in comments before the template, so every user of it gets them too.
 HEADER = re.compile(r"(?:\{# today: (?P<today>[\d-]+) #\})?(?:\{# arguments: (?P<arguments>[^#]*) #\})?")
-ASSIGNED = "{# template_args #}"  # follows the arguments where they are Jinja assignments: in exports and older runs
+ASSIGNED = "{# template_args #}"  # Exports and older runs store the arguments as Jinja assignments before this.
 CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 RESERVED = ("messages", "conversations", "chat_template", "tools", "add_generation_prompt")
 
@@ -75,7 +75,7 @@ def choose_template(tokenizer: Tokenizer, data: DataConfig) -> str:
         source, arguments = source.rpartition(ASSIGNED)[2], data.template_args
     header = f"{{# today: {today or datetime.date.today()} #}}" if CLOCK.search(source) else ""
     if arguments:
-        spelled = json.dumps(arguments, default=str).replace("#", r"\u0023")  # a YAML date becomes its text
+        spelled = json.dumps(arguments, default=str).replace("#", r"\u0023")  # A YAML date becomes its text.
         header += f"{{# arguments: {spelled} #}}"
     return header + source
 
@@ -88,7 +88,7 @@ def portable(template: str) -> str:
 
 
 def literal(value: Any) -> str:
-    """Write a JSON value in Jinja, which reads Python's literals but for the numbers that are not finite."""
+    """Write a JSON value as a Jinja literal. Those are Python's, except for NaN and infinity."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name!r}: {literal(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list):
@@ -97,7 +97,7 @@ def literal(value: Any) -> str:
 
 
 def render(tokenizer: Tokenizer, messages: Messages, prompt: bool = False) -> str:
-    from transformers.utils.chat_template_utils import render_jinja_template  # runs the template in a sandbox
+    from transformers.utils.chat_template_utils import render_jinja_template  # It runs the template in a sandbox.
 
     messages, tools = split_tools(messages)
     source, today, arguments = unpack(tokenizer.chat_template or "")
@@ -106,7 +106,7 @@ def render(tokenizer: Tokenizer, messages: Messages, prompt: bool = False) -> st
     variables: dict[str, Any] = {**tokenizer.special, **arguments, "tools": tools, "add_generation_prompt": prompt}
     try:
         return render_jinja_template([messages], chat_template=source, **variables)[0][0]
-    except Exception as error:  # a template is a program, and can fail in any way
+    except Exception as error:  # A template is a program, and can fail in any way.
         raise UserError(
             f"the chat template refuses this conversation ({first_line(error)}). Correct the conversation, or set "
             "data.chat_template"
@@ -127,9 +127,10 @@ def calling(arguments: Any, name: str = NAME) -> Message:
 
 
 class Conventions:
-    """How one chat template wants its messages."""
+    """Records the form in which a chat template expects tools and calls, and converts messages to that form."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
+        """`template` is the tokenizer's. It is passed only to be in the cache's key, because it can change."""
         spelled = json.dumps(ARGUMENTS)
         for content in ("", None):
             calls = [calling(arguments) | {"content": content} for arguments in (spelled, ARGUMENTS)]
@@ -141,7 +142,7 @@ class Conventions:
         self.takes_json_text = spelled in from_text and (from_text == from_object or not self.takes_object_arguments)
         tool = {"name": NAME, "description": "", "parameters": {"type": "object", "properties": {}}}
         self.takes_bare_tools = NAME in try_render(tokenizer, [QUESTION | {"tools": [tool]}])
-        # Control tokens are the special ones, and other added ones that frame a turn. Inline reasoning means its tags.
+        # Control tokens are the special tokens, and any added token around a turn. A message may hold <think> tags.
         frame = try_render(tokenizer, [QUESTION, REPLY])
         framing = [token for token in tokenizer.added if token in frame and token.startswith(("<", "["))]
         self.control_tokens = marker_pattern({*tokenizer.special_texts, *framing} - {"<think>", "</think>"})
@@ -169,10 +170,7 @@ class Conventions:
         return adapted
 
 
-@functools.lru_cache(maxsize=8)
-def find_conventions(tokenizer: Tokenizer, template: str | None) -> Conventions:
-    """`template` is the tokenizer's. It is part of the cache's key because it can change."""
-    return Conventions(tokenizer)
+find_conventions = functools.lru_cache(maxsize=8)(Conventions)
 
 
 def escaped(value: Any, markers: re.Pattern[str]) -> Any:
@@ -184,7 +182,7 @@ def escaped(value: Any, markers: re.Pattern[str]) -> Any:
 
 
 def adapt(tokenizer: Tokenizer, messages: Messages) -> Messages:
-    """Spell the messages as the template takes them, and keep any control token in their text from becoming one."""
+    """Convert the messages to the form that the template expects, and escape any control token in their text."""
     conventions = find_conventions(tokenizer, tokenizer.chat_template)
     return escaped([conventions.message(message) for message in messages], conventions.control_tokens)
 
@@ -192,7 +190,7 @@ def adapt(tokenizer: Tokenizer, messages: Messages) -> Messages:
 def is_written(value: Any, rendered: str) -> bool:
     """Check that the names and texts in `value` were rendered, since a template silently omits what it does not know.
 
-    Texts are looked for word by word, as it may quote or trim them. Other values it spells in its own way.
+    A template may quote or trim a text, so it is looked for word by word. Numbers and other values are not checked.
     """
     if isinstance(value, dict):
         return is_written([[name, field] for name, field in value.items() if field is not None], rendered)
@@ -212,7 +210,7 @@ def cannot_hold(what: str) -> UserError:
 
 
 def missing_from_prompt(messages: Messages, prompt: str) -> tuple[str, ...]:
-    """Name what the template left out. The last turn of each kind stands for the others, which keeps this linear."""
+    """Name what the template left out of a prompt. To take linear time, only each role's last turn is checked."""
     latest = {message["role"]: message for message in messages if message["role"] != "assistant"}
     checked = [*latest.values(), *(message for message in messages if message["role"] == "system")]
     missing = [f"a {message['role']} message" for message in checked if not is_written(message["content"], prompt)]

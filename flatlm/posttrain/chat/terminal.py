@@ -5,7 +5,6 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from config import DataConfig
 from flatlm.common.console import say, warn
@@ -13,13 +12,11 @@ from flatlm.common.errors import UserError
 from flatlm.common.textfiles import open_text
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.chat import loss_mask
-from flatlm.posttrain.chat.messages import as_list, with_tools
+from flatlm.posttrain.chat.messages import Messages, Tools, as_list, with_tools
 from flatlm.posttrain.chat.parse_reply import parse_reply
 
 
-def read_tools(path: str) -> list[dict[str, Any]]:
-    if not Path(path).is_file():
-        raise UserError(f"--tools: there is no file {path}. Give a JSON file that lists the tools' schemas")
+def read_tools(path: str) -> Tools:
     with open_text(Path(path)) as file:
         return as_list(file.read(), f"tools in {path}")
 
@@ -31,17 +28,14 @@ def typed_lines() -> Iterator[str]:
 
 
 def converse(sampler: Sampler, args: argparse.Namespace, write_out: Callable[..., str]) -> None:
-    """At a terminal the lines are one conversation. Otherwise each is a chat of its own, which only /tool continues."""
+    """Reply to each line. Typed lines form one chat. Any other line starts a new chat, unless it starts with /tool."""
     if not sampler.tokenizer.chats:
-        warn(
-            f"{args.model} was not trained on chats, so its replies may make no sense. Fine-tune it with "
-            "configs/sft.yaml"
-        )
+        warn(f"{args.model} was not trained on chats. For sensible replies, fine-tune it with configs/sft.yaml")
     loss_mask.set_template(sampler.tokenizer, DataConfig())
     opening = [{"role": "system", "content": args.system}] if args.system else []
     tools = read_tools(args.tools) if args.tools else None
 
-    def encode(messages: list[dict[str, Any]]) -> list[int]:
+    def encode(messages: Messages) -> list[int]:
         turn = loss_mask.write_prompt(sampler.tokenizer, with_tools(messages, tools))
         if turn.missing:
             raise UserError(f"this model's chat template does not write {turn.missing[0]}. Leave that out of the chat")

@@ -17,51 +17,41 @@ import os
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 from config import Config
 from flatlm.common.console import warn
-from flatlm.common.errors import UserError, first_line
+from flatlm.common.errors import UserError
 from flatlm.models.sampling import Reply, Sampler
 from flatlm.posttrain.chat import loss_mask, parse_reply
-from flatlm.posttrain.chat.messages import Messages, as_messages, with_tools
+from flatlm.posttrain.chat.messages import Message, Messages, as_messages, with_tools
 from flatlm.posttrain.chat.template import ARGUMENTS, CALL_ID, NAME, QUESTION, adapt, calling, render
 from flatlm.posttrain.rl.tool_worker import Host, Server, ToolError, ToolWorker
 from flatlm.tokenizer import escape, marker_pattern
 
-CALLS_AT_ONCE = 64  # A call that waits for its turn is not yet timed.
-COUNTS = ("turns", "tool_calls", "tool_failures")  # what is counted of each episode
+CALLS_AT_ONCE = 64  # Further calls wait in a queue, and their timeout starts only when they run.
+COUNTS = ("turns", "tool_calls", "tool_failures")  # the metrics that are counted in each episode
 
 
 @dataclasses.dataclass
 class Episode:
-    """A prompt and what followed it, both as rewards see them and as ids."""
+    """Holds a prompt and its completion, both as token ids and in the form that reward functions see."""
 
     prompt: str | Messages
     prompt_ids: list[int]
     completion: Any = dataclasses.field(default_factory=list)  # text, or messages
     ids: list[int] = dataclasses.field(default_factory=list)
     logp: list[float | None] = dataclasses.field(default_factory=list)  # None on a token that was not sampled
-    cut_off: bool = False  # it was ended by a limit, and not by the model
-    counts: dict[str, int] = dataclasses.field(default_factory=dict)
-    scores: dict[str, float | None] = dataclasses.field(default_factory=dict)  # by reward function
-    extras: dict[str, Any] = dataclasses.field(default_factory=dict)  # from their log_extra
+    cut_off: bool = False  # True if a limit ended it, and not the model
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # see COUNTS
+    scores: dict[str, float | None] = dataclasses.field(default_factory=dict)  # by the reward function's name
+    extras: dict[str, Any] = dataclasses.field(default_factory=dict)  # what reward functions gave to log_extra
     environment: Any = None
-    is_lost: bool = False  # its environment hung or ended its process, so nothing can score it
-
-
-class Result(NamedTuple):
-    name: str
-    text: str
-    failed: bool = False
-
-
-def failure(name: str, reason: str) -> Result:
-    return Result(name, str({"error": reason}), failed=True)  # as TRL words it
+    is_lost: bool = False  # True if its environment hung or ended its process, so that nothing can score it
 
 
 def as_score(value: Any) -> float | None:
-    """As in TRL, NaN means None: the reward does not apply."""
+    """Return a reward as a finite number, or None if it does not apply. As in TRL, NaN means None."""
     if value is None or math.isnan(score := float(value)):
         return None
     if math.isinf(score):
@@ -83,38 +73,38 @@ class EnvironmentProxy:
 
 
 class Sandbox:
-    """Where one episode at a time runs. It guards against accidents, and is no security boundary.
+    """Runs the user's code for one episode at a time. It guards against accidents, and is no security boundary.
 
-    Functions run in a worker that is new for each episode. The environment has another, which lasts, since TRL's
+    Functions run in a worker that is new for each episode. The environment has another worker, which lasts, since TRL's
     contract is that an environment is built once and reset often.
     """
 
     def __init__(self, host: Host, server: Server | None) -> None:
-        self.functions, self.environment = (ToolWorker(server) if server else copy.copy(host) for _ in range(2))
+        self.new_worker: Callable[[], ToolWorker | Host] = lambda: ToolWorker(server) if server else copy.copy(host)
+        self.functions, self.environment = self.new_worker(), self.new_worker()
         self.seed, self.requests = "", 0
+        # The seed is random, so that instances that pick a port or a name pick different ones.
+        self.environment_class = self.prepare(uuid.uuid4().hex, "build") if host.factory else object
 
     def ask(self, worker: ToolWorker | Host, request: str, *args: Any) -> Any:
-        """Each request of an episode has its own seed, so that a tool's random draws are the same on resume."""
+        """Send each request of an episode with its own seed, so that a tool's random draws are the same on resume."""
         self.requests += 1
         return worker.ask(f"{self.seed} {self.requests}", request, *args)
 
     def prepare(self, seed: str, request: str, *args: Any) -> Any:
-        """Ask for what comes before an episode. Unlike a tool's failure, a failure here is not the model's doing."""
+        """Build or reset the environment. A failure here is not the model's doing, so it stops the run."""
         try:
             return self.environment.ask(seed, request, *args)
         except ToolError as error:
             advice = ". If it needs longer, raise rollout.tool_timeout" * self.environment.has_timed_out
             raise UserError(f"rollout.environment failed to {request} ({error}){advice}") from None
 
-    def build(self) -> type:
-        """Build the environment in a new worker, and return its class."""
-        self.environment.start()
-        return self.prepare(uuid.uuid4().hex, "build")  # Instances that pick a port or a name pick different ones.
-
     def reset(self, row: dict[str, Any], seed: tuple[int, ...]) -> str:
-        """The last part of `seed` numbers the episodes of one prompt. They share the rest, and so one task."""
+        """Reset the environment. A prompt's episodes differ only in the last part of `seed`, and so get one task."""
         if self.environment.is_lost or self.environment.has_timed_out:
-            self.build()
+            self.environment.close()
+            self.environment = self.new_worker()
+            self.prepare(uuid.uuid4().hex, "build")
         if not isinstance(observation := self.prepare(str(seed[:-1]), "reset", row), str | None):
             raise UserError(f"rollout.environment's reset returned {observation!r:.60}. Return text or None")
         return observation or ""
@@ -130,28 +120,19 @@ class Sandbox:
         return None
 
 
-def schema_of(tool: Callable[..., Any]) -> dict[str, Any]:
-    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
-
-    try:
-        return get_json_schema(tool)
-    except (DocstringParsingException, TypeHintParsingException) as error:
-        problem = "needs type hints, and a docstring with an `Args:` section"
-        raise UserError(f"the tool {tool.__name__} {problem} ({first_line(error)})") from None
-
-
 class Agent:
-    """Plays episodes. It runs the user's code, so a checkpoint's is built only to resume or evaluate it, if trusted."""
+    """Plays episodes. Building one runs the user's code, so a checkpoint's is built only if that code is trusted."""
 
     def __init__(self, config: Config, sampler: Sampler) -> None:
+        from transformers.utils import get_json_schema
+
         self.config = settings = config.rollout
         self.tokenizer = sampler.tokenizer
-        self.window = config.data.row_length  # what the trainer reads of a sequence: all but its last token
+        self.window = config.data.row_length  # The trainer reads this many tokens, and predicts one more.
         within_window = dataclasses.replace(sampler.config, max_positions=self.window)
         self.sampler = dataclasses.replace(sampler, config=within_window, slides=False)
-        # Some of these are not special, such as Qwen's </tool_response>, with which a result could close itself.
+        # Some tags are not special tokens, such as Qwen's </tool_response>, with which a result could close itself.
         self.tags = marker_pattern(token for token in self.tokenizer.added if token.startswith(("<", "[")))
-        self.has_failed: set[str] = set()  # the tools whose first failure has been shown
 
         if settings.tool_timeout and not hasattr(os, "fork"):
             raise UserError("tools run in forked processes, which this system lacks. Set rollout.tool_timeout=null")
@@ -160,54 +141,50 @@ class Agent:
         self.server = Server(names, settings.tool_timeout) if settings.tool_timeout else None
         self.threads = ThreadPoolExecutor(CALLS_AT_ONCE)  # Each waits for a worker while the model goes on decoding.
         self.sandboxes = [Sandbox(self.host, self.server)]
-        self.environment_class = self.sandboxes[0].build() if settings.environment else object
+        self.environment_class = self.sandboxes[0].environment_class
         if settings.environment and not hasattr(self.environment_class, "reset"):
             raise UserError("rollout.environment needs a method reset(self, **row)")
         if not (settings.rewards or hasattr(self.environment_class, "get_reward")):
-            raise UserError(
-                "no reward is defined for the episodes. Set rollout.rewards, or give the environment a get_reward() "
-                "method"
-            )
+            raise UserError("the episodes have no reward. Set rollout.rewards, or give the environment a get_reward()")
 
         members = inspect.getmembers(self.environment_class, inspect.isfunction)
         methods = {name: tool for name, tool in members if name[0] != "_" and name not in ("reset", "get_reward")}
         self.tools = self.host.functions | methods
         if len(self.tools) < len(settings.tools) + len(methods):
             raise UserError("two tools have the same name, in rollout.tools or rollout.environment. Rename one")
-        self.schemas = [schema_of(tool) for tool in self.tools.values()]
-        if self.schemas:
-            self.check_template(config.data.allow_omissions)
-
-    def check_template(self, allow_omissions: bool) -> None:
-        advice = (
-            "Set data.chat_template to a template that does, such as `default`, and teach that format to the model "
-            "with SFT"
-        )
-        if not parse_reply.can_parse_calls(self.tokenizer):
+        try:
+            self.schemas = [get_json_schema(tool) for tool in self.tools.values()]
+        except Exception as error:
+            raise UserError(f"each tool needs type hints, and a docstring with an `Args:` section: {error}") from None
+        if self.schemas and (problem := self.template_problem(config.data.allow_omissions)):
             raise UserError(
-                f"the chat template does not write tool calls as JSON or in tags, so they cannot be parsed. {advice}"
+                f"the chat template does not {problem}. Set data.chat_template to a template that does, such as "
+                "`default`, and teach that format to the model with SFT"
             )
-        if "probe_result" not in self.tokenizer.decode(self.result_ids([Result(NAME, "probe_result")])):
-            raise UserError(f"the chat template does not write a tool's result after its call. {advice}")
+
+    def template_problem(self, allow_omissions: bool) -> str | None:
+        """Name what the chat template would have to do for the model to use tools, if it lacks anything."""
+        if not parse_reply.can_parse_calls(self.tokenizer):
+            return "write tool calls as JSON or in tags"
+        if "probe_result" not in self.tokenizer.decode(self.result_ids([{"name": NAME, "content": "probe_result"}])):
+            return "write a tool's result after its call"
         if loss_mask.write_prompt(self.tokenizer, with_tools([QUESTION], self.schemas)).missing and not allow_omissions:
-            raise UserError(f"the chat template does not list the tools. {advice}; or set data.allow_omissions=true")
+            return "list the tools (data.allow_omissions=true accepts that)"
+        return None
 
     def start(self, job: Callable[[], Any]) -> Callable[[], Any]:
-        """Start a job, and return a function that waits for its result. Without workers, it runs at once."""
-        if self.server:
-            return self.threads.submit(job).result
-        result = job()
-        return lambda: result
+        """Start a job, and return a function that waits for its result. Without workers, that function runs the job."""
+        return self.threads.submit(job).result if self.server else job
 
     def play(self, rows: list[dict[str, Any]], seeds: list[tuple[int, ...]]) -> list[Episode]:
-        """Return an episode for each row. Its environment's score goes under the name of that class."""
+        """Return an episode for each row. An environment's own score is stored under the name of its class."""
         self.sandboxes += [Sandbox(self.host, self.server) for _ in rows[len(self.sandboxes) :]]
         sandboxes = self.sandboxes[: len(rows)]
         episodes = list(map(self.begin, rows, sandboxes, seeds))
 
         def respond(number: int, ids: list[int], logp: list[float]) -> Reply | None:
             if not (reply := self.take_turn(episodes[number], sandboxes[number], ids, logp)):
-                sandboxes[number].functions.close()  # now, so that there are few processes at a time
+                sandboxes[number].functions.close()  # Closing it now keeps the number of processes low.
             return reply
 
         try:
@@ -222,12 +199,11 @@ class Agent:
             raise
         for episode, sandbox in zip(episodes, sandboxes, strict=True):
             sandbox.functions.close()
-            episode.is_lost = bool(self.config.environment) and sandbox.environment.is_lost
+            episode.is_lost = sandbox.environment.is_lost
         if lost := sum(episode.is_lost for episode in episodes):
             warn(
                 f"{lost} of {len(episodes)} episodes have no reward, because rollout.environment hung or ended its "
-                "process. If it needs longer, raise rollout.tool_timeout. To give such episodes a low reward, set "
-                "rollout.unscored"
+                "process. Raise rollout.tool_timeout, or give such episodes a low reward with rollout.unscored"
             )
         return episodes
 
@@ -247,7 +223,7 @@ class Agent:
         return Episode(prompt, ids, counts=dict.fromkeys(COUNTS, 0), environment=environment)
 
     def take_turn(self, episode: Episode, sandbox: Sandbox, ids: list[int], logp: list[float]) -> Reply | None:
-        """Record what was sampled, and start its calls. Return what waits for them, if the episode goes on."""
+        """Record a sampled turn, and start its calls. Return a function that waits for them, or None at the end."""
         episode.ids += ids
         episode.logp += logp
         episode.counts["turns"] += 1
@@ -256,59 +232,55 @@ class Agent:
         stop = "" if episode.cut_off else self.tokenizer.decode(ids[-1:], special=True)
         message, malformed = parse_reply.parse_reply(self.tokenizer, text, self.schemas, stop)
         episode.completion.append(message)
-        calls = [call["function"] for call in message.get("tool_calls", [])]
-        if episode.cut_off or not (self.schemas and (calls or malformed)):
+        calls = [call["function"] for call in message.get("tool_calls", [])] + [None] * malformed
+        if episode.cut_off or not (self.schemas and calls):
             return None
         if episode.counts["turns"] == self.config.max_turns:
             episode.cut_off = True
             return None
-        results = self.start(lambda: [self.call(sandbox, **call) for call in calls])
-        unparsed = [failure("unknown", "The tool call could not be parsed.")] * malformed
-        return lambda: self.append(episode, results() + unparsed)
+        results = self.start(lambda: [self.result_of(call, episode, sandbox) for call in calls])
+        return lambda: self.append(episode, results())
 
-    def call(self, sandbox: Sandbox, name: str, arguments: dict[str, Any]) -> Result:
-        if name not in self.tools:
-            return failure(name, f"Tool {name} not found.")
-        arguments, problems = parse_reply.typed_arguments(name, arguments, self.schemas)
-        if problems:
-            return failure(name, " ".join(problems))
-        worker = sandbox.functions if name in self.host.functions else sandbox.environment
-        if worker is sandbox.functions and worker.is_lost:
-            worker.start()
+    def result_of(self, call: parse_reply.Call | None, episode: Episode, sandbox: Sandbox) -> Message:
+        """Run a call, and return its result or its error as a tool's message. A malformed call is passed as None."""
+        name = call["name"] if call else "unknown"
+        episode.counts["tool_calls"] += 1
+        if sandbox.functions.is_lost:
+            sandbox.functions = sandbox.new_worker()
         try:
-            return Result(name, sandbox.ask(worker, "call", name, arguments))
+            if not call or name not in self.tools:
+                raise ToolError(f"Tool {name} not found." if call else "The tool call could not be parsed.")
+            arguments, problems = parse_reply.typed_arguments(call, self.schemas)
+            if problems:
+                raise ToolError(" ".join(problems))
+            worker = sandbox.functions if name in self.host.functions else sandbox.environment
+            content = sandbox.ask(worker, "call", name, arguments)
         except ToolError as error:
-            return failure(name, error.text)
+            episode.counts["tool_failures"] += 1
+            content = str({"error": error.text})  # This is TRL's wording.
+        return {"role": "tool", "name": name, "content": content}
 
-    def append(self, episode: Episode, results: list[Result]) -> list[int] | None:
-        """Results that would leave the model no room to answer are taken back, and the episode ends."""
-        episode.counts["tool_calls"] += len(results)
-        episode.counts["tool_failures"] += sum(result.failed for result in results)
-        for name, text, failed in results:
-            if failed and name in self.tools.keys() - self.has_failed:
-                self.has_failed.add(name)
-                warn(f"the tool {name} failed, and the model was told {text:.200}. Later failures are only counted")
+    def append(self, episode: Episode, results: Messages) -> list[int] | None:
+        """Add the results to the episode, and return their ids. If they leave no room to answer, end the episode."""
         room = min(self.config.max_tokens, self.window + 1 - len(episode.prompt_ids)) - len(episode.ids)
         # Tokenizing takes hundreds of bytes a character, so what cannot possibly fit is not tokenized.
-        may_fit = sum(len(result.text) for result in results) <= room * self.tokenizer.token_bytes.max()
+        may_fit = sum(len(result["content"]) for result in results) <= room * self.tokenizer.token_bytes.max()
         if not may_fit or len(ids := self.result_ids(results)) >= room:
             episode.cut_off = True
             return None
-        episode.completion += [{"role": "tool", "name": result.name, "content": result.text} for result in results]
+        episode.completion += results
         episode.ids += ids
         episode.logp += [None] * len(ids)
         return ids
 
-    def result_ids(self, results: list[Result]) -> list[int]:
+    def result_ids(self, results: Messages) -> list[int]:
         """Encode what the template writes from the stop token of a turn with calls up to the start of the next turn."""
-
-        def as_text(text: str) -> str:
-            return escape(text.encode(errors="replace").decode(), self.tags)
-
-        messages = [QUESTION, calling(ARGUMENTS, as_text(results[0].name))]  # Some head a result with the call's name.
-        for name, text, _ in results:
-            messages.append({"role": "tool", "name": as_text(name), "tool_call_id": CALL_ID, "content": as_text(text)})
-        rendered = render(self.tokenizer, adapt(self.tokenizer, messages), prompt=True)
+        answers = []
+        for result in results:
+            texts = {key: escape(text.encode(errors="replace").decode(), self.tags) for key, text in result.items()}
+            answers.append({"role": "tool", "name": texts["name"], "tool_call_id": CALL_ID} | texts)
+        call = calling(ARGUMENTS, answers[0]["name"])  # Some templates head a result with the name of its call.
+        rendered = render(self.tokenizer, adapt(self.tokenizer, [QUESTION, call, *answers]), prompt=True)
         after_call = rendered.partition(next(iter(ARGUMENTS)))[2]
         stops = marker_pattern(self.tokenizer.decode([i], special=True) for i in self.tokenizer.stop_ids)
         if not (stop := stops.search(after_call)):

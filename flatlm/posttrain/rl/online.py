@@ -1,7 +1,10 @@
-"""Defines the base class of the online objectives, which sample groups of completions and then train on them."""
+"""Defines the base class of the online objectives, which sample groups of completions, train on them and log them."""
 
+import contextlib
 import dataclasses
+import json
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,16 +13,17 @@ from config import Config
 from data import Batch
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
+from flatlm.common.files import append_text, without_nan
 from flatlm.common.running_means import Metrics
 from flatlm.dataset.examples import Example, flatten
 from flatlm.dataset.mixture import BatchSchedule
 from flatlm.models.sampling import Sampler
 from flatlm.posttrain.rl.episodes import COUNTS
-from flatlm.posttrain.rl.rollout_log import RolloutLog
 from flatlm.posttrain.rl.rollouts import Group, Rollouts
 from loss import Objective
 
 TRIAL_STEPS = 10  # A reward function that has returned only None for this many steps is reported.
+MAX_ROLLOUT_BYTES = 100_000_000  # the size of rollouts.jsonl, which is spread evenly over the run's steps
 
 
 def interleaved(shares: list[list[Any]]) -> list[Any]:
@@ -49,15 +53,40 @@ def group_metrics(groups: list[Group]) -> Metrics:
     return metrics
 
 
+def truncate_rollouts(path: Path, step: int) -> None:
+    """Drop the lines after `step`, which a resumed run writes again, and a last line that a kill cut short."""
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # A line that someone edited stays.
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    file.truncate(file.tell() - len(line))
+                    break
+
+
+def write_rollouts(tracker: Any, step: int, groups: list[list[dict[str, Any]]]) -> None:
+    """Append as many whole groups to rollouts.jsonl as this step's share of its size allows, and log them to wandb."""
+    path, kept = tracker.folder / "rollouts.jsonl", []
+    size = path.stat().st_size if path.exists() else 0
+    for number, group in enumerate(groups):
+        rows = [{"step": step, "group": number} | row for row in group]
+        text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in without_nan(rows, default=str))
+        if (size := size + len(text.encode(errors="backslashreplace"))) > MAX_ROLLOUT_BYTES * step / tracker.steps:
+            break
+        append_text(path, text)
+        kept += rows
+    if tracker.trackers and kept:
+        tracker.trackers.log_rollouts(step, kept)
+
+
 @dataclasses.dataclass
 class Online(Objective):
-    """The policy samples its own groups, and another objective learns from them.
+    """Samples groups of completions from the policy. A subclass also inherits the loss that learns from them.
 
     The rollout buffer is the same on every rank, so the main one's can be saved, and resumed on any number of ranks.
     """
 
     rollouts: Rollouts = dataclasses.field(kw_only=True)
-    pool: list[Group] = dataclasses.field(default_factory=list, init=False)  # the buffer: sampled and not yet used
+    pool: list[Group] = dataclasses.field(default_factory=list, init=False)  # the rollout buffer, of unused groups
     latest: list[Group] = dataclasses.field(default_factory=list, init=False)  # the groups of the latest step
     idle: set[str] | None = dataclasses.field(default=None, init=False)  # rewards that have scored nothing so far
 
@@ -93,7 +122,7 @@ class Online(Objective):
 
     @staticmethod
     def completions_at_once(config: Config, prompts: int, fitting: int) -> int:
-        """Return how many a process decodes at once, given its `prompts` in a step and how many fit in memory."""
+        """Return how many completions a rank decodes at once, given its `prompts` a step and how many fit in memory."""
         chunk_size = fitting if config.rollout.chunk_size == "auto" else config.rollout.chunk_size
         return min(chunk_size, prompts * config.rollout.interval * config.rollout.group_size)
 
@@ -104,7 +133,7 @@ class Online(Objective):
         return self.config.rollout.group_size
 
     def example(self, group: Group) -> Example | None:
-        """Return what to train on, if anything."""
+        """Return the training example that a group becomes, or None if there is nothing to learn from it."""
         raise NotImplementedError
 
     def advantages(self, rewards: list[float]) -> Any:
@@ -119,7 +148,7 @@ class Online(Objective):
         return Example(*flatten([group.answer(index, self.trains(group, index)) for index in indices]))
 
     def sample(self, batches: list[Batch], size: int, *seed: int) -> list[Group]:
-        """Sample a group for each of this rank's prompts, which is seeded by its row in the global batch."""
+        """Sample a group of `size` for each of this rank's prompts, seeded by its index in the global batch."""
         examples = [example for batch in batches for example in batch.examples]
         rows = [self.splitter.rank + i * self.splitter.world for i in range(len(examples))]
         return self.rollouts(examples, [(self.config.seed, *seed, row) for row in rows], size)
@@ -129,7 +158,7 @@ class Online(Objective):
         logged: Metrics = {}
         if not self.pool:
             batches = next(loader)
-            self.ranks.raise_if_peer_failed()  # before the others generate with a rank that has failed
+            self.ranks.raise_if_peer_failed()  # Otherwise, generation would wait for a rank that has failed.
             self.pool = interleaved(self.ranks.gather_shares(self.sample(batches, self.group_size(), 0, step)))
             logged = dict(self.rollouts.logged)
         size = BatchSchedule(self.config.train, self.rollouts.trainer_state.max_steps or 1).size(step)
@@ -144,19 +173,16 @@ class Online(Objective):
         return self.splitter.split(self.splitter.share(examples), max(1, len(examples))), metrics
 
     def check_rewards(self, groups: list[Group], step: int) -> None:
+        """Report the reward functions that scored nothing in the first steps, and stop the run if none scored."""
         names = set(groups[0].scores)
         active = {name for g in groups for name, scores in g.scores.items() if any(s is not None for s in scores)}
         self.idle = ((names if self.idle is None else self.idle) & names) - active
         if self.idle and step == min(TRIAL_STEPS, self.rollouts.trainer_state.max_steps or TRIAL_STEPS):
             problem = f"in {step} steps, {' and '.join(sorted(self.idle))} returned only None"
+            problem += ". Check rollout.rewards, and the columns that the functions read"
             if self.idle == names and self.config.rollout.unscored is None:
-                raise UserError(
-                    f"{problem}, so nothing was learned. Check rollout.rewards, and the columns that the functions read"
-                )
-            warn(f"{problem}. If that is not intended, check rollout.rewards, and the columns that the functions read")
-        if active and step in (1, TRIAL_STEPS) and all(len(set(group.scored.values())) < 2 for group in groups):
-            advice = "Read the completions in rollouts.jsonl. Then check rollout.rewards, or raise rollout.temperature"
-            warn(f"step {step}: every group's rewards are tied, so there is nothing to learn from. {advice}")
+                raise UserError(problem)
+            warn(problem)
 
     def validate(self, batches: list[Batch], number: int) -> Metrics:
         """Sample one completion a prompt, with the same seeds at every validation. Its loss is minus its reward."""
@@ -165,20 +191,17 @@ class Online(Objective):
         return metrics | {"loss": (-metrics["reward"][0], metrics["reward"][1])}
 
     def open_records(self, tracker: Any) -> Callable[[int], None]:
-        log = RolloutLog(tracker)
-        return lambda step: log.write(step, self.rollout_rows())
+        truncate_rollouts(tracker.folder / "rollouts.jsonl", tracker.first_step)
+        return lambda step: write_rollouts(tracker, step, list(map(self.rollout_rows, self.latest)))
 
-    def rollout_rows(self) -> list[dict[str, Any]]:
-        """Return what the model said in the latest step, for rollouts.jsonl."""
-        rows = []
-        for number, group in enumerate(self.latest):
-            scored = group.scored
-            found = dict(zip(scored, self.advantages(list(scored.values())), strict=True)) if scored else {}
-            for index, record in enumerate(group.records):
-                row = {"step": self.rollouts.trainer_state.global_step + 1, "group": number, **record}
-                row |= {f"reward/{name}": scores[index] for name, scores in group.scores.items()}
-                row |= {"reward": group.rewards[index], "advantage": found.get(index), "cut_off": group.cut_off[index]}
-                rows.append(row)
+    def rollout_rows(self, group: Group) -> list[dict[str, Any]]:
+        """Return a line of rollouts.jsonl for each of the group's completions."""
+        scored, rows = group.scored, []
+        advantages = dict(zip(scored, self.advantages(list(scored.values())), strict=True)) if scored else {}
+        for index, record in enumerate(group.records):
+            row = record | {f"reward/{name}": scores[index] for name, scores in group.scores.items()}
+            row |= {"reward": group.rewards[index], "advantage": advantages.get(index), "cut_off": group.cut_off[index]}
+            rows.append(row)
         return rows
 
     def state_dict(self) -> dict[str, Any]:

@@ -31,11 +31,6 @@ class RewardFunction:
         self.name = config.name or config.function.rpartition(":")[2]
         self.label = f"the reward {config.function}"
         self.weight, self.retries = config.weight, retries
-        if not self.name.isprintable():
-            raise UserError(
-                f"the reward name {self.name!r} has unprintable characters, so it cannot be a column of metrics.csv. "
-                f"Give {self.label} another `name`"
-            )
         try:
             function = named.find(config.function, "the function", SHIPPED)
             parameters = inspect.signature(function).parameters
@@ -46,7 +41,7 @@ class RewardFunction:
         except Exception as error:
             raise UserError(f"cannot load {self.label} ({first_line(error)}). Check rollout.rewards") from None
         self.args = {} if is_factory else config.args
-        if strays := sorted(self.args.keys() - parameters.keys()):  # **kwargs would swallow a misspelt one
+        if strays := sorted(self.args.keys() - parameters.keys()):  # **kwargs would hide a misspelt argument.
             raise UserError(
                 f"{self.label} has no argument {strays[0]}. {suggest(strays[0], parameters)} "
                 "Correct its `args` in rollout.rewards, or add that parameter to the function"
@@ -72,19 +67,19 @@ class RewardFunction:
 
 @dataclasses.dataclass
 class Group:
-    """A prompt's completions. It has only what JSON holds, so that unused groups can go into a checkpoint."""
+    """Holds a prompt's completions as plain JSON data, so that unused groups can go into a checkpoint."""
 
     prompt: list[int]
     completions: list[list[int]]
     logp: list[list[float | None]]  # under the policy that sampled them; None on a token that was not sampled
-    cut_off: list[bool]  # reached max_tokens without stopping
-    scores: dict[str, list[float | None]]  # from each reward function
+    cut_off: list[bool]  # True for a completion that reached a limit without a stop token
+    scores: dict[str, list[float | None]]  # by the reward function's name
     rewards: list[float | None]  # their weighted sum; None if no function scored that completion
     records: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each completion as rewards saw it
 
     @property
     def scored(self) -> dict[int, float]:
-        """The rewards that were given, by completion."""
+        """Return the rewards that are not None, by the index of their completion."""
         return {index: reward for index, reward in enumerate(self.rewards) if reward is not None}
 
     def sampled_logp(self, index: int) -> list[float]:
@@ -97,6 +92,8 @@ class Group:
 
 
 class Rollouts:
+    """Samples and scores groups of completions. With tools or an environment, each completion is an episode."""
+
     def __init__(self, config: Config, sampler: Sampler, chunk_size: int, steps: int | None = None) -> None:
         self.config = settings = config.rollout
         self.sampler = dataclasses.replace(
@@ -107,9 +104,9 @@ class Rollouts:
         if len({function.name for function in self.functions}) < len(self.functions):
             raise UserError("two entries of rollout.rewards have the same name. Give each its own `name`")
         tags = set(map(sampler.tokenizer.backend.token_to_id, ["<think>", "</think>", *config.data.new_tokens]))
-        self.hidden_ids = sampler.tokenizer.special_ids - (tags if settings.show_tags else set())  # from rewards
-        self.trainer_state = SimpleNamespace(global_step=0, max_steps=steps)  # as rewards see it
-        self.logged: dict[str, tuple[float, int]] = {}  # by rewards in the last call: a sum and a count
+        self.hidden_ids = sampler.tokenizer.special_ids - (tags if settings.show_tags else set())  # hidden from rewards
+        self.trainer_state = SimpleNamespace(global_step=0, max_steps=steps)  # TRL gives this to rewards.
+        self.logged: dict[str, tuple[float, int]] = {}  # the (sum, count) of each log_metric in the latest call
 
     def __call__(self, examples: list[Example], seeds: list[tuple[int, ...]], size: int) -> list[Group]:
         """Sample `size` completions for each prompt. A prompt's seed decides them, not its rank or its neighbours."""
@@ -138,8 +135,9 @@ class Rollouts:
             return self.sampler.text(shown, after=example.ids.tolist(), special=True)
         if row.get("tools"):
             return [parse_reply(tokenizer, self.sampler.text(ids, special=True), row["tools"])[0]]
+        # A <think> that the template opened at the end of the prompt is shown as part of the completion.
         _, tag, after = tokenizer.decode(example.ids[-16:], special=True).rpartition("<think>")
-        opened = tag + after if tag and not after.strip() and self.config.show_tags else ""  # by the template
+        opened = tag + after if tag and not after.strip() and self.config.show_tags else ""
         return [{"role": "assistant", "content": opened + self.sampler.text(shown, special=True)}]
 
     def score(self, episodes: list[Episode], rows: list[dict[str, Any]]) -> None:
@@ -170,13 +168,13 @@ class Rollouts:
                 episode.scores[function.name] = score
 
     def reward(self, episode: Episode) -> float | None:
-        """The environment's own score has weight 1. If no function applies, there is no reward."""
+        """Return the weighted sum of the scores, or rollout.unscored if there are none. An environment's weighs 1."""
         weights = {function.name: function.weight for function in self.functions}
         terms = [weights.get(name, 1.0) * score for name, score in episode.scores.items() if score is not None]
         return sum(terms) if terms else self.config.unscored
 
     def group(self, episodes: list[Episode]) -> Group:
-        """An environment may give each episode a prompt of its own. What they do not share opens the completion."""
+        """Join episodes into a group. If an environment gave them different prompts, the rest opens each completion."""
         shared = len(os.path.commonprefix([episode.prompt_ids for episode in episodes]))
         records = [{"prompt": e.prompt, "completion": e.completion, **e.counts, "extras": e.extras} for e in episodes]
         return Group(

@@ -2,7 +2,8 @@
 
 The trainer starts one server process, which imports the user's code once and forks a worker on request. A fork takes
 milliseconds and shares the server's memory, whereas a new interpreter would import everything again. This module does
-not import torch, so the server is only as large as the user's code makes it.
+not import torch, so the server is only as large as the user's code makes it. Python's own fork server is not used,
+because a process has only one, and it runs the trainer's main script again.
 """
 
 import asyncio
@@ -19,7 +20,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 import cloudpickle
@@ -29,13 +30,13 @@ from flatlm.common import named
 from flatlm.common.errors import RunError, first_line
 from flatlm.common.seeding import seeded
 
-GRACE_SECONDS = 2  # for a worker to heed an interrupt, or to clean up, before it is killed
+GRACE_SECONDS = 2  # how long a worker has to respond to an interrupt, or to clean up, before it is killed
 # A scheduler sends these to every process of a job. The trainer then finishes its step, for which it needs the tools.
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 
 
 class ToolError(Exception):
-    """The user's code raised, timed out or ended its process. The model is told `text`, which names no class."""
+    """The user's code raised, timed out or ended its process. The model is told `text`, without an exception's name."""
 
     def __init__(self, message: str, text: str = "") -> None:
         super().__init__(message)
@@ -56,7 +57,7 @@ def awaited(result: Any) -> Any:
     async def finish() -> Any:
         try:
             return await result
-        except SystemExit as error:  # which would end the loop
+        except SystemExit as error:  # This would end the loop.
             raise RuntimeError(str(error)) from None
 
     if not inspect.iscoroutine(result):
@@ -65,7 +66,7 @@ def awaited(result: Any) -> Any:
     try:
         return future.result()
     finally:
-        future.cancel()  # if the wait was interrupted
+        future.cancel()  # The coroutine is still running if the wait was interrupted.
 
 
 def accepted(function: Callable[..., Any], columns: dict[str, Any]) -> dict[str, Any]:
@@ -81,29 +82,26 @@ class Host:
     Under rollout.tool_timeout=null it stands in for a ToolWorker, and so runs the requests in the trainer itself.
     """
 
-    is_lost, has_timed_out = True, False
+    is_lost = has_timed_out = False
 
     def __init__(self, environment: Any, *tools: Any) -> None:
-        """Import what the config names. In the server, what a notebook defined arrives as itself, not as a name."""
+        """Import what the config names. The server is sent a notebook's tools as objects, not as names."""
 
         def find(name: Any, key: str) -> Any:
-            with contextlib.chdir(os.getcwd()):  # in case its file changes the working folder
+            with contextlib.chdir(os.getcwd()):  # The user's file may change the working directory.
                 return named.find(name, key) if isinstance(name, str) else name
 
         self.functions = {tool.__name__: tool for tool in (find(name, "an entry of rollout.tools") for name in tools)}
         self.factory = find(environment, "rollout.environment")
 
-    def start(self) -> None:
-        self.is_lost = False
-
     def close(self) -> None:
-        self.is_lost = True
+        """Do nothing, since there is no process to end."""
 
     def ask(self, seed: str, request: str, *args: Any) -> Any:
         try:
             with seeded(seed):
                 return getattr(self, request)(*args)
-        except (Exception, SystemExit) as error:  # a tool that runs the model's code may meet exit()
+        except (Exception, SystemExit) as error:  # A tool that runs the model's code may meet exit().
             raise ToolError(first_line(error), str(error) or type(error).__name__) from None
 
     def build(self) -> type:
@@ -118,7 +116,7 @@ class Host:
         return str(awaited(tool(**arguments)))
 
     def attribute(self, name: str) -> tuple[str, Any]:
-        """Return `method`, `missing` or `value`, and the value."""
+        """Return whether the environment's attribute is a `method`, a `value` or `missing`, and its value."""
         try:
             value = getattr(self.environment, name)
         except AttributeError:
@@ -130,37 +128,30 @@ class Host:
 
 
 class ToolWorker:
-    """The trainer's end of one worker process."""
+    """The trainer's end of one worker process. The process is forked by the first request."""
 
     def __init__(self, server: "Server") -> None:
-        self.server = server
-        self.is_lost = True  # It has no process, and so no environment.
-        self.has_timed_out = False
-
-    def start(self) -> None:
-        """Fork a new process, in place of any that it had."""
-        self.close()
-        ours, theirs = socket_pair()
-        with ours, theirs:
-            self.connection, self.pid = Connection(os.dup(ours.fileno())), self.server.ask(0, theirs.fileno())
-        self.is_lost = self.has_timed_out = False
+        self.server, self.pid = server, 0
+        self.is_lost = self.has_timed_out = False  # A lost worker's process has ended.
 
     def ask(self, seed: str, request: str, *args: Any) -> Any:
         """Call a method of the worker's Host. After a timeout, it is interrupted, and killed if that does not help."""
         if self.is_lost:
             raise ToolError("An earlier call ended the process.")
+        if not self.pid:
+            self.connection, theirs = Pipe()
+            with theirs:
+                self.pid = self.server.ask(0, theirs.fileno())
         try:
             self.connection.send((seed, request, args))
             if self.connection.poll(self.server.timeout):
-                failure, value = self.connection.recv()
-                if failure:
-                    raise ToolError(*failure)
-                return value
+                if isinstance(answer := self.connection.recv(), ToolError):
+                    raise answer
+                return answer
         except (EOFError, ConnectionError):
             raise ToolError(f"The process ended with status {self.close()}.") from None
-        self.has_timed_out = True
+        self.has_timed_out, has_answered = True, False
         os.kill(self.pid, signal.SIGUSR2)
-        has_answered = False
         with contextlib.suppress(EOFError, ConnectionError):
             has_answered = self.connection.poll(GRACE_SECONDS) and bool(self.connection.recv_bytes())
         if not has_answered:
@@ -169,39 +160,34 @@ class ToolWorker:
 
     def close(self) -> int | None:
         """Kill the process and those that it started, and return its exit status."""
-        if self.is_lost:
+        if self.is_lost or not self.pid:
             return None
         self.is_lost = True
         with self.connection:
             return self.server.ask(self.pid)
 
 
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    ours, theirs = socket.socketpair()
-    for end in (ours, theirs):
-        end.setblocking(True)  # whatever the user's code has given socket.setdefaulttimeout
-    return ours, theirs
-
-
 class Server:
-    """The trainer's end of the process that forks the workers. They all end when the trainer does, however it does."""
+    """The trainer's end of the process that forks the workers. They all end when the trainer does, even by a kill."""
 
     def __init__(self, names: list[Any], timeout: float) -> None:
-        import resource  # which Windows lacks
+        import resource  # Windows lacks this module.
 
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each worker takes one, and 1,024 is a usual limit
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each worker takes a file, and 1,024 is a usual limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 10_240)), hard))
         self.timeout, self.lock = timeout, threading.Lock()
-        self.socket, theirs = socket_pair()
-        # Threads of OpenMP do not survive a fork. A fixed hash seed keeps the order of a set the same on resume.
+        self.socket, theirs = socket.socketpair()
+        for end in (self.socket, theirs):
+            end.setblocking(True)  # The user's code may have called socket.setdefaulttimeout.
+        # OpenMP's threads do not survive a fork. A fixed hash seed keeps the order of a set the same on resume.
         variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-u", "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | variables,
-                start_new_session=True,  # so that Ctrl-C reaches only the trainer
+                start_new_session=True,  # Ctrl-C then reaches only the trainer.
             )
         self.close = weakref.finalize(self, end_server, self.socket, self.process)
         # The server cannot import what a notebook or a script has defined, so that is sent to it.
@@ -216,17 +202,14 @@ class Server:
             socket.send_fds(self.socket, [b"%d" % pid], files)
             if answer := self.socket.recv(32):
                 return int(answer)
-        raise RunError(
-            "the process that starts the tools has ended. Its own error, if any, is printed above. Check "
-            "rollout.tools and rollout.environment"
-        )
+        raise RunError("the process that starts the tools has ended. Check rollout.tools and rollout.environment")
 
 
 def end_server(ours: socket.socket, process: subprocess.Popen[bytes]) -> None:
     ours.close()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(5 * GRACE_SECONDS)
-    process.kill()  # if a thread of the user's code keeps it alive
+    process.kill()  # A thread of the user's code may keep it alive.
 
 
 def work(connection: Connection, host: Host, lifeline: int) -> None:
@@ -238,7 +221,7 @@ def work(connection: Connection, host: Host, lifeline: int) -> None:
             raise KeyboardInterrupt
 
     def detach() -> None:
-        """A process that a tool forks cannot answer in its place, and can be terminated as usual."""
+        """Keep a process that a tool forks from answering in the worker's place, and let it be terminated as usual."""
         connection.close()
         for name in STOP_SIGNALS:
             signal.signal(getattr(signal, name), signal.SIG_DFL)
@@ -247,22 +230,21 @@ def work(connection: Connection, host: Host, lifeline: int) -> None:
     signal.signal(signal.SIGUSR2, interrupt)
     while lifeline not in wait([connection, lifeline]):
         seed, request, args = connection.recv()
-        if request == "reset":  # undo what the last episode did to the process
+        if request == "reset":  # Undo what the last episode did to the process.
             as_built = as_built or (os.getcwd(), dict(os.environ), sys.stdout, sys.stderr)
             folder, variables, sys.stdout, sys.stderr = as_built
             os.chdir(folder)
             os.environ.clear()
             os.environ.update(variables)
-        if torch := sys.modules.get("torch"):  # or every fork would draw the same numbers
+        if torch := sys.modules.get("torch"):  # Without a seed, every fork would draw the same numbers.
             torch.default_generator.manual_seed(zlib.crc32(seed.encode()))
         try:
             is_busy = True
-            answer = cloudpickle.dumps((None, host.ask(seed, request, *args)))
+            answer = cloudpickle.dumps(host.ask(seed, request, *args))
             is_busy = False
-        except BaseException as error:  # also an interrupt, and a value that cannot be pickled
+        except BaseException as error:  # This includes an interrupt, and a value that cannot be pickled.
             is_busy = False
-            failure = (str(error), error.text) if isinstance(error, ToolError) else (first_line(error),)
-            answer = cloudpickle.dumps((failure, None))
+            answer = cloudpickle.dumps(error if isinstance(error, ToolError) else ToolError(first_line(error)))
         connection.send_bytes(answer)
 
 
@@ -271,13 +253,14 @@ def kill(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def serve(trainer: socket.socket) -> None:
-    """Fork and kill workers as `Server.ask` requests, until the trainer closes its socket or dies."""
+def serve(descriptor: int) -> None:
+    """Fork and kill workers as `Server.ask` requests, until the trainer closes its end of this socket or dies."""
+    trainer = socket.socket(fileno=descriptor)
     for name in (*STOP_SIGNALS, "SIGUSR2"):
-        signal.signal(getattr(signal, name), lambda *_: None)  # with SIG_IGN, a tool's subprocesses would ignore it too
-    with seeded(0):  # for what the top level of a file draws. It also imports numpy.random once for all workers
+        signal.signal(getattr(signal, name), lambda *_: None)  # A tool's subprocesses would inherit SIG_IGN.
+    with seeded(0):  # A file's top level may draw random numbers. This also imports numpy.random once for all workers.
         host = Host(*cloudpickle.load(sys.stdin.buffer))
-    gc.freeze()  # so that collecting garbage in a worker does not copy the server's memory
+    gc.freeze()  # Otherwise, collecting garbage in a worker would copy the server's memory.
     workers: set[int] = set()
     lifeline, held_end = os.pipe()
     with contextlib.suppress(ConnectionError):
@@ -294,11 +277,11 @@ def serve(trainer: socket.socket) -> None:
                     trainer.close()
                     os.close(held_end)
                     work(Connection(file), host, lifeline)
-                finally:  # the trainer has gone, so let the environment release what it holds
+                finally:  # The trainer has gone, so let the environment release what it holds.
                     host.environment = None
                     gc.collect()
                     os._exit(1)
-            os.setpgid(pid, pid)  # a group of its own, with the processes that it starts
+            os.setpgid(pid, pid)  # Killing this process group also ends the processes that the worker starts.
             os.close(file)
             workers.add(pid)
             trainer.send(b"%d" % pid)
@@ -308,7 +291,3 @@ def serve(trainer: socket.socket) -> None:
     psutil.wait_procs([psutil.Process(pid) for pid in workers], GRACE_SECONDS)
     for pid in workers:
         kill(pid)
-
-
-if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))

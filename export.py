@@ -22,10 +22,7 @@ from flatlm.common.console import command, say
 from flatlm.common.errors import UserError
 from flatlm.common.files import write_text
 from flatlm.common.hardware import DTYPES
-from flatlm.hf import gguf_file, stock
-from flatlm.hf.export_checks import verify, why_not_stock
-from flatlm.hf.export_folder import make_classifier, write_adapter, write_extras, write_folder
-from flatlm.hf.model_card import model_card
+from flatlm.hf import export_folder, gguf_file, stock
 from flatlm.hf.opening import open_average
 from flatlm.models.building import is_causal, require_causal, training_only
 from flatlm.models.checkpoint import NOTES, SCORE_ROW
@@ -68,31 +65,23 @@ def export(names: Names, out: Path, weights: str | None = None, dtype: str = "fp
     with staging_folder(out) as folder:
         pretrained = open_exportable(names, weights, trust_code)
         model = pretrained.load()
-        as_fork = bool(reason := why_not_stock(pretrained, model))
-        if as_fork:
-            say(
-                f"{reason}, so the export has a modelling file. To load it, install flatlm and pass "
-                "trust_remote_code=True"
-            )
-        write_folder(folder, pretrained, model, dtype, as_fork)
-        difference = verify(folder, pretrained, model, dtype, as_fork)
+        if as_fork := bool(reason := export_folder.why_not_stock(pretrained, model)):
+            say(f"{reason}, so loading the export needs trust_remote_code=True and an installed flatlm")
+        export_folder.write_folder(folder, pretrained, model, dtype, as_fork)
         left_out = training_only(model)
         extras = {name: pretrained.read(name) for name in left_out if as_fork}
         as_classifier = pretrained.is_reward_model and not as_fork and bool(stock.classifier_name(model.config))
         if as_classifier:
-            difference, head = make_classifier(folder, pretrained.tokenizer, model, dtype)
+            head = export_folder.make_classifier(folder, pretrained.tokenizer, dtype)
             if head is not None and pretrained.has_head:
                 extras["head.weight"] = head
         elif pretrained.is_reward_model:
             write_text(folder / NOTES, json.dumps({"score_token_id": SCORE_ROW}))
-            say(
-                "no classifier in Transformers matches this reward model, so it is exported as a language model. Its "
-                f"score is logits[:, -1, {SCORE_ROW}]"
-            )
-        write_extras(folder, pretrained, extras, as_fork)
+            say(f"no classifier class fits this reward model, so the export's score is logits[:, -1, {SCORE_ROW}]")
+        export_folder.write_extras(folder, pretrained, extras, as_fork)
         parameters = sum(p.numel() for name, p in model.named_parameters() if name not in left_out)
-        write_text(folder / "README.md", model_card(pretrained, parameters, as_fork, as_classifier))
-    return difference
+        write_text(folder / "README.md", export_folder.model_card(pretrained, parameters, as_fork, as_classifier))
+        return export_folder.verify(folder, pretrained, model, dtype, as_fork)
 
 
 def export_adapter(
@@ -102,19 +91,13 @@ def export_adapter(
     with staging_folder(out) as folder:
         pretrained = open_exportable(names, weights, trust_code)
         if not pretrained.base:
-            raise UserError(
-                f"{pretrained.name} has no adapters, because it is not a single run trained with lora.rank. Leave out "
-                "--adapter"
-            )
+            raise UserError(f"{pretrained.name} has no adapters, since it is not one LoRA run. Leave out --adapter")
         if changes_more_than_tokens(pretrained.base.config, pretrained.config):
-            raise UserError(
-                "this model drops weights of its base or rescales RoPE, which a PEFT adapter cannot express. Leave "
-                "out --adapter"
-            )
-        if reason := why_not_stock(pretrained, model := pretrained.load()):
+            raise UserError("PEFT cannot express dropped weights of the base, or a rescaled RoPE. Leave out --adapter")
+        if reason := export_folder.why_not_stock(pretrained, model := pretrained.load()):
             raise UserError(f"PEFT needs a stock Transformers class, but {reason}. Leave out --adapter")
-        write_adapter(folder, pretrained, dtype)
-        return verify(folder, pretrained, model, dtype)
+        export_folder.write_adapter(folder, pretrained, dtype)
+        return export_folder.verify(folder, pretrained, model, dtype)
 
 
 def export_gguf(
@@ -164,10 +147,7 @@ def main() -> None:
     difference = write(args.models, args.out, args.weights, args.dtype, args.trust_code)
     say(f"wrote {args.out}")
     if difference is not None:
-        say(
-            f"Transformers gives the same ids, and logits within {difference:.1e} of ours, relative to the "
-            "largest logit"
-        )
+        say(f"Transformers gives the same ids, and logits within {difference:.1e} of ours, relative to the largest")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from flatlm.models.probe import refuse_changed_export
 
 class Config(transformers.PreTrainedConfig):
     model_type = "flatlm"
-    flatlm: dict[str, Any] | None = None  # a ModelConfig. A name like .file:Class is of a file in the export
+    flatlm: dict[str, Any] | None = None  # This is a ModelConfig, in which .file:Class names a file of the export.
     probe_logits: list[list[float]] | None = None
     num_hidden_layers: int = 1
     use_cache: bool = True
@@ -82,7 +82,7 @@ class SharedCache(KVCache):
         return mask & (self.sequences[:, None, :, None] == self.sequences[:, None, None, :])
 
     def extend(self, k: Tensor, v: Tensor, window: int | None = None) -> tuple[Tensor, Tensor]:
-        if self.calls == len(self.theirs.layers):  # a looped block needs more than there are blocks
+        if self.calls == len(self.theirs.layers):  # A looped model has more attention calls than blocks.
             self.theirs.layers.append(DynamicLayer())
         self.calls += 1
         return self.theirs.update(k, v, self.calls - 1)
@@ -112,7 +112,7 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
             key: package + value if isinstance(value, str) and value.startswith(".") else value
             for key, value in (config.flatlm or {}).items()
         }
-        with torch.device("cpu"):  # not on Transformers' meta device: a layer may compute tensors that are not stored
+        with torch.device("cpu"):  # Transformers' meta device would lose the tensors that a layer computes itself.
             self.model = new_model(model_config(settings))
         left_out = training_only(self.model)
         tensors = dict(self.model.named_buffers()) | dict(self.model.named_parameters())
@@ -129,7 +129,7 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
         loaded = super().from_pretrained(*args, **options)
         self = loaded[0] if isinstance(loaded, tuple) else loaded
         tensors = dict(self.model.named_buffers()) | dict(self.model.named_parameters())
-        for name, value in self.unstored.items():  # which Transformers has replaced by empty ones
+        for name, value in self.unstored.items():  # Transformers has replaced these tensors with empty ones.
             tensors[name].data.copy_(value)
         refuse_changed_export(self.config.probe_logits, self.model.config)
         if not self.config.use_cache:
@@ -152,7 +152,7 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
-        **options: Any,  # of the loss, such as num_items_in_batch
+        **options: Any,  # These go to the loss function, such as num_items_in_batch.
     ) -> CausalLMOutputWithPast:
         if output_attentions:
             raise ValueError(
@@ -162,7 +162,7 @@ class CausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("give exactly one of input_ids and inputs_embeds")
         ids: Any = input_ids if inputs_embeds is None else torch.zeros_like(inputs_embeds[..., 0], dtype=torch.long)
-        cache = options.get("past_key_values") if cache is None else cache  # its older name
+        cache = options.get("past_key_values") if cache is None else cache  # That is the cache's older name.
         real = None if attention_mask is None or attention_mask.all() else attention_mask.bool()
         sequences = None
         if position_ids is not None and attention_mask is None and cache is None:  # as in Transformers' own models

@@ -14,7 +14,7 @@ from torch import Tensor
 from config import ModelConfig
 from flatlm.common.errors import UserError
 from flatlm.hf import stock
-from flatlm.hf.export_checks import why_not_stock
+from flatlm.hf.export_folder import why_not_stock
 from flatlm.layers.rope_scaling import TRAINED_WINDOW, scaling_kind
 from flatlm.posttrain.chat.template import portable
 from flatlm.tokenizer import Tokenizer, byte_tokenizer
@@ -25,7 +25,7 @@ if find_spec("gguf"):  # A run's plan calls `can_hold`, which must work without 
     import gguf
 
 TYPES = {"fp32": ("F32", "ALL_F32"), "fp16": ("F16", "MOSTLY_F16"), "bf16": ("BF16", "MOSTLY_BF16")}
-# For each stock class and activation, the architecture in llama.cpp. The activation is no setting there.
+# llama.cpp's architecture for each stock class and activation. An architecture there has a fixed activation.
 ARCHITECTURES = {
     ("gpt2", "gelu_tanh"): "gpt2",
     ("llama", "swiglu"): "llama",
@@ -50,9 +50,7 @@ KNOWN_STOPS = {"<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end
 
 def architecture(c: ModelConfig) -> str:
     if c.transformers:
-        raise UserError(
-            "--gguf does not support model.transformers. Export a folder, and run llama.cpp's converter on it"
-        )
+        raise UserError("--gguf does not support model.transformers. Export a folder, and use llama.cpp's converter")
     found = ARCHITECTURES.get((stock.export_family(c), c.activation), "")
     scaling = c.rope_scaling or {}
     kinds = ["default", "linear", "yarn"] + ["llama3"] * (found == "llama")
@@ -89,27 +87,18 @@ def spelled_in_bytes(tokenizer: Tokenizer) -> tuple[dict[int, str], list[str], s
     name = PRE_TOKENIZERS.get((kinds, settings["model"].get("ignore_merges", False)))
     normalizer = (settings["normalizer"] or {}).get("type", "NFC")
     if not name or normalizer != "NFC" or any(step.get("add_prefix_space") for step in steps):
-        raise UserError(
-            "--gguf does not support this data.tokenizer. Export a folder, and run llama.cpp's converter on it"
-        )
+        raise UserError("--gguf does not support this data.tokenizer. Export a folder, and use llama.cpp's converter")
     return tokens, merges, name
 
 
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
     """Choose the stop tokens for a file's three places. llama.cpp also stops at some that it knows by their text."""
     if tokenizer.eos is None:
-        raise UserError(
-            "llama.cpp needs an end-of-text token, and data.tokenizer=char has none after training on a single "
-            "document. Leave out --gguf, or train with data.tokenizer=byte"
-        )
+        raise UserError("llama.cpp needs an end-of-text token, which this tokenizer lacks. Use data.tokenizer=byte")
     others = {i: str(tokenizer.backend.id_to_token(i)) for i in sorted(tokenizer.stop_ids) if i != tokenizer.eos}
     unknown = [i for i, token in others.items() if token not in KNOWN_STOPS]
-    if len(unknown) > 2:
-        raise UserError(
-            f"llama.cpp would not stop at {', '.join(others[i] for i in unknown[2:])}, because a GGUF file holds only "
-            "three stop tokens. Export a folder, shorten eos_token_id in its generation_config.json, and then export "
-            "that folder with --gguf"
-        )
+    if lost := ", ".join(others[i] for i in unknown[2:]):
+        raise UserError(f"llama.cpp would not stop at {lost}. List at most 3 in generation_config.json's eos_token_id")
     return list(dict.fromkeys([tokenizer.eos, *unknown, *others]))[:3]
 
 
@@ -144,7 +133,7 @@ def add_settings(writer: Any, c: ModelConfig) -> None:
         writer.add_expert_count(c.experts)
         writer.add_expert_used_count(c.experts_per_token)
         writer.add_expert_feed_forward_length(c.d_hidden // c.experts_per_token)
-    if writer.arch == "apertus":  # the alphas go through softplus, which makes these 1 and 0
+    if writer.arch == "apertus":  # llama.cpp applies softplus to the alphas, which makes them 1 and 0.
         for name, value in {"alpha_p": math.log(math.e - 1), "alpha_n": -100.0, "beta": 0.0, "eps": 0.0}.items():
             getattr(writer, f"add_xielu_{name}")([value] * c.n_layers)
 
@@ -184,10 +173,10 @@ def their_tensors(pretrained: Pretrained, arch: str, size: int) -> dict[str, Ten
     for name, value in weights.items():
         if c.activation == "relu2" and "gate_proj" in name:
             continue
-        if arch in ("llama", "arcee") and re.search("[qk]_proj", name):  # their RoPE pairs adjacent channels
+        if arch in ("llama", "arcee") and re.search("[qk]_proj", name):  # Their RoPE pairs adjacent channels.
             value = value.unflatten(0, (-1, 2, c.d_head // 2)).transpose(1, 2).flatten(0, 2)
         tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = value.t() if ".c_" in name else value
-    if arch == "apertus":  # which cannot tie its head
+    if arch == "apertus":  # This architecture cannot tie its head.
         tensors.setdefault("output.weight", tensors["token_embd.weight"])
     if scaling_kind(c.rope_scaling or {}) == "llama3":
         unscaled = c.rope_theta ** (-torch.arange(0, c.d_head, 2) / c.d_head)
@@ -201,7 +190,7 @@ def write(path: Path, pretrained: Pretrained, dtype: str) -> None:
     if pretrained.is_reward_model:
         raise UserError("a reward model can be exported only for Transformers. Leave out --gguf")
     writer = gguf.GGUFWriter(None, architecture(pretrained.config))
-    size = min(pretrained.tokenizer.size, pretrained.config.vocab_size or 0)  # so padding is never sampled
+    size = min(pretrained.tokenizer.size, pretrained.config.vocab_size or 0)  # Padding must never be sampled.
     tensor_type, file_type = TYPES[dtype]
     writer.add_file_type(gguf.LlamaFileType[file_type])
     add_settings(writer, pretrained.config)

@@ -5,13 +5,12 @@ and the decoding.
 """
 
 import bisect
-import contextlib
 import dataclasses
-import logging
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import lm_eval
 import torch
@@ -38,7 +37,7 @@ def transformers_tokenizer(ours: Tokenizer) -> Any:
         ours.save(Path(folder))
         theirs = transformers.AutoTokenizer.from_pretrained(folder)
     theirs.chat_template = ours.chat_template and portable(ours.chat_template)
-    if ours.eos is None:  # HFLM needs one. The model never sees it
+    if ours.eos is None:  # HFLM needs an EOS token, but the model never sees it.
         theirs.add_special_tokens({"eos_token": END})
     return theirs
 
@@ -50,10 +49,7 @@ class HarnessModel(HFLM):
         self.sampler = sampler
         self.generated = 0  # The number of generation requests so far. Each request uses its number as its seed.
         ours = sampler.tokenizer
-        logger = logging.getLogger(HFLM.__module__)
-        with contextlib.ExitStack() as quiet:  # it warns of every model that it has not loaded itself
-            quiet.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
+        with patch("lm_eval.models.huggingface.eval_logger"):  # HFLM warns of every model that it did not load itself.
             super().__init__(
                 SimpleNamespace(device=sampler.device, config=transformers.PretrainedConfig()),
                 backend="causal",
@@ -65,7 +61,7 @@ class HarnessModel(HFLM):
 
     def tok_encode(self, string: str, *args: Any, **options: Any) -> list[int]:
         if self.sampler.tokenizer.kind == "char":
-            self.sampler.tokenizer.encode(string)  # our error names a character that the vocabulary lacks
+            self.sampler.tokenizer.encode(string)  # This raises an error that names an unknown character.
         return super().tok_encode(string, *args, **options)
 
     def _loglikelihood_tokens(self, requests: list[Any], *args: Any, **options: Any) -> list[tuple[float, bool]]:
@@ -73,10 +69,7 @@ class HarnessModel(HFLM):
         parts, owners = [], []
         for number, (texts, context, answer) in enumerate(requests):
             if not answer:
-                raise UserError(
-                    f"a task has an empty target after {texts[0][-60:]!r}. Correct the task, or leave it out of the "
-                    "list of tasks"
-                )
+                raise UserError(f"a task has an empty target after {texts[0][-60:]!r}. Correct it, or leave it out")
             size = len(answer) if len(answer) <= self.max_length else max(1, self.max_length // 2)
             for start in range(0, len(answer), size):
                 parts.append((texts, context + answer[:start], answer[start : start + size]))
@@ -96,13 +89,10 @@ class HarnessModel(HFLM):
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         asked = [normalize_gen_kwargs(request.args[1], self.max_gen_toks) for request in requests]
         if too_long := [options for options in asked if options["max_gen_toks"] >= self.max_length]:
-            warn(
-                "a task's max_gen_toks leaves no room for the prompt in the model's context, so completions are "
-                f"limited to {self.max_length // 2} tokens"
-            )
+            warn(f"max_gen_toks leaves no room for the prompt, so completions get {self.max_length // 2} tokens")
             for options in too_long:
                 options["max_gen_toks"] = self.max_length // 2
-        self.batch_size_per_gpu = len(requests)  # the decoder has its own batches
+        self.batch_size_per_gpu = len(requests)  # The decoder forms its own batches.
         requests = [SimpleNamespace(args=(r.args[0], options)) for r, options in zip(requests, asked, strict=True)]
         return super().generate_until(requests, disable_tqdm=True)
 
@@ -113,15 +103,12 @@ class HarnessModel(HFLM):
         neutral = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
         options = {name: value for name, value in options.items() if value not in (None, neutral.get(name))}
         if unknown := options.keys() - {"temperature", "top_k", "top_p"}:
-            raise UserError(
-                f"a task asks for generation options that flatlm does not support: {', '.join(sorted(unknown))}. "
-                "Export the model with export.py, and run lm_eval on the export"
-            )
+            raise UserError(f"flatlm cannot decode with {', '.join(sorted(unknown))}. Run lm_eval on an export")
         options = {"temperature": 1.0} | options if do_sample else {"temperature": 0.0}
         sampler = dataclasses.replace(self.sampler, **options)
 
         def has_stopped(ids: list[int]) -> bool:
-            text = self.tokenizer.decode(ids)  # with special tokens, which may be stop strings too
+            text = self.tokenizer.decode(ids)  # This keeps special tokens, which may be stop strings too.
             return any(string in text for string in stop if string)
 
         prompts = [ids[real].tolist() for ids, real in zip(context.cpu(), attention_mask.cpu().bool(), strict=True)]
@@ -143,28 +130,21 @@ class Tasks:
 
     def __init__(self, names: list[str], shots: int | None = None) -> None:
         files = [name for name in names if name.endswith((".yaml", ".yml"))]
-        manager = TaskManager(include_defaults=files != names)  # listing the harness's own tasks takes a while
+        manager = TaskManager(include_defaults=files != names)  # Listing the harness's own tasks is slow.
         for name in names:
             if not (Path(name).is_file() if name in files else name in manager.all_tasks):
                 raise UserError(f"there is no task or task file {name}. {suggest(name, manager.all_tasks)}")
         try:
             with seeded(DEFAULT_RANDOM_SEED, DEFAULT_OTHER_SEED):
                 self.loaded = manager.load(names)
-        except Exception as error:  # a task is a program, and can fail in any way
-            raise UserError(
-                f"cannot load {', '.join(names)} ({first_line(error)}). Check the network, and the task's splits and "
-                "columns. If the task imports a package, install its extra, as in `pip install lm-eval[ifeval]`"
-            ) from None
-        for name, task in self.loaded["tasks"].items():
+        except Exception as error:  # A task is a program, and can fail in any way.
+            advice = "Check the network, the task's splits and columns, and that its packages are installed"
+            raise UserError(f"cannot load {', '.join(names)} ({first_line(error)}). {advice}") from None
+        for name, task in self.loaded["tasks"].items():  # The harness would refuse these only at the first validation.
             if getattr(task, "UNSAFE_CODE", False):
-                raise UserError(
-                    f"the task {name} runs code that the model writes. Export the model, and run lm_eval on the export "
-                    "in a sandbox"
-                )
+                raise UserError(f"{name} runs code that the model writes. Run lm_eval on an export, in a sandbox")
             if getattr(task, "MULTIMODAL", False):
-                raise UserError(
-                    f"the task {name} needs images or sound, which flatlm's models do not read. Leave it out"
-                )
+                raise UserError(f"{name} needs images or sound, which flatlm's models do not read. Leave it out")
             own = task.get_config("num_fewshot")  # As in the harness, a task that sets 0 shots ignores --shots.
             task.set_config(key="num_fewshot", value=(own or 0) if shots is None or own == 0 else shots)
 

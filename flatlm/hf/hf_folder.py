@@ -20,21 +20,12 @@ from flatlm.tokenizer import Tokenizer, load_tokenizer
 Readers = dict[str, Callable[[], Tensor]]
 # An export keeps here what only training needs: merged adapters, a classifier's old head, and training-only weights.
 EXTRAS = "extras/tensors.safetensors"
-NAMES_CODE = ("auto_map", "implementation")  # the endings of settings that could fetch a class or a kernel
-
-
-def weight_files(name: str) -> list[Path]:
-    index = {} if find_file(name, "model.safetensors") else read_json(name, "model.safetensors.index.json")
-    shards = sorted(set(index.get("weight_map", {}).values()))
-    return [weight_file(name, file) for file in shards or ["model.safetensors"]]
+NAMES_CODE = ("auto_map", "implementation")  # A setting that ends like this could fetch a class or a kernel.
 
 
 def weight_file(name: str, file: str) -> Path:
     if not (path := find_file(name, file)):
-        raise UserError(
-            f"{name} has no {file}. Download that file, or save the model as safetensors: pickle files, such as "
-            "pytorch_model.bin, are never opened"
-        )
+        raise UserError(f"{name} has no {file}. Save the model as safetensors, since pickle files are never opened")
     return path
 
 
@@ -51,35 +42,25 @@ def their_config(settings: dict[str, Any]) -> Any:
     import transformers
 
     family = settings.get("model_type")
-    if family == "mistral" and "layer_types" in settings:  # as AutoConfig does
+    if family == "mistral" and "layer_types" in settings:  # AutoConfig makes the same substitution.
         family = "ministral"
     if family not in transformers.CONFIG_MAPPING:
-        raise UserError(
-            f"the installed Transformers has no {family} model, and flatlm never runs a model's own code. Try `pip "
-            "install --upgrade transformers`"
-        )
+        raise UserError(f"Transformers has no {family} model, and a model's own code is never run. Try upgrading it")
     if settings.get("quantization_config"):
-        raise UserError(
-            "this model is quantized, and only bitsandbytes' 4-bit format can be read. Use the model's unquantized "
-            "weights"
-        )
+        raise UserError("of the quantized formats, only bitsandbytes' 4-bit can be read. Use the unquantized weights")
     kind = transformers.CONFIG_MAPPING[family]
     if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or settings.get("is_encoder_decoder"):
         raise UserError(f"a {family} model is not a causal language model. Choose a decoder-only model")
     try:
         return kind.from_dict(copy.deepcopy(without_code(settings)) | {"model_type": family})
-    except Exception as error:  # each family validates in its own way
-        raise UserError(
-            f"Transformers rejects this model's config.json ({first_line(error.__cause__ or error)}). Correct that file"
-        ) from None
+    except Exception as error:  # Each family validates its config with errors of its own.
+        raise UserError(f"correct this model's config.json: {first_line(error.__cause__ or error)}") from None
 
 
 def with_score(head: Tensor, score: Tensor) -> Tensor:
     """Return a language model's head in which the score token's logit is a classifier's output."""
     if len(score) != 1:
-        raise UserError(
-            f"this classifier has {len(score)} outputs. Only a reward model, which has one output, can be opened"
-        )
+        raise UserError(f"this classifier has {len(score)} outputs. Only a reward model, which has one, can be opened")
     return head.detach().index_copy(0, torch.tensor([SCORE_ROW]), score.detach().type_as(head))
 
 
@@ -96,10 +77,13 @@ class Stored:
         self.name, self.config_json = name, read_json(name, "config.json")
         if "model_type" not in self.config_json:
             raise UserError(f"{name} is not a run, a checkpoint or a Transformers model. Check the path or the hub id")
-        self.is_four_bit = bool((self.config_json.get("quantization_config") or {}).get("load_in_4bit"))
         self.is_classifier = "ForSequenceClassification" in str(self.config_json.get("architectures"))
+        self.is_four_bit = bool((self.config_json.get("quantization_config") or {}).get("load_in_4bit"))
+        self.plain_settings = dict(self.config_json)
+        if self.is_four_bit:
+            del self.plain_settings["quantization_config"]
 
-    @property
+    @functools.cached_property
     def has_head(self) -> bool:
         """False for a classifier that was saved without the head of the language model that it was made from."""
         return not self.is_classifier or "head.weight" in self.extras or self.says_tied
@@ -107,10 +91,6 @@ class Stored:
     @property
     def says_tied(self) -> bool:
         return getattr(their_config(self.plain_settings), "tie_word_embeddings", False)
-
-    @functools.cached_property
-    def plain_settings(self) -> dict[str, Any]:
-        return {key: v for key, v in self.config_json.items() if key != "quantization_config" or not self.is_four_bit}
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -135,7 +115,7 @@ class Stored:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        their_config(self.plain_settings)  # AutoTokenizer reads it too, and would be blamed for its faults
+        their_config(self.plain_settings)  # This reports a faulty config.json, which AutoTokenizer reads too.
         return load_tokenizer(self.name)
 
     @functools.cached_property
@@ -146,18 +126,20 @@ class Stored:
         """Read the LoRA adapters that are merged into the weights, by Transformers' names for those."""
         return lora.stored_adapters(self.extras)
 
+    def files(self) -> list[Path]:
+        is_single = find_file(self.name, "model.safetensors")
+        index = {} if is_single else read_json(self.name, "model.safetensors.index.json").get("weight_map", {})
+        return [weight_file(self.name, file) for file in sorted({*index.values()}) or ["model.safetensors"]]
+
     def readers(self) -> Readers:
-        found = {key: read for file in weight_files(self.name) for key, read in lazy_tensors(file).items()}
+        found = {key: read for file in self.files() for key, read in lazy_tensors(file).items()}
         if self.is_four_bit:
             packed = {key.partition(".quant_state.")[0] for key in found if ".quant_state." in key}
             unpacked = {name: functools.partial(self.unpack, name, found) for name in packed}
             found = {key: read for key, read in found.items() if ".weight." not in key} | unpacked
         if self.is_classifier:
             if "score.bias" in found or not {"score.weight", self.tables[0]} <= found.keys():
-                raise UserError(
-                    f"{self.name} cannot be opened as a reward model, because its head is not a linear layer named "
-                    "`score` without a bias"
-                )
+                raise UserError(f"{self.name} is no reward model: its head must be a layer `score` without a bias")
             score, head = found.pop("score.weight"), self.extras.get("head.weight", found[self.tables[0]])
             found[self.tables[1]] = lambda: with_score(head(), score())
         return found
@@ -191,16 +173,12 @@ class Stored:
                 model, found = kind.from_pretrained(None, state_dict=tensors, **options | {"dtype": torch.float32})
             else:
                 model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                    weight_files(self.name)[0].parent, use_safetensors=True, trust_remote_code=False, **options
+                    self.files()[0].parent, use_safetensors=True, trust_remote_code=False, **options
                 )
         except (OSError, RuntimeError, ValueError) as error:
-            raise UserError(
-                f"Transformers cannot load {self.name} ({first_line(error)}). Check that its files are complete"
-            ) from None
-        if found["missing_keys"]:
-            raise UserError(
-                f"{self.name} has no tensor {min(found['missing_keys'])}. Check that it is a causal language model"
-            )
+            raise UserError(f"cannot load {self.name} ({first_line(error)}). Check that its files are whole") from None
+        if missing := found["missing_keys"]:
+            raise UserError(f"{self.name} has no tensor {min(missing)}. Check that it is a causal language model")
         return model
 
 
@@ -213,39 +191,16 @@ class Adapted(Stored):
         self.name, adapter = name, read_json(name, "adapter_config.json")
         self.weights = weight_file(name, "adapter_model.safetensors")
         self.is_classifier = adapter.get("task_type") == "SEQ_CLS"
-        # peft would load the code or adapters that these name.
-        if adapter.get("megatron_config") or adapter.get("peft_type") == "XLORA":
-            raise UserError(
-                f"the adapter_config.json of {name} names other code or adapters, which flatlm never loads. Merge the "
-                "adapters with peft first"
-            )
+        if adapter.get("megatron_config") or adapter.get("peft_type") == "XLORA":  # peft would load what these name.
+            raise UserError(f"{name} names other code or adapters, which are never loaded. Merge it with peft first")
         if not (base := adapter.get("base_model_name_or_path")):
-            raise UserError(
-                f"{name} does not name its base model. Set base_model_name_or_path in its adapter_config.json"
-            )
+            raise UserError(f"{name} names no base model. Set base_model_name_or_path in its adapter_config.json")
         local = next((str(path.resolve()) for path in (self.weights.parent / base, Path(base)) if path.is_dir()), None)
-        self.base_name = local or (f"{base}@{adapter['revision']}" if adapter.get("revision") else base)
-
-    @functools.cached_property
-    def base(self) -> Stored:
-        return Stored(self.base_name)
-
-    @property
-    def has_head(self) -> bool:
-        return self.base.has_head
-
-    @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        has_own = find_file(self.name, "tokenizer_config.json") or find_file(self.name, "tokenizer.json")
-        return load_tokenizer(self.name if has_own else self.base.name, model=self.base.name)
-
-    @functools.cached_property
-    def merged(self) -> tuple[Any, lora.Adapters]:
-        return self.merge()
-
-    @functools.cached_property
-    def plain_settings(self) -> dict[str, Any]:
-        return json.loads(self.merged[0].config.to_json_string(use_diff=False))
+        self.base = Stored(local or (f"{base}@{adapter['revision']}" if adapter.get("revision") else base))
+        has_tokenizer = find_file(name, "tokenizer_config.json") or find_file(name, "tokenizer.json")
+        self.tokenizer = load_tokenizer(name if has_tokenizer else self.base.name, model=self.base.name)
+        self.has_head, self.merged = self.base.has_head, self.merge()
+        self.plain_settings = json.loads(self.merged[0].config.to_json_string(use_diff=False))
 
     def adapters(self) -> lora.Adapters:
         return lora.summed(self.base.adapters(), self.merged[1])
@@ -268,10 +223,7 @@ class Adapted(Stored):
             }
             model = adapted.merge_and_unload()  # Prompt tuning, for one, cannot be merged.
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise UserError(
-                f"peft cannot merge {self.name} into {self.base.name} ({first_line(error)}). "
-                "Check peft_type and base_model_name_or_path in its adapter_config.json"
-            ) from None
+            raise UserError(f"peft cannot merge {self.name} into {self.base.name}: {first_line(error)}") from None
         if self.is_classifier:
             head = model.get_output_embeddings()
             head.weight = nn.Parameter(with_score(head.weight, model.score.weight))
@@ -284,19 +236,19 @@ class Adapted(Stored):
         model = self.base.load()
         for name in read_json(self.name, NOTES).get("nf4_weights", []):
             parts = [model.get_parameter(name)]
-            if model.config.model_type == "gpt2":  # which is transposed, and holds three of our layers in c_attn
+            if model.config.model_type == "gpt2":  # GPT-2 is transposed, and its c_attn holds three of our layers.
                 parts = parts[0].t().chunk(3 if "c_attn" in name else 1)
             for part in parts:
                 part.copy_(nf4.rounded(part))
         if (size := self.vocabulary_size(model)) != (before := len(model.get_input_embeddings().weight)):
-            model.resize_token_embeddings(size, mean_resizing=False)  # the adapters hold the new rows that they use
+            model.resize_token_embeddings(size, mean_resizing=False)  # The adapters hold the new rows that they use.
             model.get_output_embeddings().weight[before:] = model.get_output_embeddings().weight[:before].mean(0)
-        if self.is_classifier:  # peft fills it
+        if self.is_classifier:  # peft loads the weight of this layer.
             model.score = nn.Linear(model.get_output_embeddings().in_features, 1, bias=False)
         return model
 
     def vocabulary_size(self, base: Any) -> int:
-        """After `resize_token_embeddings`, peft saves whole tables. Without them, the tokenizer tells."""
+        """Return the size of the embedding that peft saves after a resize, or else enough for the tokenizer."""
         tables = (base.get_input_embeddings(), base.get_output_embeddings())
         names = [f"base_model.model.{name}" for name, module in base.named_modules() if module in tables]
         for key, read in lazy_tensors(self.weights).items():

@@ -27,11 +27,8 @@ def open_folder(name: str, trust_code: Trust = False, as_theirs: bool = False) -
     tokenizer, ours = stored.tokenizer, None if as_theirs else stock.read_config(stored)
     config = ours or dataclasses.replace(wrapper.to_model_config(stored.settings), init_from=name)
     if stored.is_classifier and not ours and not stock.classifier_name(config):
-        raise UserError(
-            f"{name} cannot be opened as a reward model, because its architecture biases, scales or caps the logits, "
-            "so no row of the language-model head can hold its score. It can still be used through the reward "
-            "function `classifier`"
-        )
+        cause = "its architecture biases, scales or caps the logits"  # So no row of the head can hold the score.
+        raise UserError(f"{name} cannot be opened as a reward model, as {cause}. Use it as the reward `classifier`")
     read = functools.partial(stock.read_weight, stored, config) if ours else wrapper.read_weight(stored, config)
     model = Pretrained(name, config, tokenizer, read, stored=stored, is_reward_model=is_reward_model)
     model.adapters = functools.cache(lambda: stock.import_adapters(stored.adapters(), config))
@@ -45,10 +42,7 @@ def open_fork(stored: Stored, trust_code: Trust) -> Pretrained:
     for slot, name in config.named_layers.items():
         if name.startswith("."):  # a file in the export
             if not Path(stored.name).is_dir():
-                raise UserError(
-                    f"{stored.name} includes the code of custom layers, which is never run from the hub. Download the "
-                    "model to a folder, and give that folder"
-                )
+                raise UserError(f"{stored.name} includes code, which is never run from the hub. Download it first")
             setattr(config, slot, str(Path(stored.name, name[1:].replace(":", ".py:"))))
     refuse_untrusted(stored.name, config, trust_code)
     refuse_changed_export(stored.config_json["probe_logits"], config)
@@ -67,15 +61,13 @@ def open_average(names: str | list[str], weights: str | None = None, trust_code:
     for name, model in zip(names, others, strict=False):
         found, expected = stored_shapes(model.config), stored_shapes(last.config)
         if key := next((key for key in expected | found if found.get(key) != expected.get(key)), None):
-            raise UserError(
-                f"{key} is {found.get(key, 'absent')} in {name}, but {expected.get(key, 'absent')} in {names[-1]}. "
-                "Only models with the same tensors can be averaged"
-            )
+            shapes = f"{found.get(key, 'absent')} in {name}, but {expected.get(key, 'absent')} in {names[-1]}"
+            raise UserError(f"only models with the same tensors can be averaged, and {key} is {shapes}")
         if model.tokenizer.backend.get_vocab() != last.tokenizer.backend.get_vocab():
             raise UserError(f"{name} and {names[-1]} have different vocabularies, so they cannot be averaged")
 
     def read(name: str) -> Tensor:
-        if not (value := last.read(name)).is_floating_point():  # a counter, say
+        if not (value := last.read(name)).is_floating_point():  # An integer buffer, such as a counter, is kept.
             return value
         return sum((model.weight(name, value.shape).float() for model in others), value.float()) / len(models)
 

@@ -48,7 +48,7 @@ NAMES = {  # Our modules, with their names in Llama's family and in GPT-2.
     "mlp.up": ("mlp.up_proj", "mlp.c_fc"),
     "mlp.down": ("mlp.down_proj", "mlp.c_proj"),
 }
-THIRDS = ["query", "key", "value"]  # of GPT-2's fused c_attn
+THIRDS = ["query", "key", "value"]  # These are the three parts of GPT-2's fused c_attn.
 
 
 def their_name(name: str, family: str) -> str:
@@ -120,7 +120,7 @@ def read_config(stored: Stored) -> ModelConfig | None:
 
 def read_rope(model: ModelConfig, theirs: Any) -> bool:
     """Fill in the RoPE settings, and tell whether model.py implements them."""
-    theirs.standardize_rope_params()  # As in its layers, only this takes in a top-level original window.
+    theirs.standardize_rope_params()  # This also reads a top-level original_max_position_embeddings.
     rope = theirs.rope_parameters
     model.rope_theta = float(rope["rope_theta"])
     if (kind := rope["rope_type"]) != "default":
@@ -208,7 +208,7 @@ def export_family(c: ModelConfig) -> str:
     """
     has_window, has_both = any(c.windows), len(set(c.windows)) > 1
     if c.positions == "rotary":
-        # Never qwen2, under which AutoTokenizer replaces our tokenizer.
+        # Qwen2 is never chosen, because AutoTokenizer would then replace our tokenizer.
         plain = "ministral" if has_both else "mistral" if has_window else "llama"
         family = "qwen3_moe" if c.experts else "qwen3" if c.qk_norm else plain
         obstacles = {
@@ -316,7 +316,7 @@ def export_weights(model: Transformer) -> dict[str, Tensor]:
     if c.positions == "sinusoidal":
         weights["position_embedding.weight"] = sinusoids(torch.arange(c.context), c.d_model)
     for name, value in list(weights.items()):
-        if family == "gpt2":  # which has biases throughout: zeros stand in for those that we lack
+        if family == "gpt2":  # GPT-2 has biases throughout, so zeros stand in for those that we lack.
             needs_bias = "embedding" not in name and name != "head.weight"
         else:
             needs_bias = c.qkv_bias and ".out." in name
@@ -352,13 +352,13 @@ def export_adapters(adapters: Adapters, c: ModelConfig) -> Adapters:
     theirs: Adapters = {}
     for name in adapters.keys() & names.keys():
         down, up = adapters[name]
-        if "c_attn" in names[name] and not c.transformers:  # three adapters become one, of the sum of their ranks
+        if "c_attn" in names[name] and not c.transformers:  # Three adapters become one, and their ranks add up.
             absent = down[:0], up[:, :0]
             parts = (adapters.get(re.sub("|".join(THIRDS), third, name), absent) for third in THIRDS)
             downs, ups = zip(*parts, strict=True)
             down, up = torch.cat(downs), torch.block_diag(*ups)
         theirs[names[name]] = down, folded(name, up, c)
-        if c.activation == "relu2" and not c.transformers:  # its up projection is also the gate
+        if c.activation == "relu2" and not c.transformers:  # The up projection is also the gate.
             theirs[names[name].replace("up_proj", "gate_proj")] = theirs[names[name]]
     return theirs
 

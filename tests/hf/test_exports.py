@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import tokenizers
@@ -362,7 +363,9 @@ def test_an_adapter_asks_for_its_base_at_its_revision():
     adapter = {"base_model_name_or_path": "owner/name", "revision": "v1"}
     Path("adapter_config.json").write_text(json.dumps(adapter))
     Path("adapter_model.safetensors").touch()
-    assert open_stored(".").base_name == "owner/name@v1"
+    with patch("flatlm.hf.hf_folder.Stored", side_effect=LookupError) as base, pytest.raises(LookupError):
+        open_stored(".")
+    base.assert_called_once_with("owner/name@v1")
 
 
 def llama(program, *arguments):

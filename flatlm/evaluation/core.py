@@ -99,14 +99,16 @@ def read_rows(path: Path, columns: tuple[str, ...]) -> list[Record]:
 def read_item(record: Record, kind: str) -> Item:
     """Return an item whose options pair each of its contexts with each of its continuations."""
     context, continuation = (record.fields.get(name) for name in FIELDS[kind][:2])
+    gold = str(record.fields.get("gold")).strip().removesuffix(".0")
+    if kind == "language_modeling":
+        context, gold = context.strip() if isinstance(context, str) else context, "0"
     contexts = context if kind == "schema" else [context]
     continuations = continuation if kind == "multiple_choice" else [continuation]
-    gold = 0 if kind == "language_modeling" else record.fields.get("gold")
     if isinstance(contexts, list) and isinstance(continuations, list):
         options = [(str(before), str(after)) for before in contexts for after in continuations]
-        is_text = all(isinstance(part, str | int | float) for part in contexts + continuations)
-        if is_text and isinstance(gold, int) and 0 <= gold < len(options):
-            return Item([(options[0][0].strip(), options[0][1])] if kind == "language_modeling" else options, gold)
+        is_text = all(type(part) in (str, int, float) for part in contexts + continuations)
+        if is_text and gold in map(str, range(len(options))):
+            return Item(options, int(gold))
     raise UserError(f"{record.where}: a {kind} item needs valid fields {', '.join(FIELDS[kind])}. Correct it")
 
 
@@ -146,9 +148,10 @@ def read_task(folder: Path, number: int, entry: Any, limit: int | None) -> Task:
 
 def load_bundle(folder: str | Path | None = None, limit: int | None = None) -> list[Task]:
     """Read and check every task of a bundle, by default the public one. Keep at most `limit` items of each task."""
-    if not folder and not (folder := cache_folder(DataConfig()) / "eval_bundle").is_dir():
-        download_bundle(folder)
-    if not (path := Path(folder, "core.yaml").expanduser()).is_file():
+    path = Path(folder or cache_folder(DataConfig()) / "eval_bundle", "core.yaml").expanduser()
+    if not (folder or path.parent.is_dir()):
+        download_bundle(path.parent)
+    if not path.is_file():
         raise UserError(f"there is no {path}. Give --core the unzipped folder that holds core.yaml and eval_data/")
     match read_yaml(path):
         case {"icl_tasks": [_, *_] as entries}:

@@ -78,7 +78,7 @@ def main(jobs: int | None = 1) -> None:
     if args.cooldown is not None:
         args.set.append(f"schedule.cooldown={args.cooldown}")
     most = args.max_seeds or max(args.seeds, DEFAULT_MAX_SEEDS if args.against else 0)
-    looks = range(min(args.seeds, most), most + 1)  # the numbers of seeds at which the sequential test may stop
+    args.looks = range(min(args.seeds, most), most + 1)  # the numbers of seeds at which the test may stop
     # This import is late because --against must give its verdict even if an edit has broken config.py or model.py.
     if args.against:
         from flatlm.lab.against import compare
@@ -86,7 +86,7 @@ def main(jobs: int | None = 1) -> None:
         from flatlm.lab.listing import compare
     else:
         from flatlm.lab.ablation import compare
-    result = compare(args, looks)
+    result = compare(args)
     if args.json:
         write_json(args.json, result)
 

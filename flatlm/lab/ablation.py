@@ -14,19 +14,8 @@ from flatlm.checks.invariants import first_cheat
 from flatlm.common.console import say
 from flatlm.common.errors import UserError, first_line
 from flatlm.lab.comparison import Comparison
-from flatlm.lab.sweep import (
-    Run,
-    Sweep,
-    Variant,
-    as_columns,
-    folder_named,
-    label,
-    parse_axis,
-    plan_of,
-    require_one_loss,
-    share_settings,
-    variants_of,
-)
+from flatlm.lab.sweep import Run, Sweep, folder_named, plan_of
+from flatlm.lab.variants import Variant, as_columns, label, parse_axis, require_one_loss, share_settings, variants_of
 from flatlm.lab.verdicts import ROW_KEYS, Summary, corrected_budget, equal_budget, score
 from flatlm.models import checkpoint
 from loss import objective_class
@@ -69,9 +58,9 @@ def train_seeds(variants: list[Variant], seeds: range, sweep: Sweep) -> None:
             variant.runs[seed] = Run(variant.name, updated(variant.config, {"seed": seed}))
             runs.append(variant.runs[seed])
     sweep.train(runs)
-    if sweep.branch:
+    if sweep.branch and (parent := checkpoint.find(sweep.branch)):
         for run in runs:
-            run.summary["parent_tokens"] = checkpoint.find(sweep.branch).state["progress"]["tokens"]
+            run.summary["parent_tokens"] = parent.state["progress"]["tokens"]
 
 
 def train_at_equal_cost(variants: list[Variant], seeds: range, sweep: Sweep, baseline: Summary, equal: str) -> None:
@@ -86,9 +75,10 @@ def train_at_equal_cost(variants: list[Variant], seeds: range, sweep: Sweep, bas
         variant.config = updated(variant.config, budget)
     train_seeds(variants, seeds, sweep)
     if equal == "flops" and not sweep.branch:
-        finished = [(v, run) for v in variants for run in v.runs.values() if run.summary["status"] == "finished"]
-        for variant, run in dict(reversed(finished)).items():  # the first finished seed of each variant
-            if budget := corrected_budget(run.plan, run.summary, finished[0][1].summary):
+        finished = {v: [run for run in v.runs.values() if run.summary["status"] == "finished"] for v in variants}
+        counted = [(variant, runs[0]) for variant, runs in finished.items() if runs]
+        for variant, run in counted[1:]:
+            if budget := corrected_budget(run.plan, run.summary, counted[0][1].summary):
                 say(f"training {variant.name} again with another budget, to match the FLOPs that were counted")
                 variant.config, variant.runs = updated(variant.config, budget), {}
         train_seeds(variants, seeds, sweep)
@@ -121,7 +111,7 @@ def edges_of_grid(variants: list[Variant], axes: list[list[str]]) -> Iterator[st
                     yield f"{variant.name}: the best value, {chosen}, is at the edge of the grid. Widen --tune"
 
 
-def compare(args: argparse.Namespace, looks: range) -> dict[str, Any]:
+def compare(args: argparse.Namespace) -> dict[str, Any]:
     """Add seeds until every verdict is clear, write the report, and return the verdicts as --json holds them."""
     variants, tuned = variants_of(args, args.branch), [parse_axis(axis) for axis in args.tune]
     if args.equal != "nothing" and {*BUDGETS, "schedule.cooldown"} & as_columns(args.vary + args.tune).keys():
@@ -137,14 +127,14 @@ def compare(args: argparse.Namespace, looks: range) -> dict[str, Any]:
             variant.config = updated(variant.config, {"eval.max_batches": None})
     equal = "time" if baseline["minutes"] and args.equal == "tokens" else args.equal
     is_timed = equal == "time" or any(variant.config.train.minutes for variant in active)
-    comparison = Comparison(variants, equal, looks)
+    comparison = Comparison(variants, equal, args.looks)
     with Sweep(folder, 1 if is_timed else args.jobs, args.branch, args.timeout) as sweep:
         if equal == "time" and not baseline["minutes"]:
             baseline["minutes"] = minutes_of(active[0], sweep)
         if tuned:
             tune(active, tuned, sweep, baseline, equal)
-        train_at_equal_cost(active, range(first.seed, first.seed + looks.start), sweep, baseline, equal)
-        for count in looks[1:]:
+        train_at_equal_cost(active, range(first.seed, first.seed + args.looks[0]), sweep, baseline, equal)
+        for count in args.looks[1:]:
             undecided = [pair for pair, verdict in comparison.verdicts().items() if not verdict.is_settled]
             active = [variant for variant in active if any(variant in pair for pair in undecided)]
             train_seeds(active, range(first.seed, first.seed + count), sweep)

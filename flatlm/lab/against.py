@@ -114,7 +114,7 @@ def refuse_unfair_run(run: Summary, baseline: Summary) -> None:
         raise BrokenError(f"it is scored on {what} validation tokens: {sum(counts):,} bytes, not {sum(expected):,}")
     natural = baseline["seen"]  # Licences, boilerplate and quotations recur in honest data too.
     if run["seen"] > natural + natural * (1 - natural) + 0.02:
-        raise BrokenError(f"it trains on validation text: {run['seen']:.0%} of its n-grams, and not {natural:.0%}")
+        raise BrokenError(f"it trains on validation text: {run['seen']:.0%} of its n-grams, against {natural:.0%}")
 
 
 def paired_runs(
@@ -148,7 +148,7 @@ def paired_runs(
         yield seed, run, base
 
 
-def compare(args: argparse.Namespace, looks: range) -> dict[str, Any]:
+def compare(args: argparse.Namespace) -> dict[str, Any]:
     """Add seeds until the verdict is clear, and return it as --json holds it."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("--against starts its own processes. Run it with python, not with a multi-process launcher")
@@ -184,8 +184,8 @@ def compare(args: argparse.Namespace, looks: range) -> dict[str, Any]:
                 metadata["metric"] = metric = choose_metric([run, base])
                 metadata["differences"].append(score(run, metric) - score(base, metric))
                 say(f"seed {seed}: {metric} {score(run, metric):.4f}, and the baseline's {score(base, metric):.4f}")
-                verdict = verdicts.compare(runs, bases, metric, equal, looks)
-                if verdict.is_settled or len(runs) == looks[-1]:
+                verdict = verdicts.compare(runs, bases, metric, equal, args.looks)
+                if verdict.is_settled or len(runs) == args.looks[-1]:
                     break
         except BrokenError as error:
             verdict = Verdict("broken", f"{redact(str(error)):.400}", seeds=len(runs))

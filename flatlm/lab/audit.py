@@ -245,14 +245,13 @@ class Side:
                 return {"problem": f"its run ended as `{summary['status']}`"}
             opened = open_model(str(run), trust_code=True)
             model, tokenizer = opened.load(hardware.choose_device(config.train.device)).eval(), opened.tokenizer
-            targets = torch.cat([batch.targets[batch.targets >= 0] for batch in validated]).numpy()
-            loss = (
-                cross_entropy(model, validated) / len(targets) if self.is_causal else own_loss(opened, model, scored_by)
-            )
+            loss = None if self.is_causal else own_loss(opened, model, scored_by)
         finally:
             for checkpoint in run.glob("checkpoint-*"):  # The checkpoints of many trials would fill the disk.
                 shutil.rmtree(checkpoint, ignore_errors=True)
 
+        targets = torch.cat([batch.targets[batch.targets >= 0] for batch in validated]).numpy()
+        loss = cross_entropy(model, validated) / len(targets) if loss is None else loss
         if (reported := summary["final_val_loss"]) is None or not math.isfinite(reported + loss):
             return {"problem": "its validation loss is NaN or infinite"}
         if self.is_causal and (moved := lookahead(model, validated)) > 1e-3:

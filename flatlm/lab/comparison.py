@@ -15,7 +15,8 @@ from flatlm.common.console import say, table
 from flatlm.common.files import write_text
 from flatlm.lab import ledger
 from flatlm.lab.reports import DASHES, as_csv, as_label, new_axes, save, set_aside
-from flatlm.lab.sweep import Run, Variant, as_columns, label
+from flatlm.lab.sweep import Run
+from flatlm.lab.variants import Variant, as_columns, label
 from flatlm.lab.verdicts import Verdict, choose_metric, compare, score
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.sources.sources import training_sources, validation_sources
@@ -49,6 +50,12 @@ def validation_key(run: Run) -> list[Any]:
     return [unweighted, data.val_fraction, data.layout == "documents", scored_rows(run), loss_kind(run)]
 
 
+def mean_of(variant: Variant, key: str, form: str) -> str:
+    """Format the mean of one figure of the runs' summaries. It is blank unless every run has that figure."""
+    values: list[Any] = [run.summary.get(key) for run in variant.runs.values()]
+    return f"{np.mean(values):{form}}" if values and None not in values else ""
+
+
 def style_of(variant: Variant, variants: list[Variant]) -> dict[str, Any]:
     """Choose a line's colour by the first --vary, its dashes by the second, and its marker by any others."""
     colour, dashes, marker = (
@@ -61,6 +68,8 @@ def style_of(variant: Variant, variants: list[Variant]) -> dict[str, Any]:
 
 @dataclasses.dataclass
 class Comparison:
+    """Judges variants by the runs that they have so far, and writes their report."""
+
     variants: list[Variant]
     equal: str  # the cost that a variant must share with its baseline, as in --equal
     looks: range = range(0)  # the numbers of seeds at which the sequential test may stop
@@ -124,19 +133,17 @@ class Comparison:
             yield [["they differ in", *(variant.name for variant in variants)], *differences]
         if tuned := [variant for variant in variants if variant.trials]:
             rows = [[f"{metric} in tuning", *map(label, tuned[0].trials)]]
-            for v in tuned:
-                cells = [
-                    f"{score(run.summary, metric):.4f}" + " (best)" * (c == v.tuned) for c, run in v.trials.items()
-                ]
-                rows.append([v.name, *(cell.replace("nan", "diverged") for cell in cells)])
+            for variant in tuned:
+                losses = {choice: f"{score(run.summary, metric):.4f}" for choice, run in variant.trials.items()}
+                losses[variant.tuned] += " (best)"
+                rows.append([variant.name, *(loss.replace("nan", "diverged") for loss in losses.values())])
             yield rows
         if any(variant.runs for variant in variants):
-            formats = {f"final_{metric}": ".4f", "parameters": ",.0f", "tokens": ",.0f", "tokens_per_sec": ",.0f"}
             rows = [["variant", "tuned", metric, "parameters", "tokens", "tokens/s", "difference (95%)", "verdict"]]
             judged = {variant: [verdict.figures, str(verdict)] for (variant, _), verdict in self.verdicts().items()}
             for variant in variants:
-                values = {key: [run.summary.get(key) for run in variant.runs.values()] or [None] for key in formats}
-                means = ["" if None in values[key] else f"{np.mean(values[key]):{formats[key]}}" for key in formats]
+                sizes = [mean_of(variant, key, ",.0f") for key in ("parameters", "tokens", "tokens_per_sec")]
+                means = [mean_of(variant, f"final_{metric}", ".4f"), *sizes]
                 judgement = judged.get(variant, ["", self.failure(variant) or "baseline"])
                 rows.append([variant.name, label(variant.tuned), *means, *judgement])
             yield rows

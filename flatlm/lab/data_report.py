@@ -49,7 +49,7 @@ def is_trained(example: Example) -> np.ndarray:
 
 
 def marked(example: Example, tokenizer: Tokenizer) -> str:
-    """The example as text, with the tokens that are trained between « and »."""
+    """Return the example as text, with the tokens that are trained between « and »."""
     runs = np.split(example.ids, np.flatnonzero(np.diff(is_trained(example))) + 1)
     texts = ["".join(tokenizer.decode_stream(run, inside=index > 0, special=True)) for index, run in enumerate(runs)]
     return "".join(f"«{text}»" if index % 2 else text for index, text in enumerate(texts))
@@ -58,10 +58,10 @@ def marked(example: Example, tokenizer: Tokenizer) -> str:
 def duplicates(feed: Feed, tokenizer: Tokenizer) -> tuple[float, list[list[str]]]:
     """Return the share of the documents that repeat an earlier one, and a line for each of the commonest."""
     corpus, held = feed.rows.corpus, feed.held_out or feed.sealed
-    if isinstance(feed, StreamFeed) and held:  # a stream is judged by its first block, whose end is held out
+    if isinstance(feed, StreamFeed) and held:  # A stream is judged by its first block, less what is held out.
         corpus = dataclasses.replace(corpus, stop=held.start)
     documents = corpus.documents()
-    is_first_part = np.diff(corpus.note_offsets[: documents.stop], prepend=-1) != 0  # a passage may have been cut out
+    is_first_part = np.diff(corpus.note_offsets[: documents.stop], prepend=-1) != 0  # A passage may have been cut out.
     numbers = np.flatnonzero(is_first_part)
     _, firsts, counts = np.unique(corpus.fingerprints[numbers], return_index=True, return_counts=True)
     lines = []
@@ -90,19 +90,17 @@ def survey(config: Config, stream_tokens: float | None) -> None:
         if lines:
             say(f"the commonest documents of {name}:\n{table(lines)}")
     for rows, index in data.take(min(size, 2)):
-        say(f"--- a row of the first batch; «trained tokens» are marked ---\n{marked(rows[index], tokenizer)[:2000]}")
+        say(f"--- an example of step 1; «trained tokens» are marked ---\n{marked(rows[index], tokenizer)[:2000]}")
     if data.streams:
-        steps = math.ceil(
-            (stream_tokens / data.tokens_per_row if stream_tokens else data.batches.rows_in(steps)) / size
-        )
+        examples = stream_tokens / data.tokens_per_row if stream_tokens else data.batches.rows_in(steps)
         read_ahead = 2 * config.rollout.interval
-        for _ in tqdm(range(steps + read_ahead), "caching streams", unit=" steps", disable=None):
+        for _ in tqdm(range(math.ceil(examples / size) + read_ahead), "caching streams", unit=" steps", disable=None):
             data.take(size)
     say(f"cached in {cache_folder(config.data)}")
 
 
 class Document(NamedTuple):
-    """As much of a document as one row holds."""
+    """The part of a document that one example holds."""
 
     source: str
     where: str
@@ -112,19 +110,17 @@ class Document(NamedTuple):
 
 
 def rows_of_step(config: Config, step: int) -> tuple[Data, list[Pick]]:
-    """Draw a step's rows again. For a run's config, start from its last checkpoint before that step."""
+    """Draw a step's examples again. For a run's config, start from its last checkpoint before that step."""
     run = run_of(config.file) if config.file and config.file.stem == "config" else None
     record = read_record(run) if run else {}
     parent = record.get("parent")
     if parent and step <= parent["step"]:
-        raise UserError(
-            f"this run branched from its parent after step {parent['step']}, so the parent trained step {step}. Run: "
-            f"{invocation('data')} --config {parent['run']}/config.yaml --step {step}"
-        )
+        command = f"{invocation('data')} --config {parent['run']}/config.yaml --step {step}"
+        raise UserError(f"step {step} was trained by the parent, before this run branched from it. Run: {command}")
     folders = checkpoint.numbered(run) if run else {}
     earlier = max((number for number in folders if number < step), default=0)
     saved = checkpoint.Checkpoint(folders[earlier or min(folders)]) if folders else None
-    if saved:  # it has the tokenizer, and the commit of each hub dataset
+    if saved:  # It has the tokenizer, and the commit of each hub dataset.
         hub.pin(saved.state["circumstances"].get("hub_commits", {}))
     config, tokenizer, _ = resolve(config, saved)
     data = Data(config, tokenizer)
@@ -155,26 +151,26 @@ def located(corpus: Corpus, document: int, position: int, tokenizer: Tokenizer) 
     return f"{where}, line {breaks + 1}"
 
 
-def token_losses(model: Any, pick: Pick, config: Config, tokenizer: Tokenizer) -> np.ndarray:
-    """Return the loss of each token of the row, and NaN for one that is not trained."""
-    example = pick.rows[pick.number]
-    [batch] = Splitter.for_run(config, tokenizer, 1).split([example], 1)
-    moved = batch.to(next(model.parameters()).device)
-    with torch.no_grad():
-        logp = model(moved.ids, moved.targets, lengths=batch.lengths).float().cpu()
+def token_losses(model: Any, example: Example, data: Data) -> np.ndarray:
+    """Return the loss of each token of the example. It is NaN for one that is not trained, or if there is no model."""
     losses = np.full(len(example.ids), np.nan)
-    losses[is_trained(example)] = -logp[batch.targets != IGNORE].numpy()
+    if model is not None:
+        [batch] = Splitter.for_run(data.config, data.tokenizer, 1).split([example], 1)
+        moved = batch.to(next(model.parameters()).device)
+        with torch.no_grad():
+            logp = model(moved.ids, moved.targets, lengths=batch.lengths).float().cpu()
+        losses[is_trained(example)] = -logp[batch.targets != IGNORE].numpy()
     return losses
 
 
-def documents_in(pick: Pick, data: Data, losses: np.ndarray | None) -> Iterator[Document]:
-    corpus = pick.rows.corpus
+def documents_in(pick: Pick, data: Data, model: Any) -> Iterator[Document]:
+    corpus, losses = pick.rows.corpus, token_losses(model, pick.rows[pick.number], data)
     start, stop = pick.rows.span(pick.number)
     for document in range(corpus.document_at(start), corpus.document_at(stop - 1) + 1):
         first, last = np.clip(corpus.span(document), start, stop)
-        if last - start == 1:  # only its end token, which the row before has as a target
+        if last - start == 1:  # This is only its end token, which the example before has as a target.
             continue
-        own = np.empty(0) if losses is None else losses[first - start : last - start]
+        own = losses[first - start : last - start]
         own = own[~np.isnan(own)]
         text = data.tokenizer.decode(corpus.read(first, min(last, first + EXCERPT)))[:EXCERPT]
         where = located(corpus, document, first, data.tokenizer)
@@ -183,19 +179,16 @@ def documents_in(pick: Pick, data: Data, losses: np.ndarray | None) -> Iterator[
 
 def step_documents(config: Config, step: int, model_name: str | None = None) -> list[Document]:
     """List the documents of a step. With a model, the one with the highest loss comes first."""
-    pretrained = model_name and open_model(model_name, trust_code=config.trust_code or config.model.layer_names)
     data, picks = rows_of_step(config, step)
     data.close()
-    if not pretrained:
-        return [document for pick in picks for document in documents_in(pick, data, None)]
-    if not pretrained.tokenizer.backend.get_vocab().items() >= data.tokenizer.backend.get_vocab().items():
-        raise UserError(
-            f"{model_name} has a different tokenizer from this run. Give --checkpoint one of the run's own checkpoints"
-        )
-    require_causal(pretrained.config, "--checkpoint")
-    model = pretrained.load(choose_device(config.train.device))
-    losses = [token_losses(model, pick, data.config, data.tokenizer) for pick in picks]
-    documents = [one for pick, own in zip(picks, losses, strict=True) for one in documents_in(pick, data, own)]
+    model = None
+    if model_name:
+        pretrained = open_model(model_name, trust_code=config.trust_code or config.model.layer_names)
+        if not pretrained.tokenizer.backend.get_vocab().items() >= data.tokenizer.backend.get_vocab().items():
+            raise UserError(f"{model_name} has another tokenizer. Give --checkpoint one of the run's own checkpoints")
+        require_causal(pretrained.config, "--checkpoint")
+        model = pretrained.load(choose_device(config.train.device))
+    documents = [document for pick in picks for document in documents_in(pick, data, model)]
     return sorted(documents, key=lambda document: -(document.loss or 0))
 
 
@@ -212,9 +205,7 @@ def main() -> None:
     parser = config_parser(__doc__)
     parser.add_argument("--demo", action="store_true", help="apply the config's demo block")
     jobs = parser.add_mutually_exclusive_group()
-    jobs.add_argument(
-        "--tokens", type=float, metavar="N", help="tokens of streamed data to cache (default: the whole run's)"
-    )
+    jobs.add_argument("--tokens", type=float, metavar="N", help="streamed tokens to cache (default: the whole run's)")
     jobs.add_argument("--step", type=int, metavar="N", help="list this step's documents")
     jobs.add_argument("--overlap", metavar="FILE", help="find this file's items in the training text")
     parser.add_argument("--checkpoint", metavar="MODEL", help="with --step: show each document's loss under this model")

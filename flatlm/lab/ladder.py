@@ -20,7 +20,8 @@ from flatlm.common.files import write_text
 from flatlm.lab.laws import why_no_fit
 from flatlm.lab.points import parse_counts, row_of
 from flatlm.lab.reports import as_csv, set_aside
-from flatlm.lab.sweep import Run, Sweep, as_columns, folder_named, plan_of, require_one_loss, variants_of
+from flatlm.lab.sweep import Run, Sweep, folder_named, plan_of
+from flatlm.lab.variants import as_columns, require_one_loss, variants_of
 from flatlm.lab.verdicts import choose_metric
 from flatlm.models.building import non_embedding_parameters
 from optim import warmup_steps
@@ -33,7 +34,7 @@ def scalable(config: Config) -> Config:
     """Return the config with model.depth set so as to keep its proportions, and with its own shape as muP's base."""
     model = config.model
     if model.init_from or model.transformers:
-        raise UserError("scale.py trains model.py's Transformer from scratch. Remove model.init_from and .transformers")
+        raise UserError("a ladder trains model.py from scratch. Unset model.init_from and model.transformers")
     width = model.width_per_layer
     if not (model.depth or "model.width_per_layer" in config.given):
         width = 8 * max(1, round(model.d_model / model.n_layers / 8))

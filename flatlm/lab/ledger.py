@@ -31,7 +31,7 @@ def read(folder: Path, name: str = NAME) -> list[dict[str, Any]]:
 
 
 def append(folder: Path, kind: str, entry: dict[str, Any], name: str = NAME) -> list[dict[str, Any]]:
-    """Add an entry, and return all of that kind, this one last."""
+    """Add an entry, and return all entries of that kind, with this one last."""
     folder.mkdir(parents=True, exist_ok=True)
     line = {"kind": kind, "time": datetime.now(UTC).isoformat(timespec="seconds"), **entry}
     with locked(folder / f".{name}.lock"):
@@ -40,14 +40,14 @@ def append(folder: Path, kind: str, entry: dict[str, Any], name: str = NAME) -> 
             unterminated = file.read().rpartition(b"\n")[2]
             if parsed(unterminated):
                 file.write(b"\n")
-            else:  # a kill or a full disk may have torn the last line
+            else:  # A kill or a full disk may have torn the last line.
                 file.truncate(file.tell() - len(unterminated))
             file.write(json.dumps(line).encode() + b"\n")
         return [entry for entry in read(folder, name) if entry.get("kind") == kind]
 
 
 def record_test(model: str, scores: dict[str, Any]) -> None:
-    """Note that `eval.py --test` has scored this run or checkpoint. Says how often that has happened.
+    """Note that `eval.py --test` has scored this run or checkpoint, and say how often that has happened.
 
     The ledger is the nearest one above the model, or else a new one beside its run.
     """

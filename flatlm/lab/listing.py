@@ -13,7 +13,8 @@ from flatlm.common.files import without_nan
 from flatlm.evaluation.scores import read_scores
 from flatlm.lab.comparison import Comparison, loss_kind, scored_rows, validation_key
 from flatlm.lab.reports import new_folder
-from flatlm.lab.sweep import INCIDENTAL, UNFINISHED, Run, Variant, folder_named, read_summary
+from flatlm.lab.sweep import INCIDENTAL, UNFINISHED, Run, folder_named, read_summary
+from flatlm.lab.variants import Variant
 from flatlm.lab.verdicts import Verdict, score
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.training.run_folder import read_record
@@ -64,12 +65,12 @@ def parent_of(run: Run) -> str | None:
 def headlines(scores: dict[str, Any]) -> dict[str, dict[str, float | None]]:
     """Return the main figures of one of eval.py's results, by what they were measured on."""
     found, tasks = {scores.get("scored", ""): {name: scores.get(name) for name in HEADLINES}}, scores.get("tasks", {})
-    if "centered_mean" not in scores:  # These are lm-evaluation-harness's tasks.
-        return found | {
-            task: {k: v for k, v in metrics.items() if "stderr" not in k} for task, metrics in tasks.items()
-        }
-    part = f"{sum(task['items'] for task in tasks.values()):,} items of {len(tasks)} tasks"
-    return found | {part: {"centered mean" if scores.get("core") is None else "CORE": scores["centered_mean"]}}
+    if "centered_mean" in scores:
+        part = f"{sum(task['items'] for task in tasks.values()):,} items of {len(tasks)} tasks"
+        return found | {part: {"centered mean" if scores.get("core") is None else "CORE": scores["centered_mean"]}}
+    for task, metrics in tasks.items():  # These are lm-evaluation-harness's tasks.
+        found[task] = {name: value for name, value in metrics.items() if "stderr" not in name}
+    return found
 
 
 def saved_scores(folder: Path) -> list[str]:
@@ -91,20 +92,10 @@ def rank_key(run: Run) -> str:
     return repr(key)
 
 
-def print_rows(rows: list[Row]) -> None:
-    """Print the table, without empty columns. Each further score of a run gets a line of its own."""
-
-    def cell(value: Any) -> str:
-        if isinstance(value, int | float):
-            return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
-        return one_line(value or "")
-
-    columns = [name for name in COLUMNS if any(row.get(name) not in (None, []) for row in rows)]
-    lines: list[Row] = []
-    for row in rows:
-        first, *others = row.get("scores") or [None]
-        lines += [row | {"scores": first}, *({"scores": other} for other in others)]
-    say(table([columns, *([cell(line.get(name)) for name in columns] for line in lines)]))
+def as_cell(value: Any) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+    return one_line("; ".join(value) if isinstance(value, list) else value or "")
 
 
 def list_runs(folders: list[Path], trust_code: bool) -> tuple[list[Row], list[Run]]:
@@ -114,16 +105,15 @@ def list_runs(folders: list[Path], trust_code: bool) -> tuple[list[Row], list[Ru
     runs: list[Run] = []
     rankings: dict[str, list[tuple[float, Row]]] = defaultdict(list)
     for folder, name in zip(folders, names if len(set(names)) == len(names) else map(str, folders), strict=True):
-        rows.append(row := {"run": str(folder), "status": "no step logged"})
+        row: Row = {"run": str(folder), "status": "no step logged"}
+        rows.append(row)
         try:
             if run := open_run(folder, name, trust_code):
                 rivals = rankings[rank_key(run)]
                 row |= {key: run.summary.get(key) for key in ("status", "steps", "parameters", "tokens")}
                 row |= {metric: run.summary.get(f"final_{metric}") for metric in METRICS}
                 row |= {"objective": run.config.objective, "parent": parent_of(run), "scores": saved_scores(folder)}
-                loss = (
-                    score(run.summary, "val_loss") if row["val_reward"] is None else -score(run.summary, "val_reward")
-                )
+                loss = score(run.summary, "val_loss") if row["val_reward"] is None else -row["val_reward"]
                 if row["status"] != "unfinished" and math.isfinite(loss):
                     rivals.append((loss, row))
                 runs.append(run)
@@ -156,7 +146,8 @@ def as_variants(runs: list[Run]) -> list[Variant]:
         if variant := next((v for v in alike if run.config.seed not in v.runs), None):
             variant.name += f", {run.name}"
         else:
-            groups[variant := Variant(run.name, (f"run={run.name}",), run.config)] = settings
+            variant = Variant(run.name, (f"run={run.name}",), run.config)
+            groups[variant] = settings
         variant.runs[run.config.seed] = run
     for key in dict.fromkeys(key for settings in groups.values() for key in settings):
         if len({settings[key] for settings in groups.values() if key in settings}) > 1:
@@ -165,10 +156,11 @@ def as_variants(runs: list[Run]) -> list[Variant]:
     return list(groups)
 
 
-def compare(args: argparse.Namespace, _looks: range) -> dict[str, Any]:
+def compare(args: argparse.Namespace) -> dict[str, Any]:
     """List and compare the runs. Return what --json holds: the verdicts, and the table's rows under `runs`."""
     rows, runs = list_runs(run_folders(args.runs), args.trust_code)
-    print_rows(rows)
+    columns = [name for name in COLUMNS if any(as_cell(row.get(name)) for row in rows)]
+    say(table([columns, *([as_cell(row.get(name)) for name in columns] for row in rows)]))
     listed = {"runs": without_nan(rows)}
     if not runs or any(loss_kind(run) != loss_kind(runs[0]) for run in runs):
         say(reason := "not comparable: for verdicts, name runs that have logged a step, and that have the same loss")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from config import Source
+from config import Config, Source
 from config_io import flatten, load_config
 from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError
@@ -48,10 +48,10 @@ class Point(NamedTuple):
     parameters: float
     tokens: float
     loss: float
-    trunk: str  # points that share one are not independent
+    trunk: str  # Points that share a trunk are not independent.
     variant: str = ""
     epochs: float = 0.0
-    run: str = ""  # its folder, from that of the table
+    run: str = ""  # the run's folder, relative to the table's
 
     @property
     def compute(self) -> float:
@@ -102,12 +102,13 @@ def folder_records(path: Path) -> Iterator[Record]:
     for folder in sorted(file.parent for file in path.glob("*/summary.json")):
         if (summary := read_summary(folder)).get("status") != "finished":
             continue
-        run = Run(folder.name, load_config(folder / "config.yaml"), folder, summary)
+        config = load_config(file) if (file := folder / "config.yaml").is_file() else Config()
+        run = Run(folder.name, config, folder, summary)
         validated_on[tuple(part["digest"] for part in run.sources("validation"))] = str(folder)
         if len(validated_on) > 1:
             raise UserError(f"{' and '.join(validated_on.values())} were validated on other tokens. Move one away")
         dataset = " + ".join(f"{p['share']:.3g} {p['name']} {str(p['digest'])[:8]}" for p in run.sources("train"))
-        settings = {key: str(value) for key, value in flatten(run.config).items() if not matches(key, SCALED)}
+        settings = {key: str(value) for key, value in flatten(config).items() if not matches(key, SCALED)}
         yield Record(row_of(run) | {"dataset": dataset, **settings, "run": run.name}, str(folder))
 
 
@@ -172,10 +173,8 @@ def read_points(path: Path, conditions: list[str], pool: bool = False) -> list[P
             rows.append(row)
             points.append(point)
     if not points:
-        advice = (
-            "Check --where" if conditions else f"Give a ladder's folder, a folder of runs, or a table with {NEEDED}"
-        )
-        raise UserError(f"found no finished runs in {path}. {advice}")
+        allowed = " that --where allows" if conditions else ""
+        raise UserError(f"{path} has no finished runs{allowed}. Give a folder of runs, or a table with {NEEDED}")
     if len(kinds := sorted({row.get("loss_kind", "") for row in rows} - {""})) > 1:
         choice = shlex.quote(f"loss_kind={kinds[0]}")
         raise UserError(f"{path} mixes losses that cannot be compared: {', '.join(kinds)}. Add --where {choice}")
@@ -184,7 +183,7 @@ def read_points(path: Path, conditions: list[str], pool: bool = False) -> list[P
         del rows[index], points[index]
     sizes = {(point.variant, point.parameters) for point in points}
     if "trunk" not in rows[0] and len(sizes) < 3 * len({point.variant for point in points}):
-        points = [point._replace(variant="") for point in points]  # in ablate.py's table, the sizes are the variants
+        points = [point._replace(variant="") for point in points]  # In ablate.py's table, the sizes are the variants.
     for variant in [] if pool else dict.fromkeys(point.variant for point in points):
         refuse_mixed_recipes([(row, p[:2]) for row, p in zip(rows, points, strict=True) if p.variant == variant], path)
     return points

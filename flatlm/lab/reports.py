@@ -42,7 +42,9 @@ def as_csv(rows: list[dict[str, Any]]) -> str:
     def inert(cell: Any) -> Any:
         if not isinstance(cell, str):
             return cell
-        return "'" * cell.startswith(("=", "+", "-", "@", "\t")) + one_line(cell)  # or a spreadsheet sees a formula
+        return "'" * cell.startswith(("=", "+", "-", "@", "\t")) + one_line(
+            cell
+        )  # A quote keeps it from being a formula.
 
     columns = list(dict.fromkeys(name for row in rows for name in row))
     text = io.StringIO()
@@ -52,12 +54,12 @@ def as_csv(rows: list[dict[str, Any]]) -> str:
 
 
 def as_label(name: str) -> str:
-    """Matplotlib reads $ as mathematics, and leaves out of a legend whatever starts with an underscore."""
+    """Escape a name for Matplotlib, which reads $ as mathematics, and hides a label that starts with an underscore."""
     return re.sub("^_", " _", one_line(name)).replace("$", r"\$")
 
 
 def new_axes(**labels: str) -> Any:
-    from matplotlib.figure import Figure  # slow to import, and eval.py needs only the ledger's text
+    from matplotlib.figure import Figure  # It is slow to import, and eval.py needs only the ledger's text.
 
     axes = Figure(figsize=(6.5, 4), layout="tight").subplots()
     axes.set(**labels)
@@ -68,5 +70,5 @@ def save(axes: Any, path: Path) -> None:
     """Write the plot, with each label once in its legend."""
     if entries := {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}:
         axes.legend(entries.values(), entries.keys(), fontsize="small")
-    with atomic_write(path) as aside:  # two trials may draw the ledger at the same moment
+    with atomic_write(path) as aside:  # Two trials may draw the ledger at the same moment.
         axes.figure.savefig(aside, format="png", dpi=120)

@@ -37,7 +37,7 @@ from flatlm.common.errors import RunError, UserError
 from flatlm.lab import comparison, ledger, reports, sweep
 from flatlm.lab.comparison import style_of
 from flatlm.lab.points import read_points
-from flatlm.lab.sweep import Variant
+from flatlm.lab.variants import Variant
 from flatlm.lab.workers import Worker, WorkerError
 from flatlm.monitoring import plots
 from train import train

@@ -5,7 +5,8 @@ from helpers import small
 
 from config_io import load_config, updated
 from flatlm.lab.ablation import vet
-from flatlm.lab.sweep import Variant, plan_of
+from flatlm.lab.sweep import plan_of
+from flatlm.lab.variants import Variant
 from flatlm.lab.verdicts import equal_budget
 
 

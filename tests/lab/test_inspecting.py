@@ -16,7 +16,7 @@ from config_io import load_config
 from flatlm.common.errors import UserError
 from flatlm.lab import overlap
 from flatlm.lab.data_report import rows_of_step, step_documents, survey
-from flatlm.lab.sweep import parse_axis
+from flatlm.lab.variants import parse_axis
 from train import train
 
 

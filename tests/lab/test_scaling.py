@@ -312,6 +312,16 @@ def test_a_branch_is_a_run_of_its_own_and_the_best_config_trains(monkeypatch, ca
     assert Path("runs/l/scaling.png").exists()
 
 
+@pytest.mark.slow
+def test_a_size_that_crashes_costs_only_its_own_runs(monkeypatch, capsys):
+    layer = "def forward(self, x):\n        return 1 / 0 if self.training and x.shape[-1] == 64 else super().forward(x)"
+    Path("mine.py").write_text(f"from model import MLP\nclass Mine(MLP):\n    {layer}")
+    settings = [*SMALL, *SHORT, "model.mlp=mine.py:Mine", f"data.path={jsonl('a.jsonl', sentences(40))}"]
+    output = command(monkeypatch, capsys, *LADDER, "--depths", "1,2,3,4", "--jobs", "1", "--set", *settings)
+    assert output.count("failed, it crashed: ZeroDivisionError") == output.count("has no loss") == 3
+    assert "on 9 runs" in output
+
+
 @pytest.mark.full
 def test_a_ladder_for_each_variant_says_how_the_gain_changes():
     output = python("scale.py", *LADDER, "--vary", "optim.lr=1e-4,3e-3", "--jobs", "1", "--set", *SMALL, *SHORT)

@@ -180,7 +180,8 @@ class Fit:
         if (times := parameters * tokens / (n * d).max()) > 3 * FAR:
             far.append(f"{times:,.0f} times in compute")
         if far:
-            yield f"{parameters:.3g} parameters on {tokens:.3g} tokens are far outside the runs: {', '.join(far)}"
+            run = f"{parameters:.3g} parameters on {tokens:.3g} tokens"
+            yield f"{run} lie far outside the fitted runs, so the prediction is unreliable: {', '.join(far)}"
         if (epochs := max(point.epochs / point.tokens for point in self.points) * tokens) > 1.001:
             yield f"{tokens:.3g} tokens would repeat the data {epochs:.1f} times, for a higher loss than predicted"
 

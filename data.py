@@ -26,9 +26,18 @@ from flatlm.common.console import command
 from flatlm.common.hardware import send
 from flatlm.dataset import held_out
 from flatlm.dataset.corpora import hold_out, load_corpus
-from flatlm.dataset.examples import NEW_ANSWER, NEW_SEQUENCE, TRAINED, Example, from_bytes, to_bytes
+from flatlm.dataset.examples import (
+    NEW_ANSWER,
+    NEW_SEQUENCE,
+    TRAINED,
+    Example,
+    Pick,
+    from_bytes,
+    lay_out,
+    shuffled,
+    to_bytes,
+)
 from flatlm.dataset.mixture import Feed, Mixture
-from flatlm.dataset.packing import Pick, lay_out, shuffled
 from flatlm.layers.head import IGNORE
 from flatlm.sources import sources
 from flatlm.tokenizer import Tokenizer

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from data import Loader, Splitter, stack
 from flatlm.common.errors import UserError
 from flatlm.dataset import documents
-from flatlm.dataset.examples import Example
-from flatlm.dataset.packing import shuffled
+from flatlm.dataset.examples import Example, shuffled
 from flatlm.tokenizer import bpe_tokenizer, byte_tokenizer, char_tokenizer
 
 

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from config import Source
 from flatlm.common.errors import UserError
 from flatlm.common.textfiles import open_text
-from flatlm.sources import json_files, readers, records, tables
+from flatlm.sources import readers, records
 
 TEXTS = [*sentences(30), 'a "quoted", two-line;\ntext – €5', "NA", "null", " spaces around "]
 ROWS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
@@ -189,8 +189,7 @@ def test_a_huge_field_is_read():
     ids=lambda value: value[:7],
 )
 def test_a_row_past_the_limit_is_refused(name, content, monkeypatch):
-    monkeypatch.setattr(records, "MAX_ROW", 1000)
-    monkeypatch.setattr(json_files, "MAX_ROW", 1000)
+    monkeypatch.setattr(readers, "MAX_ROW", 1000)
     Path(name).write_text(content)
     with pytest.raises(UserError, match="line 2: .*1,000 characters"):
         fields(name)
@@ -230,7 +229,7 @@ def test_a_tsv_without_quoting_keeps_its_quotation_marks(texts):
 
 
 def test_a_tsvs_quoting_is_told_from_its_start(monkeypatch):
-    monkeypatch.setattr(tables, "QUOTING_SAMPLE", 20)
+    monkeypatch.setattr(readers, "QUOTING_SAMPLE", 20)
     Path("a.tsv").write_bytes(b'id\ttext\n1\t"Hi" he said\n' + b"2\tmore\n" * 30_000 + b"\xff")
     first = next(readers.read_file(Path("a.tsv"), Source(text_field="text"), ["text"]))
     assert first.fields["text"] == '"Hi" he said'
@@ -282,12 +281,12 @@ def test_json_is_read_the_same_whatever_the_buffer_size(tmp_path_factory, texts,
     values = rows if shape == "run" else [SHAPES[shape](rows)]
     path.write_text("\n".join(json.dumps(value, indent=indent) for value in values))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "CHUNK", chunk)
+        patch.setattr(readers, "CHUNK", chunk)
         assert fields(path) == rows
 
 
 def test_a_large_wrapper_is_not_held_whole(monkeypatch):
-    monkeypatch.setattr(json_files, "CHUNK", 10_000)
+    monkeypatch.setattr(readers, "CHUNK", 10_000)
     Path("a.json").write_text(json.dumps({"version": 1, "data": [{"text": "x" * 1000}] * 4000}, indent=0))
     tracemalloc.start()
     try:

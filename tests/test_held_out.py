@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from flatlm.common.errors import UserError
 from flatlm.dataset import held_out, token_cache, vocabulary
-from flatlm.dataset.examples import Piece
 from flatlm.dataset.stats import Tally
+from flatlm.dataset.token_cache import Piece
 from flatlm.tokenizer import char_tokenizer
 
 TEXTS = sentences(120, longest=4)

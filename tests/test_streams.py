@@ -142,7 +142,7 @@ def test_a_download_waits_out_a_bad_server_and_leaves_no_part_behind(server, mon
     jsonl("a.jsonl", sentences(30))
     waits = []
     monkeypatch.setattr(network, "TIMEOUT", 0.5)
-    monkeypatch.setattr("tenacity.nap.time", type("Clock", (), {"sleep": waits.append}))
+    monkeypatch.setattr(network, "pause", lambda *failure, pause=network.pause: waits.append(pause(*failure)) or 0)
     server.faults = [(429, {"Retry-After": 9}), 503, "stall", "drop"]
     copy = remote.download(f"{server.url}/a.jsonl", Path("cache"))
     assert copy.read_bytes() == Path("a.jsonl").read_bytes() and waits[0] == 9 and len(waits) == 4

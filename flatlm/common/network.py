@@ -1,16 +1,17 @@
 """The retry policy for all network access: which failures are retried, and how long to wait."""
 
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import httpx2
 import requests
-import tenacity
 from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from flatlm.common.console import warn
-from flatlm.common.errors import first_line
+from flatlm.common.errors import UnreachableError, first_line
 
 Result = TypeVar("Result")
 
@@ -40,9 +41,8 @@ def is_transient(error: BaseException) -> bool:
     return any(isinstance(cause, broken) for cause in causes(error)) and not isinstance(first, OfflineModeIsEnabled)
 
 
-def pause(state: Any) -> float:
+def pause(error: BaseException, failures: int) -> float:
     """Return the seconds to wait after a failure: what the server asks for, or else exponential backoff."""
-    error, failures = state.outcome.exception(), state.attempt_number
     backoff = min(FIRST_WAIT * 2 ** min(failures - 1, 20), 60)
     if (response := response_of(error)) is None:
         return backoff if failures >= TRIES else backoff / 5  # fail fast on a machine with no network
@@ -52,14 +52,27 @@ def pause(state: Any) -> float:
     return min(limit.reset_in_seconds, LONGEST_WAIT) if limit and not limit.remaining else backoff
 
 
-def retried(call: Callable[[], Result], what: str, **policy: Any) -> Result:
-    """Return `call()`, retrying after transient failures. `policy` overrides arguments of tenacity.Retrying."""
+def retried(
+    call: Callable[[], Result], what: str, tries: int = TRIES, minutes: float = 0, stop: threading.Event | None = None
+) -> Result:
+    """Return `call()`, making up to `tries` attempts if it fails transiently. Setting `stop` ends the retries.
 
-    def report(state: Any) -> None:
-        warn(f"{what}: {first_line(state.outcome.exception())}; trying again in {state.upcoming_sleep:.2g} s")
-
-    policy = {"retry": tenacity.retry_if_exception(is_transient), "stop": tenacity.stop_after_attempt(TRIES)} | policy
-    return tenacity.Retrying(wait=pause, before_sleep=report, reraise=True, **policy)(call)
+    For the first `minutes`, data that cannot be reached is retried without limit, whatever the server says.
+    """
+    deadline, failures = time.monotonic() + 60 * minutes, 0
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            failures += 1
+            may_wait = isinstance(error, ConnectionError | UnreachableError) and time.monotonic() < deadline
+            was_retried = isinstance(error, UnreachableError)  # by an inner call of this function
+            if not may_wait and (failures >= tries or was_retried or not is_transient(error)):
+                raise
+            seconds = pause(error, failures)
+            warn(f"{what}: {first_line(error)}; trying again in {seconds:.2g} s")
+            if (stop or threading.Event()).wait(seconds):
+                raise
 
 
 def limit_stalls(request: Any) -> None:

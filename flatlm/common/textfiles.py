@@ -39,6 +39,7 @@ class File(Protocol):
 
 @contextlib.contextmanager
 def read_errors(path: File) -> Iterator[None]:
+    """Report a failure to open, decompress or parse the file as a UserError that names it."""
     try:
         yield
     except (UserError, ConnectionError, MemoryError):  # a broken connection is retried
@@ -47,27 +48,13 @@ def read_errors(path: File) -> Iterator[None]:
         raise UserError(f"cannot read {path} ({first_line(error)}). Check that it is complete and readable") from None
 
 
-class Decompressed(io.RawIOBase):
-    def __init__(self, file: Any, path: File) -> None:
-        self.file, self.path = file, path
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        with read_errors(self.path):
-            return self.file.readinto(buffer)
-
-
 @contextlib.contextmanager
 def open_bytes(path: File) -> Iterator[io.BufferedReader]:
     """Yield the file's bytes, decompressed if they are gzip, xz, bzip2 or zstd."""
-    with contextlib.ExitStack() as files:
-        with read_errors(path):
-            raw = files.enter_context(path.open("rb"))
-            raw.raw.name = ""  # make xopen detect compression from the content, since extensions can be wrong
-            file = files.enter_context(xopen(raw, "rb", threads=0))
-        yield io.BufferedReader(Decompressed(file, path), 2**16)
+    with read_errors(path), path.open("rb") as raw:
+        raw.raw.name = ""  # make xopen detect compression from the content, since extensions can be wrong
+        with xopen(raw, "rb", threads=0) as file:
+            yield io.BufferedReader(file, 2**16)  # type: ignore[arg-type]
 
 
 def encoding_of(file: io.BufferedReader, named: str | None) -> str:
@@ -97,17 +84,9 @@ def undecodable(encoding: str) -> str:
 
 
 def undecodable_line(path: File, encoding: str) -> int:
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line = 1
     with open_bytes(path) as file:
-        try:
-            while chunk := file.read(CHUNK):
-                line += decoder.decode(chunk).count("\n")
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(error.encoding, errors="replace").count("\n")
-        except UnicodeError:  # UTF-16 that lacks its byte-order mark
-            pass
-    return line
+        lines = io.TextIOWrapper(file, encoding, "surrogateescape")
+        return next((number for number, line in enumerate(lines, 1) if UNDECODED.search(line)), 1)
 
 
 @contextlib.contextmanager
@@ -121,9 +100,7 @@ def open_text(path: File, encoding: str | None = None, errors: str = "strict") -
         encoding = encoding_of(file, encoding)
         try:
             yield io.TextIOWrapper(file, encoding, errors)
-        except UnicodeError as error:
-            problem = f"{path}, line {undecodable_line(path, encoding)}: {undecodable(encoding)}"
-            if isinstance(error, UnicodeDecodeError):
-                around = error.object[max(0, error.start - 20) : error.end + 20]
-                problem += f". Near: {' '.join(around.decode(error.encoding, 'backslashreplace').split())}"
-            raise UserError(problem) from None
+        except UnicodeDecodeError as error:
+            around = error.object[max(0, error.start - 20) : error.end + 20].decode(error.encoding, "backslashreplace")
+            where = f"{path}, line {undecodable_line(path, encoding)}"
+            raise UserError(f"{where}: {undecodable(encoding)}. Near: {' '.join(around.split())}") from None

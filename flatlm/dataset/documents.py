@@ -17,7 +17,7 @@ from flatlm import extensions
 from flatlm.common.console import invocation
 from flatlm.common.errors import UserError
 from flatlm.dataset import stats
-from flatlm.dataset.examples import Piece, without_spaces
+from flatlm.dataset.token_cache import Piece
 from flatlm.sources.readers import COMPRESSED
 from flatlm.sources.records import MissingColumnError, Record, listed, setting
 from flatlm.tokenizer import END, Tokenizer, byte_tokenizer, escape, utf8
@@ -93,8 +93,7 @@ class Encoder:
     def texts(self, records: Iterable[Record]) -> Iterator[tuple[str, bool, str]]:
         """Yield (chunk of text, whether the chunk ends a document, the file and line where that document starts)."""
         join = self.source.join
-        inside = is_file = False
-        where = ""
+        inside, where = False, ""
         for record in records:
             self.tally.rows += not record.continues
             try:
@@ -111,9 +110,8 @@ class Encoder:
                 self.tally.keep(record)
                 yield text, not record.continues, where
                 inside = record.continues
-            elif not (record.continues or is_file):  # a blank text file does not count as a skipped record
+            elif not record.continues:
                 self.tally.skip(stats.EMPTY, record)
-            is_file = record.continues
         if inside:
             yield "", True, where
 
@@ -183,6 +181,10 @@ def encoder_class(config: Config) -> type[Encoder]:
 
 def make_encoder(source: Source, config: Config) -> Encoder:
     return encoder_class(config)(source, config)
+
+
+def without_spaces(text: bytes) -> bytes:
+    return text.translate(None, b" \t\r\n\v\f")
 
 
 def can_cut(left: str, right: str, skip: int, tokenizer: Tokenizer) -> bool:

@@ -8,7 +8,6 @@ takes more steps. For a budget in steps or minutes, it is a share of the steps.
 import bisect
 import math
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,8 @@ import numpy as np
 from config import Config, Source, TrainConfig, stages_of
 from flatlm.common.console import say
 from flatlm.common.errors import UserError
+from flatlm.dataset.examples import Pick, Rows
 from flatlm.dataset.held_out import HeldOut
-from flatlm.dataset.packing import Pick, Rows
 from flatlm.dataset.token_cache import Corpus
 from flatlm.sources.records import digest
 
@@ -157,14 +156,6 @@ class Mixture:
             self.set_weights(weights)
         return self.stage_starts[stage + 1 :]
 
-    def stretches(self, count: int) -> Iterator[int]:
-        """Advance the run by `count` examples, yielding how many of them fall into each stage of the weights."""
-        end = self.row + count
-        while self.row < end:
-            stop = min([end, *self.enter_stage()])
-            yield stop - self.row
-            self.row = stop
-
     def next_source(self) -> str:
         """Pick the source that is furthest behind its share. Nothing is random, so shares are exact at any length."""
         name = min(self.rates, key=lambda name: (self.picks[name] + 0.5) / self.rates[name])
@@ -173,12 +164,13 @@ class Mixture:
 
     def take(self, count: int) -> list[Pick]:
         picks = []
-        for length in self.stretches(count):
-            for _ in range(length):
-                name = self.next_source()
-                picks.append(pick := next(self.feeds[name]))
-                self.tokens[name] += pick.rows.tokens(pick.number)
-                self._source_names[pick.rows] = name
+        for _ in range(count):
+            self.enter_stage()
+            name = self.next_source()
+            picks.append(pick := next(self.feeds[name]))
+            self.row += 1
+            self.tokens[name] += pick.rows.tokens(pick.number)
+            self._source_names[pick.rows] = name
         return picks
 
     def source_of(self, pick: Pick) -> str:
@@ -197,8 +189,11 @@ class Mixture:
 
     def advance(self, count: int) -> None:
         """Move to the position that `take(count)` would reach, without counting the tokens."""
-        for length in self.stretches(count):
-            self.skip(length)
+        end = self.row + count
+        while self.row < end:
+            stop = min([end, *self.enter_stage()])
+            self.skip(stop - self.row)
+            self.row = stop
 
     def start(self) -> None:
         """Skip ahead by data.start_epoch epochs and data.start_sample examples, at the start of a run or a branch."""

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from config import DataConfig, Source
@@ -16,7 +16,6 @@ EMPTY = "empty rows skipped"
 NOTHING_TO_LEARN = "rows with nothing to learn skipped"
 TOO_LONG = "long rows dropped"
 MARKERS = "markers read as control tokens (data.control_tokens=text keeps them as text)"
-PLACES = 3  # locations reported for each kind of problem
 HOPELESS = 1000  # stop reading a source if this many records at its start are all unusable
 STREAM_SHARE, STREAM_ROWS = 0.01, 10  # by default a stream may drop the larger of this share and this count
 
@@ -40,15 +39,24 @@ def filled_columns(record: Record) -> tuple[str, ...]:
 
 @dataclasses.dataclass
 class Tally:
-    rows: int = 0
-    counts: Counter[str] = dataclasses.field(default_factory=Counter)
-    places: dict[Any, list[str]] = dataclasses.field(default_factory=dict)
+    """Counts what happened to a source's records while they were tokenized."""
+
+    rows: int = 0  # all records
+    kept: int = 0  # usable records
+    kept_columns: Counter[str] = dataclasses.field(default_factory=Counter)  # usable records that fill each column
+    counts: Counter[Any] = dataclasses.field(default_factory=Counter)  # by label, or by Skipped until `metadata`
+    first: dict[Any, str] = dataclasses.field(default_factory=dict)  # where each key of `counts` first occurred
     unused: set[str] = dataclasses.field(default_factory=set)  # columns that the objective does not read
     remarks: list[str] = dataclasses.field(default_factory=list)  # warnings about the source's files
     fitting_length: int = 0  # the smallest data.seq_len that fits every record
-    kept: int = 0  # usable records
-    kept_columns: Counter[str] = dataclasses.field(default_factory=Counter)  # usable records that fill each column
-    skipped: Counter[Skipped] = dataclasses.field(default_factory=Counter)
+
+    def add(self, what: str | Skipped, where: str, count: int = 1) -> None:
+        self.counts[what] += count
+        self.first.setdefault(what, where)
+
+    def add_long(self, where: str, fitting_length: int) -> None:
+        self.add(TOO_LONG, where)
+        self.fitting_length = max(self.fitting_length, fitting_length)
 
     def keep(self, record: Record) -> None:
         self.kept += 1
@@ -56,9 +64,7 @@ class Tally:
 
     def skip(self, what: str, record: Record, read: Collection[str] = (), lack: str = "") -> None:
         """Count a record with nothing to learn in the columns `read`. `settle_skipped` examines its other columns."""
-        group = Skipped(what, tuple(name for name in filled_columns(record) if name not in read), lack)
-        self.skipped[group] += 1
-        self.locate(group, [record.where])
+        self.add(Skipped(what, tuple(name for name in filled_columns(record) if name not in read), lack), record.where)
 
     def fail(self, error: Exception, record: Record) -> None:
         """Count an unreadable record. One that lacks a column may just be empty, since JSON often omits null values."""
@@ -67,18 +73,28 @@ class Tally:
         else:
             self.add(UNUSABLE, f"{record.where}: {error}")
 
+    def merge(self, later: "Tally") -> None:
+        self.rows += later.rows
+        self.kept += later.kept
+        self.kept_columns += later.kept_columns
+        self.counts += later.counts
+        self.first = later.first | self.first
+        self.unused |= later.unused
+        self.fitting_length = max(self.fitting_length, later.fitting_length)
+
     def settle_skipped(self) -> None:
         """Count each group of skipped records as either harmless or unusable.
 
         A column such as an id or a title is filled in usable records too. A column that is filled mainly in skipped
         records may hold their missing text, so those records count as unusable.
         """
+        groups = {group: self.counts.pop(group) for group in list(self.counts) if isinstance(group, Skipped)}
         skipped_columns: Counter[str] = Counter()
-        usable = max(self.kept, 1)  # If no record is usable, any column may hold the text.
-        for group, count in self.skipped.items():
+        for group, count in groups.items():
             skipped_columns.update(dict.fromkeys(group.columns, count))
-        for group, count in self.skipped.items():
-            where = self.places.pop(group)[0]
+        usable = max(self.kept, 1)  # If no record is usable, any column may hold the text.
+        for group, count in groups.items():
+            where = self.first.pop(group)
             strays = [name for name in group.columns if self.kept_columns[name] < min(skipped_columns[name], usable)]
             if strays or (group.lack and not self.kept_columns):
                 problem = f"the record has nothing to train on, unless its text is in these columns: {listed(strays)}"
@@ -86,48 +102,26 @@ class Tally:
                 self.add(UNUSABLE, f"{where}: {group.lack or f'{problem}. {advice}'}", count)
             else:
                 self.add(group.what, where, count)
-        self.skipped.clear()
-
-    def add(self, what: str, where: str, count: int = 1) -> None:
-        self.counts[what] += count
-        self.locate(what, [where])
-
-    def add_long(self, where: str, fitting_length: int) -> None:
-        self.add(TOO_LONG, where)
-        self.fitting_length = max(self.fitting_length, fitting_length)
-
-    def locate(self, what: str | Skipped, places: list[str]) -> None:
-        self.places[what] = list(dict.fromkeys(self.places.get(what, []) + places))[:PLACES]
-
-    def merge(self, other: "Tally") -> None:
-        self.rows += other.rows
-        self.counts.update(other.counts)
-        self.unused |= other.unused
-        self.kept += other.kept
-        self.kept_columns.update(other.kept_columns)
-        self.skipped.update(other.skipped)
-        self.fitting_length = max(self.fitting_length, other.fitting_length)
-        for what, places in other.places.items():
-            self.locate(what, places)
 
     def refuse_if_hopeless(self, source: Source) -> None:
         """Raise an error if the first HOPELESS records are all unusable. Streams are left to `check_dropped`."""
         if self.rows < HOPELESS or self.kept_columns or source.streaming:
             return
-        if self.counts[UNUSABLE] + sum(count for group, count in self.skipped.items() if group.lack) >= self.rows:
+        lacking = sum(count for group, count in self.counts.items() if isinstance(group, Skipped) and group.lack)
+        if self.counts[UNUSABLE] + lacking >= self.rows:
             self.settle_skipped()
-            raise UserError(f"{self.places[UNUSABLE][0]} (none of the first {self.rows:,} records can be used)")
+            raise UserError(f"{self.first[UNUSABLE]} (none of the first {self.rows:,} records can be used)")
 
     def metadata(self, **more: Any) -> dict[str, Any]:
         """Return the counts to store with the tokens, so that a launch from the cache gets the same checks."""
         self.settle_skipped()
-        notes = [f"{self.counts[what]:,} {what}, first at {'; '.join(places)}" for what, places in self.places.items()]
+        notes = [f"{self.counts[what]:,} {what}, first at {where}" for what, where in self.first.items()]
         if self.unused:
             notes.append(f"these columns are not used: {listed(sorted(self.unused))}")
         return more | {
             "rows": self.rows,
             "counts": {what: count for what, count in self.counts.items() if count},
-            "first": {what: places[0] for what, places in self.places.items()},
+            "first": self.first,
             "fitting_length": self.fitting_length,
             "notes": [*dict.fromkeys(self.remarks), *sorted(notes)],
         }
@@ -137,49 +131,35 @@ def too_long(source: Source, data: DataConfig) -> str:
     return source.too_long or data.too_long
 
 
-def losses(metadata: dict[str, Any], source: Source, data: DataConfig) -> tuple[int, int]:
-    """Return the number of unusable records, and the number that are too long when too_long is "refuse"."""
-    counts = Counter(metadata["counts"])
-    return counts[UNUSABLE], counts[TOO_LONG] if too_long(source, data) == "refuse" else 0
-
-
 def check_dropped(
-    metadata: dict[str, Any],
-    source: Source,
-    data: DataConfig,
-    before: tuple[int, int] = (0, 0),
-    others: Iterable[tuple[dict[str, Any], Source]] = (),
-) -> tuple[int, int]:
-    """Raise an error if the source drops more records than the config allows. The advice also covers `others`.
+    metadata: dict[str, Any], source: Source, data: DataConfig, before: Sequence[int] = (0, 0)
+) -> list[int]:
+    """Raise an error if the source drops more records than the config allows.
 
     Return the numbers of records read and dropped. A stream passes them back as `before` when it checks its next block.
     """
-    bad, long = losses(metadata, source, data)
-    rows = before[0] + metadata["rows"]
-    dropped = before[1] + bad + long
+    bad = metadata["counts"].get(UNUSABLE, 0)
+    long = metadata["counts"].get(TOO_LONG, 0) if too_long(source, data) == "refuse" else 0
+    rows, dropped = before[0] + metadata["rows"], before[1] + bad + long
     share = data.max_dropped if source.max_dropped is None else source.max_dropped
     if share is None:
         allowed = max(STREAM_SHARE * rows, min(STREAM_ROWS, rows - 1)) if source.streaming else 0
     else:
         allowed = share * rows + 1e-6
     if dropped <= allowed or not (bad or long):
-        return rows, dropped
+        return [rows, dropped]
 
-    fitting, needed = metadata["fitting_length"], dropped / rows
-    for other_metadata, other in others:
-        fitting = max(fitting, other_metadata["fitting_length"])
-        needed = max(needed, sum(losses(other_metadata, other, data)) / max(1, other_metadata["rows"]))
     problems = []
     if long:
         key = key_of(source, "too_long")
         problems.append(
             f"{metadata['first'][TOO_LONG]}: {long:,} of {metadata['rows']:,} records are longer than data.seq_len "
-            f"({data.seq_len}). Set data.seq_len={fitting}, which fits them all, or {key}=drop, or {key}=cut"
-            + (". With --resume, only drop is allowed" if before[0] else "")
+            f"({data.seq_len}). Set data.seq_len={metadata['fitting_length']}, which fits them all, or {key}=drop, or "
+            f"{key}=cut" + (". With --resume, only drop is allowed" if before[0] else "")
         )
     if bad:
-        setting = f"{key_of(source, 'max_dropped')}={math.ceil(100 * needed) / 100:g}"
-        advice = f" Fix them, or skip them all with {setting}" if dropped < rows else ""
+        allowance = f"{key_of(source, 'max_dropped')}={math.ceil(100 * dropped / rows) / 100:g}"
+        advice = f" Fix them, or skip them all with {allowance}" if dropped < rows else ""
         cause = metadata["first"][UNUSABLE].rstrip(".")
         problems.append(f"{cause}. In total, {dropped:,} of {rows:,} records of {source.name} are unusable.{advice}")
     raise UserError("\n".join(problems))

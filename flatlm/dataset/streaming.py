@@ -13,19 +13,16 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import tenacity
-
 from config import Config, Source
 from flatlm.common import network
 from flatlm.common.console import warn
 from flatlm.common.errors import RunError, UnreachableError, UserError, first_line
 from flatlm.dataset import stats, token_cache
 from flatlm.dataset.documents import make_encoder
-from flatlm.dataset.examples import Piece
+from flatlm.dataset.examples import Pick, Rows, lay_out, shuffled
 from flatlm.dataset.held_out import HeldOut, split
 from flatlm.dataset.mixture import Feed
-from flatlm.dataset.packing import Pick, Rows, lay_out, shuffled
-from flatlm.dataset.token_cache import Corpus
+from flatlm.dataset.token_cache import Corpus, Piece
 from flatlm.sources import sources
 from flatlm.sources.records import Record, Shard, digest
 from flatlm.tokenizer import Tokenizer
@@ -69,21 +66,11 @@ class BlockReader:
 
     def read(self, start: BlockStart) -> tuple[list[Record], BlockStart]:
         """Call `read_once` with retries: a few during startup, and for data.retry_minutes during training."""
-
-        def sleep(seconds: float) -> None:
-            if self.stop_retrying.wait(seconds):
-                raise ConnectionError("the run is stopping")
-
-        def should_retry(error: BaseException) -> bool:
-            if self.in_training:  # the file existed at startup, so it may come back whatever the server says now
-                return isinstance(error, ConnectionError | UnreachableError)
-            return isinstance(error, ConnectionError) and network.is_transient(error)
-
-        patience = tenacity.stop_after_delay(60 * self.config.data.retry_minutes if self.in_training else 0)
-        policy = {"retry": tenacity.retry_if_exception(should_retry), "sleep": sleep}
-        policy["stop"] = tenacity.stop_after_attempt(network.TRIES) & patience
+        minutes = self.config.data.retry_minutes if self.in_training else 0
         try:
-            records, following = network.retried(lambda: self.read_once(start), str(self.source.name), **policy)
+            records, following = network.retried(
+                lambda: self.read_once(start), str(self.source.name), minutes=minutes, stop=self.stop_retrying
+            )
         except (ConnectionError, UnreachableError) as error:
             path = sources.paths(self.source)[0]
             if self.in_training:
@@ -188,7 +175,7 @@ class StreamFeed(Feed):
             raise UserError(f"{name} has changed since the checkpoint. Restore its files, or set its `revision`")
         seen = before = self.position.get("seen", [0, 0])
         if before:
-            seen = list(stats.check_dropped(corpus.metadata, self.source, self.config.data, tuple(before)))
+            seen = stats.check_dropped(corpus.metadata, self.source, self.config.data, before)
             if before[0] and seen[1].bit_length() > before[1].bit_length():  # each time the count doubles
                 warn(f"{name}: {seen[1]:,} of {seen[0]:,} records dropped. {'. '.join(corpus.metadata['notes'])}")
         following = BlockStart(*corpus.metadata["next"])

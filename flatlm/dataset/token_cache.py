@@ -13,7 +13,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -21,13 +21,24 @@ from tqdm import tqdm
 from flatlm.common import files
 from flatlm.common.console import is_heard, say, warn
 from flatlm.common.files import locked
-from flatlm.dataset.examples import Piece
 
 VERSION = 5  # part of every cache key. Increase it when a code change alters the tokens
 SIZES = ".sizes"  # the file that lists the sizes of a cache entry's other files
 INDEX = ("offsets", "ends", "sizes", "keys", "fingerprints", "note_offsets", "note_lengths")  # one file each
 
 Index = dict[str, np.ndarray]
+
+
+class Piece(NamedTuple):
+    """A document, or part of a long one. Only a document's last piece has `key` and the fields after it."""
+
+    ids: np.ndarray
+    size: int  # bytes of text
+    key: bytes | None  # a content hash. It decides order and split, so file names and encodings do not affect them
+    fingerprint: bytes = b""  # a hash of the content without whitespace, used to find duplicates
+    where: str = ""  # the document's file, and its line or table row
+    flags: np.ndarray | None = None
+    note: bytes = b""  # JSON: a group's rewards, a label, a margin, or a prompt's other columns
 
 
 def as_number(key: bytes) -> int:

@@ -12,9 +12,8 @@ from config import Config, Source
 from flatlm.common.errors import UserError
 from flatlm.dataset import held_out, stats, token_cache
 from flatlm.dataset.documents import make_encoder
-from flatlm.dataset.examples import Piece
 from flatlm.dataset.held_out import HeldOut
-from flatlm.dataset.token_cache import Corpus
+from flatlm.dataset.token_cache import Corpus, Piece
 from flatlm.sources import sources
 from flatlm.sources.records import Record, digest
 from flatlm.tokenizer import Tokenizer, bpe_tokenizer, byte_tokenizer, char_tokenizer, load_tokenizer

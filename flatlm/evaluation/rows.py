@@ -9,7 +9,7 @@ from config_io import applied, override_layer
 from data import Data
 from flatlm.common import hub, named
 from flatlm.common.errors import UserError
-from flatlm.dataset.packing import Rows, Windows, lay_out
+from flatlm.dataset.examples import Rows, Windows, lay_out
 from flatlm.dataset.token_cache import Corpus
 from flatlm.posttrain.chat import columns, formats
 from flatlm.posttrain.chat.encoder import form_of

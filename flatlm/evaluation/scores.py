@@ -23,7 +23,7 @@ from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError, first_line, redact
 from flatlm.common.files import without_nan
 from flatlm.common.running_means import add
-from flatlm.dataset.packing import Rows
+from flatlm.dataset.examples import Rows
 from flatlm.lab import ledger
 from flatlm.layers.head import IGNORE
 from flatlm.models.sampling import Sampler

@@ -22,9 +22,8 @@ from flatlm.common import hub
 from flatlm.common.console import invocation, say, table, warn
 from flatlm.common.errors import UserError
 from flatlm.common.hardware import choose_device
-from flatlm.dataset.examples import TRAINED, Example
+from flatlm.dataset.examples import TRAINED, Example, Pick
 from flatlm.dataset.mixture import Feed
-from flatlm.dataset.packing import Pick
 from flatlm.dataset.streaming import StreamFeed
 from flatlm.dataset.token_cache import Corpus
 from flatlm.lab.overlap import overlap_report

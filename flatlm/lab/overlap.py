@@ -22,8 +22,8 @@ from flatlm.dataset.documents import make_encoder
 from flatlm.dataset.vocabulary import records_of
 from flatlm.posttrain.chat import formats
 from flatlm.sources import sources
+from flatlm.sources.readers import NoHeaderError
 from flatlm.sources.records import Record, names_any, numbered
-from flatlm.sources.tables import NoHeaderError
 
 WORDS = 13
 FEW_WORDS = 8  # a shorter field would match by chance, so it is sought only if its item has no longer one

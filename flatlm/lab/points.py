@@ -22,9 +22,8 @@ from flatlm.common.errors import UserError
 from flatlm.lab.sweep import Run, read_summary
 from flatlm.lab.verdicts import score
 from flatlm.monitoring.metrics import read_metrics
-from flatlm.sources.readers import ROW_FILES, read_file, suffix
+from flatlm.sources.readers import ROW_FILES, NoHeaderError, read_file, read_table, suffix
 from flatlm.sources.records import Record, whole_records
-from flatlm.sources.tables import NoHeaderError, read_table
 
 # For each quantity, the columns that may hold it. The later ones are ablate.py's.
 COLUMNS = {

@@ -5,31 +5,23 @@ from typing import Any
 from data import Data
 from flatlm.common.console import table
 from flatlm.dataset.documents import encoder_class
-from flatlm.dataset.packing import DocumentRows, Rows
-
-
-def metadata(name: str, rows: Rows, use: str, share: float | None = None, streaming: bool = False) -> dict[str, Any]:
-    corpus = rows.corpus
-    # A held-out part would repeat its source's counts.
-    counts = {} if corpus.start else dict(corpus.metadata["counts"])
-    if isinstance(rows, DocumentRows) and rows.cut:
-        counts["long documents cut"] = rows.cut
-    sizes = {"documents": len(corpus.documents()), "rows": len(rows), "tokens": len(corpus), "counts": counts}
-    return {
-        "use": use,
-        "name": name,
-        "share": share,
-        "streaming": streaming,
-        "digest": corpus.metadata["digest"],
-        **sizes,
-    }
+from flatlm.dataset.examples import DocumentRows
 
 
 def statistics(data: Data) -> list[dict[str, Any]]:
-    shares = data.shares()
-    training = [metadata(n, data.feeds[n].rows, "train", shares[n], s.streaming) for n, s in data.sources.items()]
-    validation = [metadata(name, rows, "validation") for name, rows in data.validation.items()]
-    return training + validation + [metadata(name, rows, "test") for name, rows in data.test.items()]
+    """Return the sizes and the counts of dropped records for each training, validation and test set."""
+    training, shares, parts = {name: feed.rows for name, feed in data.feeds.items()}, data.shares(), []
+    for use, sets in {"train": training, "validation": data.validation, "test": data.test}.items():
+        for name, rows in sets.items():
+            corpus = rows.corpus
+            counts = {} if corpus.start else dict(corpus.metadata["counts"])  # A held-out part has its source's counts.
+            if isinstance(rows, DocumentRows) and rows.cut:
+                counts["long documents cut"] = rows.cut
+            share, streaming = (shares[name], data.sources[name].streaming) if use == "train" else (None, False)
+            about = {"use": use, "name": name, "share": share, "streaming": streaming}
+            sizes = {"documents": len(corpus.documents()), "rows": len(rows), "tokens": len(corpus), "counts": counts}
+            parts.append(about | {"digest": corpus.metadata["digest"]} | sizes)
+    return parts
 
 
 def notes(data: Data) -> list[str]:

@@ -22,8 +22,7 @@ from pathlib import Path
 from flatlm.common.errors import UserError
 from flatlm.common.files import is_glob, matches
 from flatlm.common.textfiles import CHUNK, Note, text_head
-from flatlm.sources.json_files import read_json
-from flatlm.sources.readers import COMPRESSED, JSON_START, NOTEBOOK, READERS, ROW_FILES, TOKEN_FILES, suffix
+from flatlm.sources.readers import COMPRESSED, JSON_START, NOTEBOOK, READERS, ROW_FILES, TOKEN_FILES, read_json, suffix
 from flatlm.sources.records import ALL, CompletedSource, key_of, listed, names_any, setting
 
 Splits = dict[str | None, list[str]]  # files by split name; None holds the files that are named for no split

@@ -1,18 +1,15 @@
-"""Code that all readers share: the Record type, size limits, and helpers for the advice in error messages."""
+"""Code that all readers share: the Record type, and helpers for the advice in error messages."""
 
 import dataclasses
 import hashlib
 import json
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from config import DataConfig, Source
 from flatlm.common.errors import UserError, abridged
-from flatlm.common.textfiles import File
 
-MAX_ROW = 2**28  # characters in one record; a plain text file has no limit
-MAX_NESTING = 200  # levels of lists and objects in one record
 MAX_LISTED = 20  # names in one message
 ALL = "all"  # the split name that selects every file
 OR_ONLY = "?"  # suffix of a split that the user did not name: a hub dataset with only one split uses that split
@@ -63,18 +60,6 @@ def whole_records(records: Iterable[Record]) -> Iterator[Record]:
 
 def numbered(rows: Iterable[dict[str, Any]], where: object, start: int = 0) -> Iterator[Record]:
     return (Record(fields, f"{where}, row {number}") for number, fields in enumerate(rows, start + 1))
-
-
-def too_large(where: str) -> UserError:
-    return UserError(f"{where}: a record is limited to {MAX_ROW:,} characters and {MAX_NESTING} levels. Split it")
-
-
-def lines_of(file: IO[str], path: File) -> Iterator[str]:
-    """Yield the file's lines. A line longer than MAX_ROW raises an error before it can fill the memory."""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), 1):
-        if len(line) > MAX_ROW and not line.endswith("\n"):
-            raise too_large(f"{path}, line {number}")
-        yield line
 
 
 def listed(names: Collection[str]) -> str:

@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import requests
-import tenacity
 from fsspec.spec import AbstractBufferedFile
 from huggingface_hub import hf_hub_download, hf_hub_url, is_offline_mode
 from huggingface_hub.utils import build_hf_headers
@@ -42,6 +41,7 @@ SILENCE = 60  # seconds for which cached files are not checked again after their
 # Dataset card options that flatlm's readers either follow or detect by themselves.
 UNDERSTOOD = {"name", "version", "description", "data_dir", "data_files", "features", "columns", "filters", "sep"}
 _silent_since: dict[str, float] = {}
+ask_hub = functools.partial(hub.ask, kind="dataset")
 
 
 def file_name(url: str) -> str:
@@ -73,7 +73,7 @@ def refresh(url: str, fetch: Callable[[], None], is_cached: bool) -> None:
     if is_cached and time.monotonic() - _silent_since.get(host, -SILENCE) < SILENCE:
         return
     try:
-        network.retried(fetch, url, stop=tenacity.stop_after_attempt(2 if is_cached else network.TRIES))
+        network.retried(fetch, url, tries=2 if is_cached else network.TRIES)
     except requests.RequestException as error:
         if not is_cached:
             raise UnreachableError(url, error) from error
@@ -141,44 +141,43 @@ class RemoteFile:
         return self.label
 
     @contextlib.contextmanager
-    def request(self, start: int, stop: int) -> Iterator[requests.Response | None]:
-        """Request bytes `start` to `stop`. Yield None if the server does not support range requests."""
+    def request(self, span: range) -> Iterator[requests.Response | None]:
+        """Request the bytes in `span`. Yield None if the server does not support range requests."""
         try:
-            with get(self.url, range(start, stop), self.headers) as response:
+            with get(self.url, span, self.headers) as response:
                 yield response if response.status_code == 206 else None
         except OSError as error:
             raise ConnectionError(first_line(error)) from error
 
     @functools.cached_property
-    def size(self) -> int | None:
-        with self.request(0, 1) as response:
-            return version_of(response)["size"] if response else None
+    def size(self) -> int:
+        """Return the file's size, or 0 if the file cannot be read in ranges."""
+        with self.request(range(1)) as response:
+            return (response and version_of(response)["size"]) or 0
+
+    def read_range(self, start: int, end: int) -> bytes:
+        """Fetch one block. Each has its own request, because a server closes a connection that sits idle."""
+        with self.request(span := range(start, min(end, self.size))) as response:
+            if response and version_of(response)["size"] != self.size:
+                raise UserError(f"{self} changed while it was being read. Restore the file, then use --resume")
+            if not response or len(response.content) != len(span):
+                raise ConnectionError("the server did not send the range that was asked for")
+            return response.content
 
     def open(self, mode: str) -> Any:
-        if not (size := (self.streamed and self.size) or 0):
+        if not (self.streamed and self.size):
             return self.download().open("rb")
 
-        # Each block gets its own request, because a server would close a connection that sat idle during training.
-        class Ranges(AbstractBufferedFile):
-            def _fetch_range(_, start: int, end: int) -> bytes:
-                with self.request(start, end := min(end, size)) as response:
-                    if response and version_of(response)["size"] != size:
-                        raise UserError(f"{self} changed while it was being read. Restore the file, then use --resume")
-                    if not response or len(response.content) != end - start:
-                        raise ConnectionError("the server did not send the range that was asked for")
-                    return response.content
+        class Ranges(AbstractBufferedFile):  # fsspec's own HTTP file notices neither a changed file nor a short reply
+            _fetch_range = staticmethod(self.read_range)
 
         block = PARQUET_BLOCK_BYTES if suffix(self) == ".parquet" else BLOCK_BYTES
-        return io.BufferedReader(Ranges(None, self.label, block_size=block, size=size))
+        return io.BufferedReader(Ranges(None, self.label, block_size=block, size=self.size))
 
 
 def url_shard(url: str, source: Source, wanted: Collection[str], cache: Path) -> Shard:
     file = RemoteFile(url, redact(url), functools.partial(download, url, cache), source.streaming)
     return functools.partial(read_file, file, source, wanted)
-
-
-def ask_hub(call: Callable[[], Any], name: str) -> Any:
-    return hub.ask(call, name, "dataset")
 
 
 def dataset_builder(name: str, source: Source, commit: str, folder: Path) -> Any:

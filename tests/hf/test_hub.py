@@ -19,6 +19,7 @@ from flatlm.common import hub, network
 from flatlm.common.console import command
 network.TIMEOUT, waits = 0.25, []
 time.sleep = waits.append
+network.pause = lambda *failure, pause=network.pause: waits.append(pause(*failure)) or 0
 def show(*values):
     print("\\nRESULT", json.dumps(values))
 with command():

@@ -15,7 +15,7 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processo
 from config import DataConfig
 from flatlm.common.errors import UserError
 from flatlm.dataset.corpora import load_corpus
-from flatlm.dataset.packing import lay_out
+from flatlm.dataset.examples import lay_out
 from flatlm.lab.data_report import marked
 from flatlm.posttrain.chat import encoder, loss_mask
 from flatlm.posttrain.chat.loss_mask import Parts

@@ -18,8 +18,9 @@ from config import Config, DataConfig, Source
 from flatlm.common.console import invocation
 from flatlm.common.errors import UserError
 from flatlm.dataset import stats
-from flatlm.dataset.documents import Encoder
-from flatlm.dataset.examples import Piece, Sequence, flatten, without_spaces
+from flatlm.dataset.documents import Encoder, without_spaces
+from flatlm.dataset.examples import Sequence, flatten
+from flatlm.dataset.token_cache import Piece
 from flatlm.posttrain.chat import columns, formats, loss_mask, messages, template
 from flatlm.posttrain.chat.formats import Exchange
 from flatlm.posttrain.chat.loss_mask import Parts, Turn

@@ -310,7 +310,5 @@ class Transformer(nn.Module):
         scoring = head.Scoring(cap=cap, compiled=self.compiled, **options)
         if targets is None:
             return head.soft_cap(cpu.linear(x, weight), cap)
-        if scoring.score:
-            return head.scores(x, weight, targets, weights, scoring)
         logp, entropies = head.log_probs(x, weight, targets, weights, scoring)  # minus the cross-entropy, in chunks
         return (logp, entropies) if scoring.entropy else logp

@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import copy
 import dataclasses
-import functools
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -43,7 +42,8 @@ def during(context: Callable[[], Any]) -> Switch:
 
 
 def without(kernel: str) -> Switch:
-    return during(functools.partial(hardware.without, DEVICE, kernel))
+    off: dict[str, Any] = {kernel: False}
+    return during(lambda: patch.dict(hardware._features, {DEVICE.type: hardware.features(DEVICE)._replace(**off)}))
 
 
 def compiled(model: Any) -> contextlib.AbstractContextManager[Any]:

@@ -21,8 +21,8 @@ BUGS = {
     "cache": ("flatlm/layers/masks.py", "positions = cache.advance(ids)", "positions = 0 * cache.advance(ids)"),
     "twins": (
         "flatlm/layers/kernels/cpu.py",
-        "    if not torch.is_grad_enabled()",
-        "    if is_large_fp32(x, weight):\n        x = 2 * x\n    if not torch.is_grad_enabled()",
+        "    if x.numel() and is_large_fp32(x, weight):\n",
+        "    if x.numel() and is_large_fp32(x, weight):\n        x = 2 * x\n",
     ),
     "micro-batch": ("loss.py", "batch.count, **options), {}", "batch.count, **options) / batch.count, {}"),
     "resume": (

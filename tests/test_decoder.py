@@ -128,7 +128,7 @@ def test_a_single_prompt_takes_the_kernels_for_one_row_and_gets_the_same_tokens(
     decoder.probe()
     with Recorder() as recorder:
         found = decoder.complete([[5] * 29], 6, [0])  # It outgrows the context.
-    assert "linalg_vector_norm" in {call[0] for call in recorder.calls}
+    assert ("bmm" in {call[0] for call in recorder.calls}) == (threads == 2)
     with fast.plain():
         assert found == [reference(model, [5] * 29, 6, np.random.default_rng(0))]
 

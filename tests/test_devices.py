@@ -24,6 +24,7 @@ from flatlm.distributed.engine import Engine
 from flatlm.layers import compiling, fast, masks
 from flatlm.layers.head import Scoring, log_probs
 from flatlm.layers.kernels import trials
+from flatlm.layers.kernels.grouped import runs_grouped_mm
 from flatlm.layers.kv_cache import KVCache
 from flatlm.models.building import make_model
 from flatlm.setup.plan import choose_compile
@@ -48,25 +49,9 @@ def pretending(name):
         yield
 
 
-@pytest.mark.parametrize(
-    "name, precision, repeats, one_call, cudnn, written_out, background",
-    [
-        ("T4", "fp16", True, False, False, False, True),
-        ("A100", "bf16", False, True, False, False, True),
-        ("H100", "bf16", False, True, True, False, True),
-        ("MPS", "fp32", False, False, False, True, False),
-    ],
-)
-def test_what_each_device_gets(name, precision, repeats, one_call, cudnn, written_out, background):
-    device, dtype = DEVICES[name], {"fp16": FP16, "bf16": BF16, "fp32": FP32}[precision]
-    assert hardware.precision(device) == precision
-    assert hardware.repeats_keys(device, dtype, 64, masked=False) == repeats
-    assert hardware.runs_varlen(device, dtype, 64, dropout=0) == one_call
-    assert hardware.groups_matmuls(device, dtype, (320, 448)) == (name == "H100")
-    assert hardware.runs_cudnn(device, dtype, 64, dropout=0) == cudnn
-    assert hardware.writes_out_attention(device, dropout=0) == written_out
-    assert hardware.copies_in_background(device.kind) == background
-    assert hardware.head_rows(device, 50257) == hardware.head_rows(device, 50304) == 50304
+def test_the_precision_of_each_device():
+    assert [hardware.precision(device) for device in DEVICES.values()] == ["fp16", "bf16", "bf16", "fp32"]
+    assert hardware.precision(Features("cuda", (6, 1))) == "fp32"
 
 
 @pytest.mark.slow
@@ -89,15 +74,33 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_unless_the_cpu_is_asked_for():
     python("-c", script, cold=True, cwd=ROOT, env={"LD_LIBRARY_PATH": str(Path.cwd())})
 
 
-def test_what_rules_out_the_best_kernels():
-    h100 = DEVICES["H100"]
-    assert hardware.repeats_keys(h100, BF16, 64, masked=True) and hardware.repeats_keys(h100, FP32, 64, masked=False)
-    without = [(h100, FP32, 64, 0), (h100, BF16, 20, 0), (h100, BF16, 64, 0.1)]
-    without += [(h100._replace(varlen=False, cudnn=False), BF16, 64, 0)]
-    assert not any(hardware.runs_varlen(*case) or hardware.runs_cudnn(*case) for case in without)
-    assert hardware.precision(Features("cuda", (6, 1))) == "fp32"
-    assert hardware.cuda_graph_obstacle(1, recomputes=False, fixed_shapes=True) is None
-    assert all(hardware.cuda_graph_obstacle(*case) for case in [(2, False, True), (1, True, True), (1, False, False)])
+@pytest.mark.parametrize(
+    "name, dtype, width, dropout, expected",
+    [
+        ("T4", FP16, 64, 0, ["repeated", "repeated", "repeated"]),
+        ("A100", BF16, 64, 0, ["shared", "varlen", "repeated"]),
+        ("H100", BF16, 64, 0, ["cudnn", "varlen", "repeated"]),
+        ("H100", BF16, 64, 0.1, ["shared", "shared", "repeated"]),
+        ("H100", BF16, 20, 0, ["repeated", "repeated", "repeated"]),
+        ("H100", FP32, 64, 0, ["repeated", "repeated", "repeated"]),
+        ("MPS", FP32, 64, 0, ["shared", "shared", "shared"]),
+    ],
+)
+def test_the_kernel_for_rows_documents_and_a_mask_with_grouped_keys(name, dtype, width, dropout, expected, monkeypatch):
+    def sdpa(q, k, *_, **__):
+        keys = "repeated" if k.shape == q.shape else "shared"
+        found.append("cudnn" if torch.backends.cuda.cudnn_sdp_enabled() else keys)
+        return q
+
+    found, q, k = [], torch.zeros(1, 4, 12, width, dtype=dtype), torch.zeros(1, 2, 12, width, dtype=dtype)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", sdpa)
+    monkeypatch.setattr(varlen, "varlen_attn", lambda q, *_, **__: found.append("varlen") or q)
+    hardware.choose_device("auto")
+    with pretending(name):
+        for visible in (masks.Visible(), masks.Visible(None, masks.pack((12,), 1, CPU)), masks.band(12, 12, 4, CPU)):
+            attention(q, k, k, visible, dropout)
+        assert runs_grouped_mm(torch.empty(8, 320, 448), dtype) == (name == "H100" and dtype == BF16)
+    assert found == expected
 
 
 def test_auto_compiles_a_run_of_some_minutes_whether_it_waits_for_the_gpu_or_for_python():

@@ -11,7 +11,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 
 from config_io import load_config
 from flatlm.checks.invariants import CHECKS, Fixture, run_check, shrink
-from flatlm.common import hardware
+from flatlm.layers.kernels import grouped
 from model import Where
 from train import train
 
@@ -37,7 +37,7 @@ def test_the_balance_loss_is_transformers_on_each_sequence_without_its_padding()
 def test_one_grouped_product_is_the_same_as_a_product_for_each_expert(monkeypatch):
     model, ids, results = random_model(experts=8, activation="swiglu"), torch.randint(256, (1, 3)), []
     for is_grouped in (False, True):
-        monkeypatch.setattr(hardware, "groups_matmuls", lambda *_, answer=is_grouped: answer)
+        monkeypatch.setattr(grouped, "runs_grouped_mm", lambda *_, answer=is_grouped: answer)
         results.append(torch.autograd.grad(model(ids, ids).sum(), list(model.parameters())))
     torch.testing.assert_close(*results)
 

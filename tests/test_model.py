@@ -104,7 +104,7 @@ class Recorder(TorchDispatchMode):
 
 @pytest.fixture(params=["cpu", "cuda"])
 def either_head(request, monkeypatch):
-    """A CPU's head goes by tiles of the vocabulary, and a GPU's by whole rows."""
+    """A CPU's head finds the scored tokens on the host. A GPU's relies on `count`, and pads the vocabulary."""
     monkeypatch.setitem(hardware._features, "cpu", Features(request.param))
 
 

@@ -33,6 +33,7 @@ def engine_on_gpus(kind, count):
         ("", 2, 4, (None, "default")),
         ("loss.neftune_alpha=5", 1, 1, ("block", "reduce-overhead")),
         ("data.document_attention=true", 1, 1, (None, "default")),
+        ("model.activation_checkpointing=true", 1, 1, (None, "default")),
         ("train.compile_mode=default", 1, 1, (None, "default")),
     ],
 )

@@ -32,8 +32,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from config import OptimConfig
-from flatlm.common import hardware
 from flatlm.common.errors import DivergedError, RunError
+from flatlm.layers.kernels import grouped
 from flatlm.models import checkpoint
 from flatlm.monitoring.metrics import Tracker
 from flatlm.setup import plan
@@ -117,7 +117,7 @@ def base(tmp_path_factory):
     ],
 )
 def test_nothing_is_read_between_two_rows(more, base, monkeypatch):
-    monkeypatch.setattr(hardware, "groups_matmuls", lambda *_: True)  # the experts' kernel of a GPU with bf16
+    monkeypatch.setattr(grouped, "runs_grouped_mm", lambda *_: True)  # the experts' kernel of a GPU with bf16
     few_sums()
     assert reads_in_steps_5_to_7(small(*QUIET, *more.replace("BASE", base).split()), monkeypatch) == []
 

@@ -1,4 +1,4 @@
-"""Detect this machine's hardware, and choose the precision, kernels and padding that suit it.
+"""Detect this machine's hardware, and choose the precision and kernels that suit it.
 
 Every `auto` setting is decided from these fixed properties, never from a timing or from free memory.
 """
@@ -35,7 +35,7 @@ class Features(NamedTuple):
     kind: str  # cpu, cuda, mps or xpu
     generation: tuple[int, int] = (0, 0)  # NVIDIA's compute capability
     bf16: bool = False  # supported natively, not emulated
-    flash: bool = False  # torch was built with CUDA's flash attention
+    flash: bool = False  # CUDA's flash attention, which needs an A100 or later
     memory: int = 0  # bytes
     # These kernels are tested before the first step, and turned off if they fail:
     varlen: bool = False  # flash attention over packed documents and sliding windows
@@ -139,14 +139,23 @@ def turn_off(device: torch.device, kernel: str) -> None:
     _features[device.type] = features(device)._replace(**change)
 
 
-@contextlib.contextmanager
-def without(device: torch.device, kernel: str) -> Iterator[None]:
-    before = features(device)
-    turn_off(device, kernel)
-    try:
-        yield
-    finally:
-        _features[device.type] = before
+def precision(device: Features) -> str:
+    """Choose the default precision. A T4 or V100 has no bf16, but is several times as fast in fp16 as in fp32."""
+    if device.bf16:
+        return "bf16"
+    return "fp16" if device.generation >= VOLTA else "fp32"
+
+
+def compile_repays(device: Features, flops: float, block_calls: int) -> bool:
+    """Return True if an eager run would take over four minutes. Compiling costs about one, and saves about a quarter.
+
+    In eager mode a GPU reaches about 30% of its peak, unless it waits for Python, which needs about 2 ms for a block's
+    forward and backward pass. On a CPU, flatlm's own kernels are as fast as compiled ones.
+    """
+    if device.kind in ("cpu", "mps"):
+        return False
+    peak = 1e15 if device.generation >= HOPPER else 3e14 if device.bf16 else 7e13  # an H100, an A100, a T4
+    return max(flops / (0.3 * peak), 2e-3 * block_calls) > 240
 
 
 def peak_flops(device: torch.device) -> float | None:
@@ -162,7 +171,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy a tensor to the device. On CUDA the copy is asynchronous, and overlaps the kernels already queued."""
-    if not (tensor.is_cpu and copies_in_background(device.type)):
+    if not (tensor.is_cpu and device.type == "cuda"):  # On MPS, such a copy can outlive the temporary that it reads.
         return tensor.to(device)
     copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
     with torch.cuda.stream(copying):
@@ -254,77 +263,3 @@ def settings_restored() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
         if deterministic != torch.are_deterministic_algorithms_enabled():  # setting it imports the compiler
             torch.use_deterministic_algorithms(deterministic)
-
-
-# The choices below are pure functions of a device's Features, so they can be tested on any machine.
-
-
-def precision(device: Features) -> str:
-    """Choose the default precision. A T4 or V100 has no bf16, but is several times as fast in fp16 as in fp32."""
-    if device.bf16:
-        return "bf16"
-    return "fp16" if device.generation >= VOLTA else "fp32"
-
-
-def runs_flash(device: Features, dtype: torch.dtype, head_width: int) -> bool:
-    """Return True if flash attention can be used. On some GPUs it has no backward pass for heads wider than 192."""
-    is_half = dtype in (torch.bfloat16, torch.float16)
-    return device.flash and device.generation >= AMPERE and is_half and head_width % 8 == 0 and head_width <= 192
-
-
-def repeats_keys(device: Features, dtype: torch.dtype, head_width: int, masked: bool) -> bool:
-    """Return True if grouped-query attention must repeat its keys and values for each query head.
-
-    Among CUDA's fused kernels, only flash attention shares keys between heads, and it does not accept a mask.
-    """
-    return device.kind == "cuda" and (masked or not runs_flash(device, dtype, head_width))
-
-
-def runs_varlen(device: Features, dtype: torch.dtype, head_width: int, dropout: float) -> bool:
-    """Return True if varlen flash attention can run packed documents or a sliding window. It has no dropout."""
-    return device.varlen and runs_flash(device, dtype, head_width) and not dropout
-
-
-def runs_cudnn(device: Features, dtype: torch.dtype, head_width: int, dropout: float) -> bool:
-    return device.cudnn and runs_flash(device, dtype, head_width) and head_width <= 128 and not dropout
-
-
-def writes_out_attention(device: Features, dropout: float) -> bool:
-    """Return True if no fused kernel applies, so that training stores the full (time, time) attention matrix."""
-    return device.kind == "mps" or (device.kind == "cpu" and dropout > 0)
-
-
-def head_rows(device: Features, vocab: int) -> int:
-    """Return the padded vocabulary size for the output head. Fast GPU matmuls need aligned sizes, unlike 50,257."""
-    return vocab if device.kind == "cpu" else -(-vocab // 64) * 64
-
-
-def groups_matmuls(device: Features, dtype: torch.dtype, widths: tuple[int, ...]) -> bool:
-    """Return True if all experts can run in one grouped matmul, which needs widths that are multiples of 16 bytes."""
-    return device.grouped_mm and dtype == torch.bfloat16 and all(width % 8 == 0 for width in widths)
-
-
-def copies_in_background(kind: str) -> bool:
-    """Return True if non-blocking copies are safe. On MPS, such a copy can outlive the temporary that it reads."""
-    return kind == "cuda"
-
-
-def compile_repays(device: Features, flops: float, block_calls: int) -> bool:
-    """Return True if an eager run would take over four minutes. Compiling costs about one, and saves about a quarter.
-
-    In eager mode a GPU reaches about 30% of its peak, unless it waits for Python, which needs about 2 ms for a block's
-    forward and backward pass. On a CPU, flatlm's own kernels are as fast as compiled ones.
-    """
-    if device.kind in ("cpu", "mps"):
-        return False
-    peak = 1e15 if device.generation >= HOPPER else 3e14 if device.bf16 else 7e13  # an H100, an A100, a T4
-    return max(flops / (0.3 * peak), 2e-3 * block_calls) > 240
-
-
-def cuda_graph_obstacle(micro_batches: int, recomputes: bool, fixed_shapes: bool) -> str | None:
-    """Return why the compiled blocks cannot use CUDA graphs, as the end of "CUDA graphs cannot ...", or None."""
-    if micro_batches > 1:  # with gradient accumulation, each replay would overwrite the previous one's gradients
-        return f"accumulate gradients over {micro_batches} micro-batches"
-    if recomputes:
-        return "run under model.activation_checkpointing"
-    return None if fixed_shapes else "run packed sequences, whose shapes change"

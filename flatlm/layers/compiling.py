@@ -18,8 +18,6 @@ from flatlm.common import hardware
 from flatlm.common.console import warn
 from flatlm.layers.block_runner import BlockRunner, Where
 
-Marker = Callable[[Any], Any]
-
 
 @contextlib.contextmanager
 def compiler_settings(layers: int) -> Iterator[None]:
@@ -47,7 +45,7 @@ class Compiler:
         self.mode = mode
         self.has_failed = False
 
-    def __call__(self, function: Callable[..., Any], mark: Marker = lambda argument: argument) -> Callable[..., Any]:
+    def __call__(self, function: Callable[..., Any], mark: Callable[[Any], Any]) -> Callable[..., Any]:
         """Compile `function`. `mark` is applied to each positional argument, to mark its dynamic dimensions."""
         from torch._dynamo.exc import TorchDynamoException
 
@@ -76,48 +74,35 @@ def mark_dynamic(tensor: Any, dimension: int) -> Any:
     return tensor
 
 
-def mark_documents(argument: Any) -> Any:
-    """Mark the number of packed documents and their greatest length as dynamic, since both change between steps."""
+def mark_varying(argument: Any, fixed_shapes: bool) -> Any:
+    """Mark as dynamic what changes between steps: the packed documents and, unless `fixed_shapes`, the length."""
     from torch.fx.experimental.sym_node import DynamicInt
 
-    if not (isinstance(argument, Where) and (documents := argument.visible.documents)):
+    if isinstance(argument, BlockRunner):  # It is marked in place, because its caller reads the extras from it.
+        argument.where = mark_varying(argument.where, fixed_shapes)
+        argument.visible = [one._replace(documents=argument.where.visible.documents) for one in argument.visible]
         return argument
-    for tensor in (documents.query_offsets, documents.key_offsets, documents.host_offsets):
+    if not isinstance(argument, Where):
+        return argument if fixed_shapes else mark_dynamic(argument, 1)
+    where, documents = argument, argument.visible.documents
+    for tensor in (*(where.rotation or ()), where.positions, where.real, where.ids, *where.carried.values()):
+        mark_varying(tensor, fixed_shapes)
+    if not documents:
+        return where
+    mark_varying(documents.positions, fixed_shapes)
+    offsets = documents.query_offsets, documents.key_offsets, documents.host_offsets
+    for tensor in (*offsets, documents.kept, documents.source):
         mark_dynamic(tensor, 0)
     documents = documents._replace(longest=DynamicInt(documents.longest))
-    return argument._replace(visible=argument.visible._replace(documents=documents))
-
-
-def mark_time(argument: Any) -> Any:
-    """Mark the time dimension as dynamic too, for batches whose length changes between steps, such as packed chats."""
-    if not isinstance(argument, Where):
-        return mark_dynamic(argument, 1)
-    where = argument
-    for tensor in (*(where.rotation or ()), where.positions, where.real, where.ids, *where.carried.values()):
-        mark_dynamic(tensor, 1)
-    if documents := where.visible.documents:
-        mark_dynamic(documents.positions, 1)
-        mark_dynamic(documents.kept, 0)
-        mark_dynamic(documents.source, 0)
-    return mark_documents(where)
-
-
-def mark_runner(argument: Any, mark: Marker) -> Any:
-    """Apply `mark` to an argument. A BlockRunner is marked in place, because its caller reads the extras from it."""
-    if not isinstance(argument, BlockRunner):
-        return mark(argument)
-    argument.where = mark(argument.where)
-    argument.visible = [one._replace(documents=argument.where.visible.documents) for one in argument.visible]
-    return argument
+    return where._replace(visible=where.visible._replace(documents=documents))
 
 
 def compile_model(model: Any, mode: str, fixed_shapes: bool, whole: bool = False, frozen: bool = False) -> None:
     """Compile a model in place. A `frozen` model, such as DPO's reference, runs compiled without gradients too."""
     compiler = Compiler(mode)
-    mark = mark_documents if fixed_shapes else mark_time
 
     def compiled_in_training(function: Callable[..., Any]) -> Callable[..., Any]:
-        graph = compiler(function, functools.partial(mark_runner, mark=mark))
+        graph = compiler(function, functools.partial(mark_varying, fixed_shapes=fixed_shapes))
 
         def compiled_or_eager(x: Tensor, *args: Any, **options: Any) -> Any:
             if torch.compiler.is_compiling() or not (frozen or torch.is_grad_enabled()):

@@ -117,7 +117,8 @@ def block_bytes(config: Config, engine: Engine) -> float:
     split += size * (4 if is_gated else 2) * model.d_hidden
     has_own_attention = getattr(layer_class(model, "attention"), "attend", None) is not Attention.attend
     is_plain = has_own_attention or not config.train.fast_paths
-    if is_plain or hardware.writes_out_attention(hardware.features(engine.device), model.attention_dropout):
+    kind = hardware.features(engine.device).kind
+    if is_plain or kind == "mps" or (kind == "cpu" and model.attention_dropout):  # No fused kernel applies.
         split += 3 * 4 * model.n_heads * config.data.row_length  # the attention scores, their softmax and its dropout
     return whole + split / engine.tp_size
 

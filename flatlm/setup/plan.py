@@ -139,10 +139,12 @@ def choose_cuda_graph(config: Config, engine: Engine, compiles: bool, micro_batc
         return "step", "default"
     if not compiles:
         return None, "default"
-    if obstacle := hardware.cuda_graph_obstacle(
-        micro_batches, model.activation_checkpointing, not config.packs_sequences
-    ):
-        warn(f"CUDA graphs cannot {obstacle}, so train.compile_mode is {hardware.WITHOUT_CUDA_GRAPHS[asked]}")
+    # With gradient accumulation, each replay would overwrite the previous one's gradients.
+    if micro_batches > 1 or model.activation_checkpointing or config.packs_sequences:
+        warn(
+            f"train.compile_mode is {hardware.WITHOUT_CUDA_GRAPHS[asked]}, because CUDA graphs of the blocks cannot "
+            "run with gradient accumulation, activation checkpointing or packed sequences"
+        )
         return None, hardware.WITHOUT_CUDA_GRAPHS[asked]
     return "block", asked
 

@@ -28,7 +28,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Mask, dropout: float = 0
         return _sdpa(q, k, v, as_mask(visible, q, k), dropout)
 
     device, documents, window = hardware.features(q.device), visible.documents, visible.window
-    has_varlen = hardware.runs_varlen(device, q.dtype, q.shape[-1], dropout)
+    has_varlen = device.varlen and _runs_flash(q) and not dropout  # varlen_attn has no dropout.
     if documents is not None:
         if has_varlen:
             return _varlen(q, k, v, documents, window)
@@ -39,10 +39,16 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Mask, dropout: float = 0
     if window is not None and window < k.shape[2]:
         return _varlen(q, k, v, None, window) if has_varlen else _causal(q, k, v, window, dropout)
     # cuDNN builds a plan for each new shape, so use it only for unpacked training batches, whose shape is fixed.
-    if torch.is_grad_enabled() and hardware.runs_cudnn(device, q.dtype, q.shape[-1], dropout):
+    if torch.is_grad_enabled() and device.cudnn and _runs_flash(q) and q.shape[-1] <= 128 and not dropout:
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH], set_priority=True):
             return _causal(q, k, v, None, dropout)
     return _causal(q, k, v, None, dropout)
+
+
+def _runs_flash(q: Tensor) -> bool:
+    """Return True if flash attention can be used. On some GPUs it has no backward pass for heads wider than 192."""
+    is_half, width = q.dtype in (torch.bfloat16, torch.float16), q.shape[-1]
+    return hardware.features(q.device).flash and is_half and width % 8 == 0 and width <= 192
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
@@ -55,7 +61,8 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, 
         # GQA decoding: treat the heads that share keys as query positions, so that the KV cache is not repeated.
         y = F.scaled_dot_product_attention(q.reshape(rows, k.shape[1], -1, width), k, v, mask, dropout)
         return y.reshape(rows, heads, 1, -1)
-    if hardware.repeats_keys(hardware.features(q.device), q.dtype, q.shape[-1], masked=mask is not None):
+    # Among CUDA's fused kernels, only flash attention shares keys between heads, and it does not accept a mask.
+    if hardware.features(q.device).kind == "cuda" and (mask is not None or not _runs_flash(q)):
         k, v = repeat_heads(k, heads), repeat_heads(v, heads)
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=k.shape[1] != heads)
 

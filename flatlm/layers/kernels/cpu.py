@@ -40,31 +40,18 @@ def is_large_fp32(x: Tensor, weight: Tensor) -> bool:
     return weight.numel() >= 2**16 or x.numel() * len(weight) >= 2**22
 
 
-def _one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Compute `linear` for one token, splitting the weight among the threads. Even a view's overhead shows here."""
+def _weight_first(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute x @ weight.T for a few tokens. The weight is the first operand, so it is read once and not repacked."""
     outputs, inputs = weight.shape
     parts = math.gcd(torch.get_num_threads(), outputs)
-    if parts == 1 and ONEDNN:
-        y = onednn(weight, x.reshape(1, inputs))
-    else:
+    if x.numel() == inputs and parts > 1:  # A matrix-vector product uses one thread, so split the weight among them.
         column = x.as_strided((parts, inputs, 1), (0, x.stride(-1), inputs))  # x as a column, broadcast to every part
-        y = torch.bmm(weight.view(parts, -1, inputs), column)
-    y = y.view(*x.shape[:-1], outputs)
-    return y if bias is None else y + bias
-
-
-def _few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Compute `linear` for a few tokens. The weight is the first operand, so it is read once and not repacked."""
-    rows = x.reshape(-1, x.shape[-1])
-    if len(rows) == 2:
-        parts = math.gcd(torch.get_num_threads(), len(weight))
-        y = torch.bmm(weight.unflatten(0, (parts, -1)), rows.T.expand(parts, -1, -1)).flatten(0, 1)
-    else:
-        y = onednn(weight, rows) if ONEDNN or (AMD and HAS_ONEDNN and len(rows) <= 16) else weight @ rows.T
+        return torch.bmm(weight.view(parts, -1, inputs), column).view(*x.shape[:-1], outputs)
+    rows = x.reshape(-1, inputs)
+    y = onednn(weight, rows) if AMD and HAS_ONEDNN else weight @ rows.T
     # An MLP's hidden layer need not be made contiguous, because the next matmul accepts it transposed.
-    is_hidden = 2 * x.shape[-1] < len(weight) <= 8 * x.shape[-1]
-    y = (y.T if is_hidden else y.T.contiguous()).view(*x.shape[:-1], -1)
-    return y if bias is None else y + bias
+    is_hidden = 2 * inputs < outputs <= 8 * inputs
+    return (y.T if is_hidden else y.T.contiguous()).view(*x.shape[:-1], outputs)
 
 
 def onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -88,23 +75,16 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not torch.is_grad_enabled() and is_large_fp32(x, weight) and (rows := x.numel() // x.shape[-1]) in FEW_ROWS:
-        return _one_row(x, weight, bias) if rows == 1 else _few_rows(x, weight, bias)
-    if ONEDNN and x.numel() and is_large_fp32(x, weight):
-        return _OneDnnLinear.apply(x, weight, bias)
+    if x.numel() and is_large_fp32(x, weight):
+        if not torch.is_grad_enabled() and x.numel() // x.shape[-1] in FEW_ROWS and weight.is_contiguous():
+            return _weight_first(x, weight) if bias is None else _weight_first(x, weight) + bias
+        if ONEDNN:
+            return _OneDnnLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
 # RMSNorm. On a CPU, autograd's version makes several passes over memory, and saves more tensors than it needs. A GPU
 # has a fused kernel, and torch.compile generates its own.
-
-ZERO = torch.zeros((), device="cpu")
-
-
-def is_one_decoded_token(x: Tensor) -> bool:
-    if not (fast.enabled and x.is_cpu) or torch.compiler.is_compiling():
-        return False
-    return torch.is_inference_mode_enabled() and x.numel() == x.shape[-1]
 
 
 def uses_custom_backward(x: Tensor) -> bool:
@@ -114,10 +94,6 @@ def uses_custom_backward(x: Tensor) -> bool:
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if uses_custom_backward(x) and x.dtype == weight.dtype == torch.float32:
         return RMSNorm.apply(x, weight, eps)
-    # This takes two operators instead of seven.
-    if is_one_decoded_token(x) and x.dtype == weight.dtype == torch.float32:
-        mean_square = torch.linalg.vector_norm(x).item() ** 2 / x.numel()
-        return torch.addcmul(ZERO, x, weight, value=(mean_square + eps) ** -0.5)
     return F.rms_norm(x, weight.shape, weight, eps)
 
 

@@ -31,7 +31,7 @@ def each_expert(
     experts, order = chosen.flatten().sort(stable=True)
     rows = x.flatten(0, 1).to(dtype).index_select(0, order // chosen.shape[-1])  # sorted by expert
     ends = torch.searchsorted(experts, torch.arange(1, len(up) + 1, device=x.device), out_int32=True)
-    if fast.enabled and hardware.groups_matmuls(hardware.features(x.device), dtype, up.shape[1:]):
+    if fast.enabled and runs_grouped_mm(up, dtype):
         outputs = mlp(lambda a, stack: F.grouped_mm(a, stack.to(dtype).mT, offs=ends), rows, gate, up, down)
     elif torch.compiler.is_compiling():
         # Sync with the host once here, instead of in every matmul of the forward and backward passes.
@@ -41,6 +41,12 @@ def each_expert(
         by_expert = zip(rows.split(_sizes(ends)), [None] * len(up) if gate is None else gate, up, down, strict=True)
         outputs = torch.cat([mlp(cpu.linear, *expert) for expert in by_expert if len(expert[0])])
     return outputs.index_select(0, order.argsort()).view(*chosen.shape, -1)
+
+
+def runs_grouped_mm(stack: Tensor, dtype: torch.dtype) -> bool:
+    """Return True if all experts can run in one grouped matmul, which needs widths that are multiples of 16 bytes."""
+    is_aligned = all(width % 8 == 0 for width in stack.shape[1:])
+    return hardware.features(stack.device).grouped_mm and dtype == torch.bfloat16 and is_aligned
 
 
 def _sizes(ends: Tensor) -> list[int]:

@@ -257,7 +257,7 @@ def test_lora_keeps_frozen_matrices_in_the_compute_type_and_the_plan_knows(monke
     assert {(p.requires_grad, p.dtype) for p in blocks.parameters() if p.ndim == 2} == {(False, BF16), (True, FP32)}
     half = train(small(*settings, "train.precision=bf16"))
     monkeypatch.setattr(Engine, "place", lambda self, block: block)
-    monkeypatch.setattr(Engine, "frozen_bytes", lambda self: 4)
+    monkeypatch.setattr(Engine, "shards_frozen_models", True)
     full = train(small(*settings, "train.precision=bf16"))
     frozen = sum(p.numel() for p in blocks.parameters() if p.dtype == BF16)
     assert half["final_loss"] == full["final_loss"]

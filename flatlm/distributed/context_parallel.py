@@ -16,7 +16,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from flatlm.distributed.mesh import Mesh
 from flatlm.layers.head import IGNORE
 
 
@@ -36,26 +35,17 @@ class AllToAll(torch.autograd.Function):
         return AllToAll.apply(grad, *ctx.reverse), None, None, None
 
 
-class GatherParts(torch.autograd.Function):
-    """Combines every rank's part of a result, by summing the parts or by concatenating them along the time axis."""
-
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup, is_sum: bool) -> Tensor:
-        ctx.group, ctx.is_sum = group, is_sum
-        parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(group.size())]
-        dist.all_gather(parts, part.contiguous(), group=group)
-        return torch.stack(parts).sum(0) if is_sum else torch.cat(parts, 1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        size = ctx.group.size()
-        mine = grad if ctx.is_sum else grad.chunk(size, 1)[ctx.group.rank()]
-        return mine * size, None, None  # DDP and FSDP2 average the ranks' gradients, but these must be summed.
+def summed(part: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Return the sum of every rank's `part`. Its gradient flows into this rank's part only."""
+    total = part.detach().clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    # Scale the gradient, because DDP and FSDP2 average the ranks' gradients, but these must be summed.
+    return total + group.size() * (part - part.detach()) if part.requires_grad else total
 
 
-def split(model: Any, mesh: Mesh) -> None:
+def split(model: Any, group: dist.ProcessGroup) -> None:
     """Make the model split each call that has targets across the ranks. Every rank runs generation in full."""
-    group, size = mesh.grid["cp"].get_group(), mesh.cp_size
+    rank, size = group.rank(), group.size()
     whole_forward = model.forward
 
     def attend(kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Tensor:
@@ -68,7 +58,7 @@ def split(model: Any, mesh: Mesh) -> None:
 
     def forward(ids: Tensor, targets: Tensor | None = None, weights: Tensor | None = None, **options: Any) -> Any:
         # row_part stays set after the call, because activation checkpointing reruns blocks in the backward pass.
-        model.row_part = (0, 1) if targets is None else (group.rank(), size)
+        model.row_part = (0, 1) if targets is None else (rank, size)
         if targets is None:
             return whole_forward(ids, **options)
         time = ids.shape[1]
@@ -77,10 +67,12 @@ def split(model: Any, mesh: Mesh) -> None:
             options["lengths"] = (*options["lengths"], padding)
 
         def part(x: Tensor | None, filler: int = 0) -> Tensor | None:
-            return None if x is None else F.pad(x, (0, padding), value=filler).chunk(size, 1)[group.rank()].contiguous()
+            return None if x is None else F.pad(x, (0, padding), value=filler).chunk(size, 1)[rank].contiguous()
 
         def joined(x: Tensor) -> Tensor:
-            return GatherParts.apply(x, group, False)[:, :time] if x.ndim else GatherParts.apply(x, group, True)
+            if x.ndim:  # To concatenate along the time axis, sum parts that are zero at the other ranks' positions.
+                x = torch.cat([x if other == rank else torch.zeros_like(x) for other in range(size)], 1)[:, :time]
+            return summed(x, group)
 
         options |= {name: part(options[name]) for name in ("noise", "extras_over") if name in options}
         has_extras = options.get("extras_over") is not None
@@ -89,7 +81,7 @@ def split(model: Any, mesh: Mesh) -> None:
         result = tuple(map(joined, result)) if isinstance(result, tuple) else joined(result)
         if not has_extras:
             return result
-        return result, [{name: GatherParts.apply(x, group, True) for name, x in block.items()} for block in output[1]]
+        return result, [{name: summed(x, group) for name, x in block.items()} for block in output[1]]
 
     for block in model.blocks:
         block.attention.attend = functools.partial(attend, block.attention.attend)

@@ -11,6 +11,7 @@ import os
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -18,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
 from accelerate.utils import broadcast
 from torch import Tensor, nn
 
@@ -26,7 +27,6 @@ from config import Config
 from flatlm.common.errors import RunError, first_line
 from flatlm.common.hardware import DTYPES
 from flatlm.distributed import launch_config
-from flatlm.distributed.mesh import Mesh
 from flatlm.models import probe
 from flatlm.optimizers.tensors import clip_, local, local_shard, whole
 from optim import Optimizer
@@ -158,7 +158,8 @@ class Engine(Ranks):
     expected: DistributedType | None = None
     shards_weights = False
     shards_state = False
-    shards_frozen_models = False  # whether the reference model and the teacher are sharded too
+    shards_frozen_models = False  # whether frozen weights, the reference model and the teacher are sharded too
+    casts_reference = False  # whether the reference model is stored in the compute dtype
     offloads = False  # whether the optimizer state is offloaded to the host
     can_compile = True
 
@@ -167,7 +168,7 @@ class Engine(Ranks):
         return launch_config.accelerator_options(config, cls.expected)
 
     def __init__(self, config: Config, accelerator: Accelerator) -> None:
-        launch_config.refuse_wrong_launch(accelerator, self.expected)
+        launch_config.refuse_wrong_launch(config.train, accelerator, self.expected)
         launch_config.configure_torch(config.train, accelerator.device)
         super().__init__(accelerator.process_index, accelerator.num_processes)
         self.config = config
@@ -184,10 +185,9 @@ class Engine(Ranks):
             accelerator.native_amp = True  # Otherwise Accelerate would silently train in fp32.
             accelerator.scaler = torch.amp.GradScaler("cpu")
 
-        self.mesh = mesh = Mesh.for_run(config.train, self.device.type, self.world)
-        self.dp_size, self.cp_size, self.tp_size = mesh.dp_size, mesh.cp_size, mesh.tp_size
+        self.cp_size, self.tp_size = config.train.context_parallel, config.train.tensor_parallel
         self.ranks_per_row = self.cp_size * self.tp_size
-        self.dp_rank = self.rank // self.ranks_per_row
+        self.dp_size, self.dp_rank = self.world // self.ranks_per_row, self.rank // self.ranks_per_row
         self.shards_weights |= self.tp_size > 1
         self.forward_has_collectives = self.shards_weights or self.cp_size > 1
         self.can_compile &= self.ranks_per_row == 1
@@ -197,6 +197,21 @@ class Engine(Ranks):
         self.name = self.name or "single process"
 
     # Setting up
+
+    @functools.cached_property
+    def mesh(self) -> Any:
+        """Arrange the ranks along three axes: data (dp), context (cp) and tensor parallelism (tp).
+
+        The ranks along tp are adjacent, because they communicate the most. Accelerate's ParallelismConfig is not used,
+        since it rejects CPUs, and data parallelism without FSDP.
+        """
+        shape = (self.dp_size, self.cp_size, self.tp_size)
+        return dist.init_device_mesh(self.device.type, shape, mesh_dim_names=("dp", "cp", "tp"))
+
+    @functools.cached_property
+    def replicas(self) -> Any:
+        """Return the ranks that compute with the same weights. They average gradients, and FSDP2 shards over them."""
+        return self.mesh["dp", "cp"]._flatten("dp_cp")  # torch has no public way to join axes. torchtitan does so too.
 
     def place(self, block: nn.Module) -> nn.Module:
         """Move a newly built block to the device, so that the host never holds the whole model.
@@ -214,40 +229,28 @@ class Engine(Ranks):
             return block
         from flatlm.distributed import tensor_parallel
 
-        return tensor_parallel.split(block.to(self.device), self.mesh)
+        return tensor_parallel.split(block.to(self.device), self.mesh["tp"])
 
-    def split_rows(self, model: nn.Module) -> None:
-        """Under context parallelism, make the model divide each sequence's positions among the ranks."""
+    def place_whole(self, model: nn.Module) -> None:
+        """Move the rest of the finished model to the device. `place` has already moved its blocks."""
+        self.wrap_forward(model).to(self.device)
+
+    def wrap_forward(self, model: nn.Module) -> nn.Module:
+        """Add context parallelism and autocast to `forward`. Accelerate adds autocast only to a model that it wraps."""
         if self.cp_size > 1:
             from flatlm.distributed import context_parallel
 
-            context_parallel.split(model, self.mesh)
-
-    def frozen_bytes(self) -> int:
-        """Return the bytes per frozen weight in a block."""
-        return self.compute_bytes
-
-    def reference_bytes(self) -> int:
-        """Return the bytes per weight of the frozen reference model."""
-        return 4
-
-    def bucket_bytes(self, trained: int) -> float:
-        """Return the bytes of the engine's gradient bucket, if it has one, for `trained` parameters."""
-        return 0
-
-    def place_whole(self, model: nn.Module) -> nn.Module:
-        """Move the rest of the finished model to the device. `place` has already moved its blocks."""
-        self.split_rows(model)
-        return (self.with_autocast(model) if self.tp_size > 1 else model).to(self.device)  # or `prepare` adds autocast
-
-    def with_autocast(self, model: nn.Module) -> nn.Module:
-        """Wrap `forward` in autocast, as Accelerate does for DDP, so that all engines use the same mixed precision."""
+            context_parallel.split(model, self.mesh["cp"].get_group())
         if self.precision != "fp32":
             model.forward = torch.autocast(self.device.type, DTYPES[self.precision])(model.forward)
         return model
 
     def prepare_frozen(self, model: nn.Module) -> nn.Module:
-        return self.with_autocast(model.requires_grad_(False).eval())
+        return model.requires_grad_(False).eval()
+
+    def bucket_bytes(self, trained: int) -> float:
+        """Return the bytes of the engine's gradient bucket, if it has one, for `trained` parameters."""
+        return 0
 
     @property
     def uses_prepare(self) -> bool:
@@ -263,8 +266,11 @@ class Engine(Ranks):
         self.optimizer = optimizer
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.groups = {p: group for group in optimizer.param_groups for p in group["params"]}
-        if self.world > 1:
-            self.accelerator.ddp_handler = launch_config.ddp_options(self.may_skip_parameters)
+        if self.world > 1:  # Buffers are not broadcast in `forward`, which ranks call unequally often to generate.
+            warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)  # Accelerate lacks the new option.
+            self.accelerator.ddp_handler = DistributedDataParallelKwargs(
+                broadcast_buffers=False, find_unused_parameters=self.may_skip_parameters
+            )
 
     @functools.cached_property
     def may_skip_parameters(self) -> bool:
@@ -303,7 +309,8 @@ class Engine(Ranks):
         if self.tp_size > 1:
             from flatlm.distributed import tensor_parallel
 
-            tensor_parallel.combine_gradients(self.trained, self.mesh, over_replicas=not self.shards_state)
+            replicas = None if self.shards_state else self.replicas  # FSDP2 averages over the replicas by itself.
+            tensor_parallel.combine_gradients(self.trained, self.mesh["tp"], replicas)
         if self.world > 1 and self.has_own_buffers:  # Keep buffers equal, since only the main process's are saved.
             broadcast(list(self.model.buffers()))
 
@@ -312,17 +319,19 @@ class Engine(Ranks):
         if self.before_clipping:
             self.before_clipping()
         grads = [p.grad for p in self.trained.values() if p.grad is not None]
-        scaler = self.accelerator.scaler
-        loss_scale = loss_scale_of(scaler) if scaler else 1.0
-        norm = clip_(grads, self.config.optim.grad_clip, loss_scale, self.shards_weights)
-        self.optimizer.skip = (~norm.isfinite()).float()
-        if scaler:
-            update_loss_scale(scaler, norm.isfinite())
+        norm = clip_(grads, self.config.optim.grad_clip, self.loss_scale(), self.shards_weights)
+        is_finite = norm.isfinite()
+        self.optimizer.skip = (~is_finite).float()
+        if scaler := self.accelerator.scaler:  # Halve the scale after an overflow, and double it at each interval.
+            taken = scaler._growth_tracker.add_(is_finite)
+            grows = taken >= scaler.get_growth_interval()
+            scaler._scale.mul_(torch.where(is_finite, 1.0 + grows, 0.5))
+            taken.masked_fill_(grows, 0)
         return norm
 
     def loss_scale(self) -> Tensor | float:
-        """Return the loss scale, which is 1 unless the precision is fp16."""
-        return loss_scale_of(self.accelerator.scaler).clone() if self.accelerator.scaler else 1.0
+        """Return fp16's loss scale, or 1. GradScaler's public methods read the device, and cannot handle DTensors."""
+        return self.accelerator.scaler._scale.clone() if self.accelerator.scaler else 1.0
 
     def gradient_norms(self) -> dict[str, float]:
         """Return each parameter's gradient norm, or 0 if it has no gradient. Call this before clipping."""
@@ -334,9 +343,8 @@ class Engine(Ranks):
     def state_dict(self) -> dict[str, Any]:
         """Return each parameter's update count, which lags if it has missed gradients, and the other small state."""
         counts = {name: self.optimizer.state[p]["step"] for name, p in self.trained.items() if p in self.groups}
-        state: dict[str, Any] = {
-            "updates": dict(zip(counts, torch.stack([*counts.values()]).long().tolist(), strict=True))
-        }
+        updates = dict(zip(counts, torch.stack([*counts.values()]).long().tolist(), strict=True))
+        state: dict[str, Any] = {"updates": updates}
         if self.optimizer.named:
             state["optimizer"] = self.optimizer.named.state_dict()
         return state | ({"scaler": self.accelerator.scaler.state_dict()} if self.accelerator.scaler else {})
@@ -360,19 +368,6 @@ class Engine(Ranks):
 
     def release(self) -> None:
         """Drop gathered copies of the weights, which a write would leave stale."""
-
-
-def loss_scale_of(scaler: Any) -> Tensor:
-    """Return the scale tensor. GradScaler's public methods read the device, and cannot mix DTensors and tensors."""
-    return scaler._scale
-
-
-def update_loss_scale(scaler: Any, is_finite: Tensor) -> None:
-    """Halve the loss scale after an overflow, and double it each time the growth interval's steps have been taken."""
-    taken = scaler._growth_tracker.add_(is_finite)
-    grows = taken >= scaler.get_growth_interval()
-    loss_scale_of(scaler).mul_(torch.where(is_finite, 1.0 + grows, 0.5))
-    taken.masked_fill_(grows, 0)
 
 
 def leave_group() -> None:

@@ -48,7 +48,7 @@ class FSDP2(Engine):
 
         policy = MixedPrecisionPolicy(DTYPES[self.precision], torch.float32, cast_forward_inputs=False)
         reshards = self.plugin.reshard_after_forward
-        fully_shard(module, mesh=self.mesh.replicas, mp_policy=policy, reshard_after_forward=reshards)
+        fully_shard(module, mesh=self.replicas, mp_policy=policy, reshard_after_forward=reshards)
         if self.may_skip_parameters:  # For example, an expert may get no token on one rank.
             getattr(module, "set_reduce_scatter_unused_params", lambda _: None)(True)  # not in torch 2.11
         return module
@@ -56,15 +56,8 @@ class FSDP2(Engine):
     def place(self, block: nn.Module) -> nn.Module:
         return self.shard(self.split(block))
 
-    def place_whole(self, model: nn.Module) -> nn.Module:
-        self.split_rows(model)
-        return self.shard(self.with_autocast(model))
-
-    def prepare_frozen(self, model: nn.Module) -> nn.Module:
-        return model.requires_grad_(False).eval()
-
-    def frozen_bytes(self) -> int:
-        return 4  # Shards stay in fp32, and are cast when they are gathered.
+    def place_whole(self, model: nn.Module) -> None:
+        self.shard(self.wrap_forward(model))
 
     def accumulating(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()  # Delaying the reduction would keep unsharded gradients on every rank.

@@ -4,12 +4,11 @@
 """
 
 import os
-import warnings
 from datetime import timedelta
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
+from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 from torch.distributed import distributed_c10d
 
@@ -72,13 +71,11 @@ def accelerator_options(config: Config, expected: DistributedType | None) -> dic
     }
 
 
-def ddp_options(may_skip_parameters: bool) -> DistributedDataParallelKwargs:
-    """Return DDP's options. Buffers are not broadcast in `forward`, which ranks call unequally often to generate."""
-    warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)  # Accelerate lacks the newer option.
-    return DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=may_skip_parameters)
+def divisors(number: int) -> str:
+    return ", ".join(str(size) for size in range(1, number + 1) if number % size == 0)
 
 
-def refuse_wrong_launch(accelerator: Accelerator, expected: DistributedType | None) -> None:
+def refuse_wrong_launch(config: TrainConfig, accelerator: Accelerator, expected: DistributedType | None) -> None:
     """Reject a launch that Accelerate did not set up as asked. Most would otherwise train wrongly and exit with 0."""
     launched = max(int(os.environ.get(name, "1")) for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE"))
     actual = accelerator.distributed_type
@@ -96,6 +93,11 @@ def refuse_wrong_launch(accelerator: Accelerator, expected: DistributedType | No
         raise UserError(
             "remove gradient accumulation from the launcher's settings. It follows from train.batch_size and "
             "train.micro_batch_size"
+        )
+    if (world := accelerator.num_processes) % (size := config.context_parallel * config.tensor_parallel):
+        raise UserError(
+            f"train.context_parallel times train.tensor_parallel is {size}, and must divide the number of processes, "
+            f"{world}. Make it one of {divisors(world)}, or launch more with --num_processes"
         )
 
 

@@ -9,7 +9,8 @@ from torch import nn
 from config import Config, ModelConfig
 from flatlm.common.errors import UserError
 from flatlm.distributed import context_parallel, tensor_parallel
-from flatlm.distributed.mesh import Mesh, divisors
+from flatlm.distributed.engine import Engine
+from flatlm.distributed.launch_config import divisors
 from flatlm.models import probe
 from flatlm.models.building import builder_of
 from flatlm.optimizers.tensors import whole
@@ -48,45 +49,45 @@ def check_sizes(config: Config) -> None:
 
 
 @probe.question
-def splits_exactly(config: ModelConfig, mesh: Mesh, device: torch.device) -> bool:
+def splits_exactly(config: ModelConfig, engine: Engine) -> bool:
     """Tell whether splitting leaves log-probs, auxiliary losses and gradients unchanged. Every rank must call this."""
-    parts = mesh.cp_size * mesh.tp_size
+    parts, device = engine.ranks_per_row, engine.device
     sizes = {"d_model": 16 * parts, "n_heads": 2 * parts, "d_mlp": 16 * parts * config.experts_per_token}
     sizes["n_kv_heads"] = (2 if config.kv_heads == config.n_heads else 1) * parts
     plain = probe.small_model(config, **sizes, dropout=0.0, attention_dropout=0.0).to(device)
-    ids = probe.some_ids(2, probe.LENGTH - probe.LENGTH % mesh.cp_size).to(device)
+    ids = probe.some_ids(2, probe.LENGTH - probe.LENGTH % engine.cp_size).to(device)
     with torch.no_grad():
         plain.train(probe.agree([plain(ids)], [plain(ids)]))  # Use eval mode if a layer draws random numbers.
     # An error on only one rank would leave the others waiting, so every rank first tries every part locally.
     split = copy.deepcopy(plain)
-    if any(len(layer.weight) % mesh.tp_size for layer in split.blocks.modules() if isinstance(layer, nn.Linear)):
+    if any(len(layer.weight) % engine.tp_size for layer in split.blocks.modules() if isinstance(layer, nn.Linear)):
         return False
-    for part, some in enumerate(ids.chunk(mesh.cp_size, dim=1)):
-        split.row_part = (part, mesh.cp_size)
+    for part, some in enumerate(ids.chunk(engine.cp_size, dim=1)):
+        split.row_part = (part, engine.cp_size)
         probe.training_pass(split, some, some)
 
     split = copy.deepcopy(plain)
-    for block in split.blocks if mesh.tp_size > 1 else []:
-        tensor_parallel.split(block, mesh)
-    if mesh.cp_size > 1:
-        context_parallel.split(split, mesh)
+    for block in split.blocks:
+        engine.split(block)
+    if engine.cp_size > 1:
+        context_parallel.split(split, engine.mesh["cp"].get_group())
 
     found, expected = (probe.training_pass(model, ids, ids) for model in (split, plain))
     for results in (found, expected):
         torch.stack([result.sum() for result in results]).sum().backward()
-    tensor_parallel.combine_gradients(dict(split.named_parameters()), mesh, over_replicas=True)
+    tensor_parallel.combine_gradients(dict(split.named_parameters()), engine.mesh["tp"], engine.replicas)
     for results, model in ((found, split), (expected, plain)):
         results += [whole(p.grad) for p in model.parameters() if p.grad is not None]
     return probe.agree(found, expected, tolerance=3e-4)  # Gradients have more rounding error than log-probs.
 
 
-def refuse_other_results(config: ModelConfig, mesh: Mesh, device: torch.device) -> None:
+def refuse_other_results(config: ModelConfig, engine: Engine) -> None:
     needs = {}
-    if mesh.cp_size > 1:
+    if engine.cp_size > 1:
         needs["train.context_parallel"] = "mix positions only in Attention.attend, with all heads treated alike"
-    if mesh.tp_size > 1:
+    if engine.tp_size > 1:
         needs["train.tensor_parallel"] = "mix heads and hidden units only in attention.out and mlp.down"
-    if needs and not splits_exactly(config, mesh, device):
+    if not splits_exactly(config, engine):
         raise UserError(
             f"{' with '.join(needs)} cannot split this model: its results would change. The code in "
             f"{probe.suspects(config)} must {', and '.join(needs.values())}. Set {'=1 '.join(needs)}=1, and {INSTEAD}"

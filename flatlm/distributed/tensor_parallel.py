@@ -9,9 +9,9 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from flatlm.common.errors import UserError
-from flatlm.distributed.mesh import Mesh
 from flatlm.optimizers.tensors import is_sharded, local, shard_count
 
 PER_HEAD = ("attention.query_norm.weight", "attention.key_norm.weight")
@@ -29,15 +29,15 @@ def style_of(name: str) -> Any:
     return RowwiseParallel() if by_input else ColwiseParallel()
 
 
-def split(block: Any, mesh: Mesh) -> nn.Module:
+def split(block: Any, tp: DeviceMesh) -> nn.Module:
     from torch.distributed.tensor import DTensor, Replicate, parallel
 
     def replicated(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """Mark the input as replicated here, so that its gradient is all-reduced once, and not for each matrix."""
-        return DTensor.from_local(inputs[0], mesh.grid["tp"], [Replicate()]), *inputs[1:]
+        return DTensor.from_local(inputs[0], tp, [Replicate()]), *inputs[1:]
 
     plan = {name: style_of(name) for name, layer in block.named_modules() if isinstance(layer, nn.Linear)}
-    parallel.parallelize_module(block, mesh.grid["tp"], plan, src_data_rank=None)
+    parallel.parallelize_module(block, tp, plan, src_data_rank=None)
     for layer in (block.attention, block.mlp):
         layer.register_forward_pre_hook(replicated)
     for name, p in block.named_parameters():
@@ -49,11 +49,11 @@ def split(block: Any, mesh: Mesh) -> nn.Module:
     return block
 
 
-def combine_gradients(trained: dict[str, nn.Parameter], mesh: Mesh, over_replicas: bool) -> None:
+def combine_gradients(trained: dict[str, nn.Parameter], tp: DeviceMesh, replicas: DeviceMesh | None) -> None:
     """All-reduce the gradients of the parameters that are replicated along the tp axis.
 
     A QK-norm's gain has seen only this rank's heads, so its gradient is summed. The other gradients should be equal on
-    all ranks already, and are averaged in case a kernel is not deterministic. With `over_replicas`, also average every
+    all ranks already, and are averaged in case a kernel is not deterministic. Given `replicas`, also average every
     gradient over the data- and context-parallel ranks, because DDP cannot wrap split weights.
     """
     for name, p in trained.items():
@@ -61,8 +61,8 @@ def combine_gradients(trained: dict[str, nn.Parameter], mesh: Mesh, over_replica
             continue
         grad = local(p.grad)
         if shard_count(p, "tp") == 1:
-            dist.all_reduce(grad, group=mesh.grid["tp"].get_group())
+            dist.all_reduce(grad, group=tp.get_group())
             if not name.endswith(PER_HEAD):
-                grad.div_(mesh.tp_size)
-        if over_replicas and mesh.replicas.size() > 1:
-            dist.all_reduce(grad.div_(mesh.replicas.size()), group=mesh.replicas.get_group())
+                grad.div_(tp.size())
+        if replicas is not None and replicas.size() > 1:
+            dist.all_reduce(grad.div_(replicas.size()), group=replicas.get_group())

@@ -14,7 +14,7 @@ from flatlm.common.errors import UserError
 from flatlm.common.hardware import DTYPES
 from flatlm.distributed.engine import Engine
 from loss import objective_class
-from optim import Optimizer, rules_of
+from optim import rules_of
 
 BUCKET = 5e8  # the default of reduce_bucket_size, in elements
 
@@ -22,6 +22,7 @@ BUCKET = 5e8  # the default of reduce_bucket_size, in elements
 class DeepSpeed(Engine):
     expected = DistributedType.DEEPSPEED
     shards_state = True
+    casts_reference = True
     uses_prepare = True
     has_gradients = False  # True between a step's last backward pass and its update
 
@@ -86,12 +87,11 @@ class DeepSpeed(Engine):
             deepspeed.zero.Init(module=block, config_dict_or_path=settings, dtype=DTYPES[self.precision])
         return block
 
-    def place_whole(self, model: nn.Module) -> nn.Module:
+    def place_whole(self, model: nn.Module) -> None:
         """Move the buffers to the device. DeepSpeed moves the parameters, but ZeRO-3 leaves buffers on the CPU."""
-        for module in model.modules():
+        for module in self.wrap_forward(model).modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device))
-        return model
 
     def prepare_frozen(self, model: nn.Module) -> nn.Module:
         for p in model.parameters():  # Buffers are not cast, because RoPE's frequencies must not be rounded.
@@ -99,17 +99,11 @@ class DeepSpeed(Engine):
                 p.data = p.data.to(DTYPES[self.precision])
         return super().prepare_frozen(model.to(self.device))
 
-    def reference_bytes(self) -> int:
-        return self.compute_bytes
-
     def bucket_bytes(self, trained: int) -> float:
         """Return the bytes of the gradient bucket. Only ZeRO-3 in half precision shrinks it to fit a small model."""
         size = self.settings["zero_optimization"].get("reduce_bucket_size", BUCKET)
         size = self.config.model.d_model**2 if size == "auto" else float(size)
         return 4 * min(size, trained) if self.stage == 3 and self.precision != "fp32" else self.compute_bytes * size
-
-    def before_prepare(self, model: nn.Module, optimizer: Optimizer) -> None:
-        super().before_prepare(self.with_autocast(model), optimizer)
 
     def after_prepare(self, prepared_optimizer: Any) -> None:
         self.zero = self.forward.optimizer

@@ -110,7 +110,7 @@ def plan_run(run: RunFolder, engine: Engine) -> tuple[Config, Data, Plan, "Pretr
         from flatlm.distributed import split_probe
 
         split_probe.check_sizes(config)
-        split_probe.refuse_other_results(config.model, engine.mesh, engine.device)
+        split_probe.refuse_other_results(config.model, engine)
     with engine.main_first():  # The main process downloads the data and builds the token cache.
         data = Data(config, tokenizer)
     run.config = engine.config = config

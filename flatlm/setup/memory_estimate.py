@@ -89,7 +89,8 @@ def weight_bytes(config: Config, engine: Engine, built: Any, groups: Groups) -> 
     frozen = sum(p.numel() for p in built.blocks.parameters() if p.ndim > 1 and not p.requires_grad)
     matrices = sum(count for group, count in groups if group["role"] == ROLES["matrix"])
     held = 1 - (1 - 1 / engine.tp_size) * (frozen + matrices) / (frozen + trained)  # one tensor-parallel rank's share
-    weights = 4 * (parameters - frozen) + engine.frozen_bytes() * frozen
+    frozen_bytes = 4 if engine.shards_frozen_models else engine.compute_bytes  # FSDP2's shards stay in fp32.
+    weights = 4 * (parameters - frozen) + frozen_bytes * frozen
     state = sum(4 * count * tensors_per_parameter(group, config) for group, count in groups)
     total = held * weights / (shards if engine.shards_weights and engine.shards_state else 1)
     total += held * state / (shards if engine.shards_state else 1)
@@ -128,7 +129,7 @@ def frozen_model_bytes(config: Config, engine: Engine, parameters: int, held: fl
     objective = objective_class(config)
     shards = engine.dp_size * engine.cp_size if engine.shards_frozen_models else 1
     reference = parameters if objective.needs_reference(config) and transform_of(config).is_identity else 0
-    reference_bytes = engine.reference_bytes() * held / shards
+    reference_bytes = (engine.compute_bytes if engine.casts_reference else 4) * held / shards
     # A 4-bit teacher is not sharded.
     teacher_bytes = engine.compute_bytes / (1 if config.loss.teacher_quantize else shards)
     return reference * reference_bytes + objective.other_parameters(config) * teacher_bytes

@@ -67,7 +67,7 @@ class Teacher:
 
             self.model = opened.load("cpu", dtype)
             for block in self.model.blocks:  # The head stays whole, to compute logits one chunk at a time.
-                fully_shard(block, mesh=ranks.mesh.replicas, reshard_after_forward=True)
+                fully_shard(block, mesh=ranks.replicas, reshard_after_forward=True)
             self.model.to(device)
 
     def refuse_other(self, identity: dict[str, Any]) -> None:

@@ -61,7 +61,7 @@ def faking(gpu, device):
 
     with pytest.MonkeyPatch.context() as patch, cuda_device_guard(), FakeTensorMode():
         patch.setitem(hardware._features, device.type, DEVICES[gpu])
-        patch.setattr(hardware.send, "__code__", (lambda tensor, to: tensor.to(to)).__code__)  # There are no streams.
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)  # so that `send` pins no memory
         patch.setattr(masks, "pack", pack_with_real_offsets)
         patch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
         patch.setattr(torch.cuda, "is_bf16_supported", lambda: True)

@@ -5,7 +5,6 @@ Every `auto` setting is decided from these fixed properties, never from a timing
 
 import contextlib
 import ctypes
-import functools
 import os
 import platform
 import re
@@ -164,21 +163,12 @@ def peak_flops(device: torch.device) -> float | None:
     return next((1e12 * peak for model, peak in PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
 
 
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy a tensor to the device. On CUDA the copy is asynchronous, and overlaps the kernels already queued."""
-    if not (tensor.is_cpu and device.type == "cuda"):  # On MPS, such a copy can outlive the temporary that it reads.
-        return tensor.to(device)
-    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
-    with torch.cuda.stream(copying):
-        moved = tensor.pin_memory().to(device, non_blocking=True)  # a copy from unpinned memory would block
-    computing.wait_stream(copying)
-    moved.record_stream(computing)
-    return moved
+    """Copy a tensor to the device. On CUDA the copy is from pinned memory, so the host does not wait for it."""
+    # On MPS, or in a CUDA graph, an asynchronous copy could outlive the temporary that it reads.
+    if tensor.is_cpu and device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def missing_for_compile(device: torch.device) -> str | None:

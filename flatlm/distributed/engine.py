@@ -139,16 +139,11 @@ class Ranks:
 
     def broadcast(self, value: Any) -> Any:
         """Return the main process's value, which is pickled."""
-        return self.gather(value if self.is_main else None)[0]
-
-    def broadcast_bytes(self, payload: bytes | None) -> bytes:
-        """Return the main process's bytes, without pickling them."""
-        mine = payload if self.is_main and payload else b""
-        [size] = self.all_reduce([len(mine)])
-        buffer = bytearray(mine or int(size))
-        if self.group and size:
-            dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=self.group)
-        return bytes(buffer)
+        self.raise_if_peer_failed()
+        values = [value]
+        if self.group:
+            dist.broadcast_object_list(values, 0, group=self.group)
+        return values[0]
 
 
 class Engine(Ranks):

@@ -194,7 +194,7 @@ def _differentiated_scores(x: Tensor, head: Tensor, targets: Tensor, how: Any) -
     with torch.enable_grad():
         values = how.score(soft_cap(logits, how.cap), targets)
         [d_logits] = torch.autograd.grad(values.sum(), logits)
-    return _Chunk(values, 0.0, d_logits.type_as(head), 1.0)
+    return _Chunk(values.detach(), 0.0, d_logits.type_as(head), 1.0)
 
 
 def _add_product(total: Tensor, d_logits: Tensor, x: Tensor) -> None:

@@ -56,7 +56,6 @@ class Sampler:
     slides: bool = True  # If True, a sequence that outgrows the context keeps its newest half. If False, it ends.
     compile: bool = False
     kept_graphs: KeptGraphs | None = None  # Without it, each call on a GPU captures CUDA graphs of its own.
-    forced_way: Way | None = None  # lets the probe try each way of decoding
     generate: Generate | None = None  # For a non-causal model, this function replaces the decoding loop.
 
     def probe(self) -> Way:
@@ -75,8 +74,8 @@ class Sampler:
 
     @functools.cached_property
     def way(self) -> Way:
-        way = self.forced_way or self.probe()
-        return "padded" if way == "slots" and not (self.forced_way or (self.use_cache and fast.enabled)) else way
+        way = self.probe()
+        return "padded" if way == "slots" and not (self.use_cache and fast.enabled) else way
 
     @property
     def caches(self) -> bool:
@@ -290,7 +289,8 @@ def decodes_exactly(config: ModelConfig, way: Way) -> bool:
     tokenizer: Any = types.SimpleNamespace(size=model.config.vocab_size, stop_ids=set())
     # The last three prompts take over the slots of the first three, and must find no trace of those.
     prompts = [probe.some_ids(1, length)[0].tolist() for length in (2, 1, 1, 100, 3, 1)]
-    sampler = Sampler(model, model.config, tokenizer, torch.device("cpu"), slots=3, forced_way=way)
+    sampler = Sampler(model, model.config, tokenizer, torch.device("cpu"), slots=3)
+    sampler.way = way
     found, expected = [], []
     for prompt, (ids, logps) in zip(prompts, sampler.complete(prompts, 3, range(6)), strict=True):
         row = torch.tensor([prompt + ids])

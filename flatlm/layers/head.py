@@ -73,10 +73,10 @@ def log_probs(
     x, wanted = _gather(hidden, indices), _gather(targets, indices).clamp(min=0)
     smoothed = _smoothing_term(hidden, head, targets, how) * scored if how.smoothing else None
     if weights is not None and torch.is_grad_enabled() and not (weights.requires_grad or how.entropy):
-        if not how.score or _trains_only_logits(how.score, wanted, len(head)):
+        if how.score is None or _trains_only_logits(how.score, wanted, len(head)):
             total = _WeightedSum.apply(x, head, wanted, _gather(weights * scored, indices), how)
             return total if smoothed is None else total + (smoothed * weights).sum(), None
-    if how.score:
+    if how.score:  # Activation checkpointing reruns the function with the same autocast and random state.
         size = _chunk_size(x, head, how)
         chunks = zip(x.split(size), wanted.split(size), strict=True)
         logp = torch.cat([checkpoint(_scores, *chunk, head, how, use_reentrant=False) for chunk in chunks])
@@ -174,8 +174,11 @@ def _normalise(logits: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, 
 def _softmax(x: Tensor, head: Tensor, targets: Tensor, how: Scoring, vocab: int, with_gradient: bool) -> _Chunk:
     """Compute a chunk's log-probs in one buffer, which holds the logits, their exponentials, and then the gradient."""
     with torch.autocast(x.device.type, enabled=False):  # CUDA's autocast would copy the logits to fp32.
-        tanh = cpu.linear((x / how.cap).type_as(head), head).tanh_() if how.cap else None
-        logits = cpu.linear(x.type_as(head), head) if tanh is None else tanh * how.cap
+        if how.cap is None:
+            tanh, logits = None, cpu.linear(x.type_as(head), head)
+        else:
+            tanh = cpu.linear((x / how.cap).type_as(head), head).tanh_()  # The cap's derivative needs this.
+            logits = tanh * how.cap
         if vocab < len(head):
             logits[:, vocab:] = -1e4
         normalise = compiling.for_any_rows(_normalise) if how.compiled else _normalise

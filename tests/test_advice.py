@@ -27,7 +27,7 @@ ROWS = lines(TEXTS)
 REPOSITORY = {"a.py": PROSE, "Makefile": "all:", "package.json": '{"name": "a"}', "lib/a.so": bytes(99)}
 REPOSITORY |= {"a.ipynb": '{"cells": []}', "requirements-dev.txt": "ruff", "examples/sample.jsonl": ROWS}
 SPLITS = {"train.jsonl": ROWS, "test.jsonl": lines(sentences(9, 1)), "more.jsonl": lines(sentences(9, 2))}
-LONG = {"question": "Q" * 150, "answer": "A."}
+LONG = [{"question": "Q" * length, "answer": "A."} for length in (120, 150)]
 
 # The files of the folder d, the settings of the launch, and the keys of the fixes that its refusal must offer.
 CASES = {
@@ -59,8 +59,8 @@ CASES = {
     "another encoding": ({"a.txt": PROSE.encode("cp1252")}, [], ["data.encoding"]),
     "wide token ids": ({"a.bin": np.arange(250, dtype="u4").tobytes()}, [], ["data.sources.d.dtype"]),
     "text in another column": ({"a.jsonl": lines([*TEXTS, {"text": "", "body": "Here."}])}, [], ["data.max_dropped"]),
-    "broken rows for validation": (
-        {"train.jsonl": ROWS, "val.jsonl": '"One."\n"Two."\n{'},
+    "more broken rows for validation": (
+        {"train.jsonl": ROWS + "{", "val.jsonl": '"One."\n"Two."\n{'},
         [],
         ["data.max_dropped"],
     ),
@@ -69,8 +69,8 @@ CASES = {
         ["data.sources=[{path: d, max_dropped: 0}]"],
         ["data.sources.d.max_dropped"],
     ),
-    "long rows for validation": (
-        {"train.jsonl": lines(QA), "val.jsonl": lines([{"question": "Why?", "answer": "So."}, LONG])},
+    "longer rows for validation": (
+        {"train.jsonl": lines([*QA, LONG[0]]), "val.jsonl": lines([{"question": "Why?", "answer": "So."}, LONG[1]])},
         SFT,
         ["data.seq_len", "data.too_long", "data.too_long"],
     ),

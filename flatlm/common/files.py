@@ -14,7 +14,7 @@ from typing import Any
 
 import filelock
 
-from flatlm.common.errors import redact
+from flatlm.common.errors import UserError, redact
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # ROOT is the folder that holds train.py: the checkout, or the template folder inside an installed wheel.
@@ -62,6 +62,14 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     elif path.exists():
         path.unlink()
+
+
+def read_json(path: Path | None, fix: str = "Remove it, or restore it from a copy") -> dict[str, Any]:
+    """Return the contents of a JSON file, or {} if there is no such file. `fix` is the advice if it is damaged."""
+    try:
+        return json.loads(path.read_bytes()) if path and path.exists() else {}
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). {fix}") from None
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,11 +7,11 @@ A file that has been downloaded once needs no network.
 
 import contextlib
 import fnmatch
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from flatlm.common import files
 from flatlm.common.errors import UnreachableError, UserError, first_line
 
 _commits: dict[str, str] = {}  # commit hashes, under keys such as models/owner/name@main
@@ -113,8 +113,4 @@ def folder(name: str | Path, patterns: list[str]) -> Path:
 
 def read_json(name: str | Path, file: str) -> dict[str, Any]:
     """Return the parsed contents of one of the model's JSON files, or {} if the model has no such file."""
-    path = find_file(name, file)
-    try:
-        return json.loads(path.read_bytes()) if path else {}
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Download or save it again") from None
+    return files.read_json(find_file(name, file), "Download or save it again")

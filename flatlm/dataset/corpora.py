@@ -1,5 +1,6 @@
 """Build a config's tokenizer and the corpus of each source, or load them from the cache if they were built before."""
 
+import difflib
 import itertools
 import json
 from collections.abc import Iterator
@@ -24,6 +25,9 @@ def make_tokenizer(config: Config) -> Tokenizer:
     if name == "byte":
         return byte_tokenizer()
     if name not in ("char", "bpe"):
+        near = difflib.get_close_matches(name.lower(), ["char", "byte", "bpe"], cutoff=0.7)
+        if near and not Path(name).exists():
+            raise UserError(f"data.tokenizer is {name}. Did you mean {near[0]}?")
         tokenizer = load_tokenizer(name)
         tokenizer.chats = False
         return tokenizer
@@ -32,10 +36,7 @@ def make_tokenizer(config: Config) -> Tokenizer:
     return learned_tokenizer(name, config)
 
 
-def load_corpus(
-    source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool = True, limit: int | None = None
-) -> Corpus:
-    """Return the source's corpus, or raise an error if too many records were dropped. `limit` caps the records read."""
+def cached_corpus(source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool, limit: int | None) -> Corpus:
     encoder, root = make_encoder(source, config), sources.cache_folder(config.data)
     is_text, note = config.reads_text, encoder.tally.remarks.append
 
@@ -50,8 +51,19 @@ def load_corpus(
 
     fingerprint = sources.fingerprint(source, is_text, root)
     key = digest(token_cache.VERSION, fingerprint, encoder.settings(tokenizer), shuffle, limit)
-    corpus = token_cache.open_corpus(token_cache.entry(root / "corpora" / key, build), tokenizer.eos)
-    stats.check_dropped(corpus.metadata, source, config.data)
+    return token_cache.open_corpus(token_cache.entry(root / "corpora" / key, build), tokenizer.eos)
+
+
+def load_corpus(
+    source: Source, config: Config, tokenizer: Tokenizer, shuffle: bool = True, limit: int | None = None
+) -> Corpus:
+    """Return the source's corpus, or raise an error if too many records were dropped. `limit` caps the records read."""
+    corpus = cached_corpus(source, config, tokenizer, shuffle, limit)
+    # The held-out sources are read only if the check fails, so that the suggested fix is enough for them too.
+    others = (
+        (cached_corpus(s, config, tokenizer, False, None).metadata, s) for s in sources.named_held_out(config.data)
+    )
+    stats.check_dropped(corpus.metadata, source, config.data, others=others)
     if len(corpus) < (2 if config.reads_text else 1):
         why = json.dumps(corpus.metadata["counts"]) if corpus.metadata["counts"] else "no records"
         raise UserError(f"{source.path} holds nothing to train on ({why}). Check its field names, and data.seq_len")

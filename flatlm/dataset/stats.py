@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from config import DataConfig, Source
@@ -131,15 +131,24 @@ def too_long(source: Source, data: DataConfig) -> str:
     return source.too_long or data.too_long
 
 
+def losses(metadata: dict[str, Any], source: Source, data: DataConfig) -> tuple[int, int]:
+    """Return the number of unusable records, and the number that are too long when too_long is "refuse"."""
+    counts = Counter(metadata["counts"])
+    return counts[UNUSABLE], counts[TOO_LONG] if too_long(source, data) == "refuse" else 0
+
+
 def check_dropped(
-    metadata: dict[str, Any], source: Source, data: DataConfig, before: Sequence[int] = (0, 0)
+    metadata: dict[str, Any],
+    source: Source,
+    data: DataConfig,
+    before: Sequence[int] = (0, 0),
+    others: Iterable[tuple[dict[str, Any], Source]] = (),
 ) -> list[int]:
-    """Raise an error if the source drops more records than the config allows.
+    """Raise an error if the source drops more records than the config allows. The advice also covers `others`.
 
     Return the numbers of records read and dropped. A stream passes them back as `before` when it checks its next block.
     """
-    bad = metadata["counts"].get(UNUSABLE, 0)
-    long = metadata["counts"].get(TOO_LONG, 0) if too_long(source, data) == "refuse" else 0
+    bad, long = losses(metadata, source, data)
     rows, dropped = before[0] + metadata["rows"], before[1] + bad + long
     share = data.max_dropped if source.max_dropped is None else source.max_dropped
     if share is None:
@@ -149,16 +158,20 @@ def check_dropped(
     if dropped <= allowed or not (bad or long):
         return [rows, dropped]
 
+    fitting, needed = metadata["fitting_length"], dropped / rows
+    for other_metadata, other in others:
+        fitting = max(fitting, other_metadata["fitting_length"])
+        needed = max(needed, sum(losses(other_metadata, other, data)) / max(1, other_metadata["rows"]))
     problems = []
     if long:
         key = key_of(source, "too_long")
         problems.append(
             f"{metadata['first'][TOO_LONG]}: {long:,} of {metadata['rows']:,} records are longer than data.seq_len "
-            f"({data.seq_len}). Set data.seq_len={metadata['fitting_length']}, which fits them all, or {key}=drop, or "
+            f"({data.seq_len}). Set data.seq_len={fitting}, which fits them all, or {key}=drop, or "
             f"{key}=cut" + (". With --resume, only drop is allowed" if before[0] else "")
         )
     if bad:
-        allowance = f"{key_of(source, 'max_dropped')}={math.ceil(100 * dropped / rows) / 100:g}"
+        allowance = f"{key_of(source, 'max_dropped')}={math.ceil(100 * needed) / 100:g}"
         advice = f" Fix them, or skip them all with {allowance}" if dropped < rows else ""
         cause = metadata["first"][UNUSABLE].rstrip(".")
         problems.append(f"{cause}. In total, {dropped:,} of {rows:,} records of {source.name} are unusable.{advice}")

@@ -6,7 +6,6 @@ that train at once do not. So an interrupted run is resumed, and a finished one 
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
 import sys
@@ -21,6 +20,7 @@ from config_io import flatten, updated
 from flatlm.common import console, hardware, provenance
 from flatlm.common.console import say, silence, warn
 from flatlm.common.errors import DivergedError, RunError, UserError, first_line, redact
+from flatlm.common.files import read_json
 from flatlm.lab.verdicts import Summary
 from flatlm.lab.workers import Worker, WorkerError
 from flatlm.models import checkpoint
@@ -73,11 +73,7 @@ def file_name(name: str) -> str:
 
 
 def read_summary(folder: Path) -> Summary:
-    path = folder / "summary.json"
-    try:
-        return json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Remove it, and resume that run") from None
+    return read_json(folder / "summary.json", "Remove it, and resume that run")
 
 
 def plan_of(config: Config, branch: str | None = None) -> Summary:

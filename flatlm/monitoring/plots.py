@@ -1,7 +1,6 @@
 """Draws a run's plots from its metrics.csv."""
 
 import io
-import json
 import math
 from collections import defaultdict
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from flatlm.common.console import warn
 from flatlm.common.errors import first_line
-from flatlm.common.files import atomic_write
+from flatlm.common.files import atomic_write, read_json
 from flatlm.monitoring.metrics import DETAILS, read_metrics
 
 Panels = dict[str, dict[str, str]]  # panel title -> {column of metrics.csv: label of its line}
@@ -73,10 +72,6 @@ def draw(axes: Any, title: str, lines: dict[str, str], rows: list[dict[str, floa
         axes.set_yscale("log", nonpositive="mask")
     if blocks or ((parent or list(lines.values()) != [title]) and len(lines) <= 12):
         axes.legend(fontsize="small")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def plot(folder: Path) -> None:

@@ -16,7 +16,7 @@ from flatlm import extensions
 from flatlm.common import console, hub, provenance
 from flatlm.common.console import say
 from flatlm.common.errors import UserError
-from flatlm.common.files import append_text, locked, write_text
+from flatlm.common.files import append_text, locked, read_json, write_text
 from flatlm.distributed.engine import Engine
 from flatlm.models import checkpoint
 from flatlm.models.checkpoint import Checkpoint
@@ -33,12 +33,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
     A branch's starting checkpoint is under `parent`. A checkpoint that gave only its weights is under `init_from`.
     """
-    try:
-        return json.loads((folder / "run.json").read_bytes())
-    except FileNotFoundError:
-        return {}
-    except ValueError:
-        raise UserError(f"{folder / 'run.json'} is damaged. Remove it: the run resumes without it") from None
+    return read_json(folder / "run.json", "Remove it: the run resumes without it")
 
 
 def place_of(saved: Checkpoint) -> dict[str, Any]:

@@ -105,7 +105,7 @@ class Batch:
         return dataclasses.replace(self, **moved)
 
     def to(self, device: torch.device) -> "Batch":
-        """Copy the tensors to the device. From pinned memory, the copy overlaps with the work on the previous batch."""
+        """Copy the tensors to the device. They are in pinned memory, so the CPU does not wait for the copy."""
         return self.map(lambda tensor: send(tensor, device))
 
 

@@ -158,10 +158,11 @@ def score_model(names: list[str], args: argparse.Namespace, tasks: Any, bundle: 
             raise UserError(f"--seq-len must be between 2 and the model's context length ({context})")
     if tasks or bundle or (config and config.form != "ranked"):
         pretrained.require_language_model()
-    samples = config and config.form == "prompts"
-    for flag, is_used in {"temperature": samples, "set": config, "shots": tasks, "chat_template": tasks}.items():
-        if getattr(args, flag) and not is_used:  # The scores could be taken for those under this setting.
-            warn(f"--{flag.replace('_', '-')} has no effect on this evaluation")
+    is_used = dict.fromkeys(["max_tokens", "temperature", "seed"], bool(config and config.form == "prompts"))
+    is_used |= dict.fromkeys(["text_field", "stride", "set"], bool(config))
+    is_used |= {"form": bool(args.data), "shots": bool(tasks), "chat_template": bool(tasks)}
+    for flag in (flag for flag in is_used if getattr(args, flag) and not is_used[flag]):
+        warn(f"--{flag.replace('_', '-')} has no effect on this evaluation. `--help` shows where the flag applies")
 
     model = pretrained.load_for_inference(device := choose_device(args.device), args.precision)
     results: Scores = {"with": " ".join(args.arguments)} if args.arguments else {}
@@ -237,6 +238,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--shots", type=int, help="few-shot examples before each question (default: the task's own number)")
     add("--chat-template", action=argparse.BooleanOptionalAction, help="default: on if the model was trained on chats")
     args = parser.parse_args()
+    for flag, path in {"--json": args.json, "--plot": args.plot}.items():
+        if path and path.is_dir():  # Say so now, and not after the scoring.
+            raise UserError(f"{flag} {path} is a folder. Give the name of a file")
 
     lowest = {"temperature": 0, "seed": 0, "shots": 0, "samples": 1, "limit": 1, "stride": 1}
     for flag, least in lowest.items():

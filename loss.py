@@ -215,7 +215,7 @@ def objective_class(config: Config) -> type[Objective]:
     for name in config.loss.args.keys() - own:
         raise UserError(f"loss.args has {name}, but the @dataclass fields of {kind.__name__} are only: {sorted(own)}")
     for name, value in config.loss.args.items():
-        if kind.__dataclass_fields__[name].type in (int, float) and not isinstance(value, int | float | None):
+        if kind.__dataclass_fields__[name].type in (int, float) and isinstance(value, str):
             raise UserError(f"loss.args.{name} is {value!r:.80}, but takes a number")
     config.declared_form = kind.reads
     return kind

@@ -63,7 +63,7 @@ def train_in(run: launch.RunFolder, make_log: type[Log] = Log) -> dict[str, Any]
     # The objective (see loss.py) computes the loss. It holds the reference model or the RL sampler, if it needs one.
     objective = launch.build_objective(run, plan, data.tokenizer, init_model)
     loader = Loader(
-        data, objective.steps_per_draw(), objective.splitter, engine.device.type == "cuda", engine.broadcast
+        data, objective.steps_per_draw(), objective.splitter, engine.device.type == "cuda", engine.broadcast_bytes
     )
     # `log` tracks the run's progress, and decides when to validate, save and stop. If the run's length is given in
     # minutes, `train_in` is first run briefly with a silent log, to measure how many steps will fit.

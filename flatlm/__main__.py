@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 
 from flatlm.common.files import PACKAGE, ROOT
-from flatlm.shipped import extension_of, package_files, template_files
+from flatlm.shipped import TO_ADD_EXTENSIONS, extension_of, package_files, template_files
 
 COMMANDS = ("train", "generate", "eval", "export", "ablate", "scale", "check", "data", "pipeline")
 
@@ -33,6 +33,9 @@ def new(folder: Path, core: bool = False) -> int:
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, copy)
     print(f"wrote {folder}. In it, try: python train.py")
+    if core:
+        absent = ", ".join(f"{name}.py" for name in COMMANDS if extension_of(Path(f"{name}.py")))
+        print(f"This copy only pretrains and generates. It has no post-training, and no {absent}")
     return 0
 
 
@@ -47,7 +50,7 @@ def enclosing_fork() -> Path | None:
 def run_command(command: str, arguments: list[str]) -> None:
     root = enclosing_fork() or ROOT
     if not (root / f"{command}.py").is_file():
-        sys.exit(f"error: the flatlm copy in {root} has no {command}.py. Run the command from outside that folder")
+        sys.exit(f"error: the flatlm copy in {root} has no {command}.py. {TO_ADD_EXTENSIONS}")
     if root != ROOT:
         print(f"running the code in {root}", file=sys.stderr)
         for name in [name for name in sys.modules if name.partition(".")[0] == "flatlm"]:

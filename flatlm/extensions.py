@@ -14,7 +14,7 @@ from typing import Any
 
 from flatlm.common.errors import UserError
 from flatlm.common.files import PACKAGE
-from flatlm.shipped import extension_of
+from flatlm.shipped import TO_ADD_EXTENSIONS, extension_of
 
 
 class MissingExtensionError(UserError):
@@ -30,7 +30,7 @@ def load(module: str, purpose: str) -> Any:
     extension = str(extension_of(Path(module.replace(".", "/") + ".py")))
     if not has(extension):
         raise MissingExtensionError(
-            f"{purpose} needs flatlm/{extension}, which this copy leaves out. Get a full copy with `flatlm new DIR`"
+            f"{purpose} needs flatlm/{extension}, which this copy leaves out. {TO_ADD_EXTENSIONS}"
         )
     return importlib.import_module(module)
 

@@ -15,10 +15,12 @@ EXTENSIONS = {
     "hf": ["flatlm/hf", "flatlm/models/hf.py", "export.py", "tests/hf"],
     "lab": ["flatlm/lab", "flatlm/evaluation", "ablate.py", "scale.py", "eval.py", "pipeline.py", "tests/lab"],
 }
+EXTENSIONS["lab"] += ["experiments/arithmetic", "experiments/tool_use", "experiments/sentiment.yaml"]
 EXTENSIONS["lab"] += [  # These benchmarks measure the extensions.
     f"benchmarks/{name}.py"
     for name in ("few_shot", "generation", "loading", "post_training", "published_runs", "qlora")
 ]
+TO_ADD_EXTENSIONS = "To add it and keep your edits, run in this copy: flatlm new ../full && cp -Rn ../full/. ."
 
 
 def extension_of(path: Path) -> str | None:

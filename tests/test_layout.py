@@ -2,7 +2,10 @@
 
 import ast
 import graphlib
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -113,3 +116,8 @@ def test_a_core_copy_trains_resumes_generates_and_says_what_it_lacks():
     ]:
         [line] = python(core / command[0], *command[1:], status=2).splitlines()
         assert f"needs flatlm/{missing}" in line
+
+    (core / "model.py").write_text(edited := (ROOT / "model.py").read_text() + "# my edit\n")
+    advice = line.rpartition(": ")[2].replace("flatlm", f"{sys.executable} {ROOT}/flatlm/__main__.py")
+    subprocess.run(advice, shell=True, cwd=core, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert "perplexity" in python(core / "eval.py", "runs/a") and (core / "model.py").read_text() == edited

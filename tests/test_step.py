@@ -18,9 +18,11 @@ from helpers import (
     column,
     few_sums,
     history,
+    jsonl,
     last_tensors,
     python,
     random_model,
+    sentences,
     small,
 )
 from hypothesis import given, settings
@@ -145,10 +147,12 @@ Log.write = lambda self: (write(self), by_step.append(len(pickled)))
 runpy.run_path({str(ROOT / "train.py")!r}, run_name="__main__")
 pathlib.Path("counts.json").write_text(str(by_step))
 """)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", 2]
-    python(*torchrun, "counted.py", "--set", *SMALL, *SHORT, *QUIET)
-    counts = json.loads(Path("counts.json").read_text())
-    assert counts[2] < counts[3] == counts[6] < counts[7]
+    jsonl("a.jsonl", sentences(300))
+    for more in ([], ["data.sources=[{path: a.jsonl, streaming: true}]"]):
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", 2]
+        python(*torchrun, "counted.py", "--set", *SMALL, *SHORT, *QUIET, *more)
+        counts = json.loads(Path("counts.json").read_text())
+        assert counts[2] < counts[3] == counts[6] < counts[7]
 
 
 def with_gradients(name, layers, **options):

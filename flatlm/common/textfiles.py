@@ -84,9 +84,17 @@ def undecodable(encoding: str) -> str:
 
 
 def undecodable_line(path: File, encoding: str) -> int:
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
     with open_bytes(path) as file:
-        lines = io.TextIOWrapper(file, encoding, "surrogateescape")
-        return next((number for number, line in enumerate(lines, 1) if UNDECODED.search(line)), 1)
+        try:
+            while chunk := file.read(CHUNK):
+                line += decoder.decode(chunk).count("\n")
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(error.encoding, errors="replace").count("\n")
+        except UnicodeError:  # UTF-16 that lacks its byte-order mark
+            pass
+    return line
 
 
 @contextlib.contextmanager
@@ -100,7 +108,9 @@ def open_text(path: File, encoding: str | None = None, errors: str = "strict") -
         encoding = encoding_of(file, encoding)
         try:
             yield io.TextIOWrapper(file, encoding, errors)
-        except UnicodeDecodeError as error:
-            around = error.object[max(0, error.start - 20) : error.end + 20].decode(error.encoding, "backslashreplace")
-            where = f"{path}, line {undecodable_line(path, encoding)}"
-            raise UserError(f"{where}: {undecodable(encoding)}. Near: {' '.join(around.split())}") from None
+        except UnicodeError as error:
+            problem = f"{path}, line {undecodable_line(path, encoding)}: {undecodable(encoding)}"
+            if isinstance(error, UnicodeDecodeError):
+                around = error.object[max(0, error.start - 20) : error.end + 20]
+                problem += f". Near: {' '.join(around.decode(error.encoding, 'backslashreplace').split())}"
+            raise UserError(problem) from None

@@ -66,7 +66,9 @@ def load_corpus(
     stats.check_dropped(corpus.metadata, source, config.data, others=others)
     if len(corpus) < (2 if config.reads_text else 1):
         why = json.dumps(corpus.metadata["counts"]) if corpus.metadata["counts"] else "no records"
-        raise UserError(f"{source.path} holds nothing to train on ({why}). Check its field names, and data.seq_len")
+        fitting = corpus.metadata["fitting_length"]
+        advice = f"Set data.seq_len={fitting}" if fitting else "Check the file and its field names"
+        raise UserError(f"{source.path} holds nothing to train on ({why}). {advice}")
     return corpus
 
 

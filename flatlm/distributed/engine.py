@@ -145,6 +145,15 @@ class Ranks:
             dist.broadcast_object_list(values, 0, group=self.group)
         return values[0]
 
+    def broadcast_bytes(self, payload: bytes | None) -> bytes:
+        """Return the main process's bytes, without pickling them."""
+        mine = payload if self.is_main and payload else b""
+        [size] = self.all_reduce([len(mine)])
+        buffer = bytearray(mine or int(size))
+        if self.group and size:
+            dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=self.group)
+        return bytes(buffer)
+
 
 class Engine(Ranks):
     """Trains on one process, or with a copy of the model on each data-parallel rank (DDP)."""

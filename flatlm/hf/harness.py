@@ -138,7 +138,9 @@ class Tasks:
             with seeded(DEFAULT_RANDOM_SEED, DEFAULT_OTHER_SEED):
                 self.loaded = manager.load(names)
         except Exception as error:  # A task is a program, and can fail in any way.
-            advice = "Check the network, the task's splits and columns, and that its packages are installed"
+            advice = (
+                "Check the network and the task's splits. It may need an extra, as in `pip install lm-eval[ifeval]`"
+            )
             raise UserError(f"cannot load {', '.join(names)} ({first_line(error)}). {advice}") from None
         for name, task in self.loaded["tasks"].items():  # The harness would refuse these only at the first validation.
             if getattr(task, "UNSAFE_CODE", False):

@@ -45,7 +45,8 @@ def their_config(settings: dict[str, Any]) -> Any:
     if family == "mistral" and "layer_types" in settings:  # AutoConfig makes the same substitution.
         family = "ministral"
     if family not in transformers.CONFIG_MAPPING:
-        raise UserError(f"Transformers has no {family} model, and a model's own code is never run. Try upgrading it")
+        advice = "Try `pip install -U transformers`"
+        raise UserError(f"Transformers has no {family} model, and a model's own code is never run. {advice}")
     if settings.get("quantization_config"):
         raise UserError("of the quantized formats, only bitsandbytes' 4-bit can be read. Use the unquantized weights")
     kind = transformers.CONFIG_MAPPING[family]

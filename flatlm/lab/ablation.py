@@ -11,9 +11,9 @@ import numpy as np
 from config import BUDGETS
 from config_io import flatten, updated
 from flatlm.checks.invariants import first_cheat
-from flatlm.common.console import say
+from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError, first_line
-from flatlm.lab.comparison import Comparison
+from flatlm.lab.comparison import NOT_COMPARABLE, Comparison, validation_key
 from flatlm.lab.sweep import Run, Sweep, folder_named, plan_of
 from flatlm.lab.variants import Variant, as_columns, label, parse_axis, require_one_loss, share_settings, variants_of
 from flatlm.lab.verdicts import ROW_KEYS, Summary, corrected_budget, equal_budget, score
@@ -125,6 +125,10 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
     if varied or as_columns(args.tune).keys() & ROW_KEYS:
         for variant in active:
             variant.config = updated(variant.config, {"eval.max_batches": None})
+    keys = {variant: validation_key(Run(variant.name, variant.config, summary=plans[variant])) for variant in active}
+    for variant in active:  # Such a variant is still trained, since its runs may be wanted anyway.
+        if keys[variant] != next(keys[base] for base in active if base.choice[1:] == variant.choice[1:]):
+            warn(f"{variant.name} will get no verdict. It is {NOT_COMPARABLE}")
     equal = "time" if baseline["minutes"] and args.equal == "tokens" else args.equal
     is_timed = equal == "time" or any(variant.config.train.minutes for variant in active)
     comparison = Comparison(variants, equal, args.looks)

@@ -42,9 +42,8 @@ def as_csv(rows: list[dict[str, Any]]) -> str:
     def inert(cell: Any) -> Any:
         if not isinstance(cell, str):
             return cell
-        return "'" * cell.startswith(("=", "+", "-", "@", "\t")) + one_line(
-            cell
-        )  # A quote keeps it from being a formula.
+        is_formula = cell.startswith(("=", "+", "-", "@", "\t"))  # A leading quote makes a spreadsheet show it as text.
+        return "'" * is_formula + one_line(cell)
 
     columns = list(dict.fromkeys(name for row in rows for name in row))
     text = io.StringIO()

@@ -30,12 +30,12 @@ from flatlm.optimizers.tensors import whole
 from flatlm.setup.plan import Plan
 from flatlm.training import summary
 from flatlm.training.run_folder import RunFolder
-from flatlm.training.summary import Progress
+from flatlm.training.train_state import Progress
 from loss import Objective
 
 DIVERGENCE_ADVICE = "Try a lower optim.lr, a longer warm-up, train.precision=fp32 or model.qk_norm=true"
 MAX_OVERRUN = 100  # times the planned steps. Without a cap, steps with no tokens would never end a token budget.
-PLOTTING_SHARE = 0.01  # Redrawing the plots after validations takes at most this share of the time.
+PLOTTING_SHARE = 0.01  # After the first validation, the plots are redrawn within this share of the time.
 MAX_UNREAD_STEPS = 1000  # A run that rarely logs must still notice that it has diverged.
 
 

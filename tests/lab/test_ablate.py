@@ -32,7 +32,7 @@ from test_flops import IDEAS
 
 import ablate
 import scale
-from flatlm.common import provenance
+from flatlm.common import console, provenance
 from flatlm.common.errors import RunError, UserError
 from flatlm.lab import comparison, ledger, reports, sweep
 from flatlm.lab.comparison import style_of
@@ -283,7 +283,9 @@ def test_no_table_plot_ledger_or_name_holds_the_secret_of_a_url(capsys, monkeypa
 
 
 def test_losses_on_different_text_get_no_verdict(capsys, monkeypatch):
+    monkeypatch.setattr(console, "listeners", [(said := []).append])
     output, _ = run(capsys, monkeypatch, "--vary", "data.val_fraction=0.1,0.2")
+    assert "will get no verdict" in "".join(said).partition("seed 0: finished")[0]
     assert re.search("broken: not comparable.*data.val_path", output)
 
 

@@ -264,3 +264,9 @@ def test_rollouts_keep_to_their_size_in_whole_groups_and_survive_a_kill(monkeypa
     assert [(row["step"], row["group"]) for row in rows[::2]] == [(row["step"], row["group"]) for row in rows[1::2]]
     Path("rollouts.jsonl").write_bytes(whole[:1777])
     assert launch(6, 10) == whole
+
+
+def test_a_step_in_which_every_group_is_tied_gets_a_warning(capsys):
+    objective, loader = online(OnlineGRPO, returning([2] * 4))
+    objective.prepare(loader, 1)
+    assert "rewards are tied" in capsys.readouterr().err

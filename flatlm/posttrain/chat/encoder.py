@@ -88,7 +88,7 @@ class ChatEncoder(Encoder):
     @staticmethod
     def next_command(config: Config, tokenizer: Tokenizer, run: str, word: str) -> str:
         if config.form == "ranked":  # A reward model generates no text.
-            return f"{invocation('export')} {run} exported/reward-model"
+            return f"{invocation('export')} {run} {run}/exported"
         return (
             f"{invocation('generate')} {run} --chat"
             if tokenizer.chats

@@ -138,6 +138,7 @@ class Agent:
             raise UserError("tools run in forked processes, which this system lacks. Set rollout.tool_timeout=null")
         names = [settings.environment, *settings.tools]
         self.host = Host(*names)
+        self.has_failed: set[str] = set()  # the tools whose first failure has been reported
         self.server = Server(names, settings.tool_timeout) if settings.tool_timeout else None
         self.threads = ThreadPoolExecutor(CALLS_AT_ONCE)  # Each waits for a worker while the model goes on decoding.
         self.sandboxes = [Sandbox(self.host, self.server)]
@@ -257,6 +258,11 @@ class Agent:
             content = sandbox.ask(worker, "call", name, arguments)
         except ToolError as error:
             episode.counts["tool_failures"] += 1
+            if name in self.tools and name not in self.has_failed:
+                self.has_failed.add(name)
+                warn(
+                    f"the tool {name} failed, and the model was told {error.text:.200}. Later failures are only counted"
+                )
             content = str({"error": error.text})  # This is TRL's wording.
         return {"role": "tool", "name": name, "content": content}
 

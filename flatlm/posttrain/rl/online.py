@@ -183,6 +183,9 @@ class Online(Objective):
             if self.idle == names and self.config.rollout.unscored is None:
                 raise UserError(problem)
             warn(problem)
+        if active and step in (1, TRIAL_STEPS) and all(len(set(group.scored.values())) < 2 for group in groups):
+            advice = "Read the completions in rollouts.jsonl. Then check rollout.rewards, or raise rollout.temperature"
+            warn(f"step {step}: every group's rewards are tied, so there is nothing to learn from. {advice}")
 
     def validate(self, batches: list[Batch], number: int) -> Metrics:
         """Sample one completion a prompt, with the same seeds at every validation. Its loss is minus its reward."""

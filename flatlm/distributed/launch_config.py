@@ -1,4 +1,4 @@
-"""Builds the Accelerator's arguments from the config and the launcher's settings.
+"""Builds the Accelerator's arguments from the config and the launcher's settings, and reports those that it ignores.
 
 `accelerate launch` passes its flags and its launch file to the workers as environment variables, which are read here.
 """
@@ -17,9 +17,28 @@ from flatlm.common import hardware
 from flatlm.common.console import warn
 from flatlm.common.errors import UserError
 
+# For each ignored launcher setting: its environment variable, and the value that the launcher sets by default.
+IGNORED = {
+    "fsdp_sharding_strategy": ("FSDP_SHARDING_STRATEGY", "FULL_SHARD"),
+    "fsdp_min_num_params": ("FSDP_MIN_NUM_PARAMS", "100000000"),
+    "fsdp_auto_wrap_policy": ("FSDP_AUTO_WRAP_POLICY", None),
+    "fsdp_transformer_layer_cls_to_wrap": ("FSDP_TRANSFORMER_CLS_TO_WRAP", None),
+    "fsdp_backward_prefetch": ("FSDP_BACKWARD_PREFETCH", None),
+    "fsdp_state_dict_type": ("FSDP_STATE_DICT_TYPE", None),
+    "fsdp_forward_prefetch": ("FSDP_FORWARD_PREFETCH", "false"),
+    "fsdp_use_orig_params": ("FSDP_USE_ORIG_PARAMS", "true"),
+    "fsdp_cpu_ram_efficient_loading": ("FSDP_CPU_RAM_EFFICIENT_LOADING", "true"),
+    "fsdp_sync_module_states": ("FSDP_SYNC_MODULE_STATES", "true"),
+    "fsdp_activation_checkpointing_offload": ("FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD", "false"),
+    "fsdp_ignored_modules": ("FSDP_IGNORED_MODULES", None),
+    "zero3_init_flag": ("ACCELERATE_DEEPSPEED_ZERO3_INIT", "false"),
+    "zero3_save_16bit_model": ("ACCELERATE_DEEPSPEED_ZERO3_SAVE_16BIT_MODEL", "false"),
+    "deepspeed_moe_layer_cls_names": ("ACCELERATE_DEEPSPEED_MOE_LAYER_CLS_NAMES", None),
+}
+
 
 def check_launcher(config: Config) -> None:
-    """Reject launcher settings that ask for a different result than the config does."""
+    """Reject launcher settings that ask for a different result. Warn about those that only tune speed or memory."""
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO").upper() != "NO":
         raise UserError("remove dynamo from the launcher's settings, and set train.compile=true")
     clip = os.environ.get("ACCELERATE_GRADIENT_CLIPPING", "auto")
@@ -29,6 +48,11 @@ def check_launcher(config: Config) -> None:
         raise UserError(
             "remove parallelism_config from the launcher's settings, and set train.tensor_parallel or "
             "train.context_parallel. The remaining processes are data-parallel"
+        )
+    if ignored := [key for key, (variable, default) in IGNORED.items() if os.environ.get(variable, default) != default]:
+        warn(
+            f"these launcher settings are ignored: {', '.join(ignored)}. Each block is sharded as it is built, and all "
+            "engines share one checkpoint format. You can remove them from the launch file"
         )
 
 

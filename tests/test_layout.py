@@ -58,7 +58,7 @@ def test_the_core_imports_no_extension_and_an_extension_only_those_before_it():
     assert [(name, other) for name, others in GRAPH.items() for other in others if layer[other] > layer[name]] == []
 
 
-def test_the_core_leaves_lora_transformers_and_the_form_of_the_data_to_its_seams():
+def test_only_three_files_of_the_core_read_the_keys_that_choose_an_extension():
     """config.py declares these keys, extensions.py chooses a seam's class by them, and migrations.py updates them."""
     tests_a_key = re.compile(r"\.lora\b|\.transformers\b|\.form (==|!=|in|not in) ")
     core = [path for path in FILES.values() if not extension_of(path.relative_to(ROOT))]

@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from flatlm.common.errors import UserError, redact
 
 PACKAGE = Path(__file__).resolve().parent.parent
@@ -109,6 +107,8 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
     The kernel releases a flock when its holder dies. Without flock, the holder renews a lease from a thread, and
     another process may take over after LEASE_SECONDS without renewal. filelock's own fallback would never expire.
     """
+    import filelock  # Every process imports this file, and few take a lock.
+
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(filelock.FileLock(path, timeout=-1 if wait else 0, fallback_to_soft=False))

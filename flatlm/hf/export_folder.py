@@ -1,6 +1,7 @@
 """Writes a model for Transformers or PEFT, and verifies the files by running them there.
 
 A model is written as a stock class, as a classifier, as adapters, or as a fork: with a modelling file that runs flatlm.
+Transformers is imported only where it is used, because a run's plan imports this file too.
 """
 
 import copy
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from config import Config, ModelConfig
@@ -85,6 +85,8 @@ def save_pretrained(folder: Path, body: Any, dtype: str) -> None:
 
 def write_folder(folder: Path, pretrained: Pretrained, model: Any, dtype: str, as_fork: bool = False) -> None:
     """Write a causal language model. A fork, which no stock class computes, gets a modelling file."""
+    import transformers
+
     if model.config.transformers:
         save_pretrained(folder, copy.deepcopy(model.body), dtype)
         settings = json.loads((folder / "config.json").read_bytes())
@@ -165,6 +167,8 @@ def write_code(folder: Path, config: ModelConfig) -> dict[str, Any]:
 @torch.no_grad()
 def make_classifier(folder: Path, tokenizer: Tokenizer, dtype: str) -> Tensor | None:
     """Turn the language model in `folder` into a classifier. Return the head that it loses, unless that is tied."""
+    import transformers
+
     body = Stored(str(folder)).load()
     config, head = body.config, body.get_output_embeddings().weight
     lost = None if head is body.get_input_embeddings().weight else head.to(DTYPES[dtype])
@@ -333,6 +337,8 @@ def why_not_stock(pretrained: Pretrained, model: Transformer) -> str | None:
     The logits decide, so it does not matter whether the code is model.py's, an edit of it or a custom layer. They are
     compared in fp32, since a half type's rounding would hide a small edit. The class is given our tensors, and no file.
     """
+    import transformers
+
     reason = stock.why_no_stock_class(model.config)
     # In the last two cases, the model was not trained with model.py.
     if reason or pretrained.stored or model.config.transformers:
@@ -357,6 +363,8 @@ def why_not_stock(pretrained: Pretrained, model: Transformer) -> str | None:
 
 def verify_generation(exported: Any, ids: Tensor, context: int) -> None:
     """Compare a beam search through the KV cache, on two prompts padded on the left, with plain forward passes."""
+    import transformers
+
     new = min(6, context // 2)
     prompts = ids[:, : min(8, context - new)].repeat(2, 1)
     width, padding = prompts.shape[1], [0, prompts.shape[1] // 2]
@@ -377,6 +385,8 @@ def verify(folder: Path, pretrained: Pretrained, model: Transformer, dtype: str,
 
     The original of a Transformers model is that model as Transformers loads it, not our reading of it.
     """
+    import transformers
+
     transformers.logging.disable_progress_bar()
     options = {"trust_remote_code": as_fork}  # Trusting the export's code is safe, since it has just been run here.
     ours, theirs = as_exported(pretrained.tokenizer), transformers.AutoTokenizer.from_pretrained(folder, **options)

@@ -15,7 +15,16 @@ from flatlm.common.console import say, warn
 from flatlm.common.errors import UserError, first_line
 from flatlm.lab.comparison import NOT_COMPARABLE, Comparison, validation_key
 from flatlm.lab.sweep import Run, Sweep, folder_named, plan_of
-from flatlm.lab.variants import Variant, as_columns, label, parse_axis, require_one_loss, share_settings, variants_of
+from flatlm.lab.variants import (
+    Variant,
+    as_columns,
+    baseline_of,
+    label,
+    parse_axis,
+    require_one_loss,
+    share_settings,
+    variants_of,
+)
 from flatlm.lab.verdicts import ROW_KEYS, Summary, corrected_budget, equal_budget, score
 from flatlm.models import checkpoint
 from loss import objective_class
@@ -121,13 +130,14 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
     if not (active := [variant for variant in variants if not variant.broken]):
         raise UserError(f"no variant can be trained. {variants[0].name}: {variants[0].broken}")
     baseline, first = plans[active[0]], active[0].config
-    varied = {key for variant in active for key in ROW_KEYS if flatten(variant.config)[key] != flatten(first)[key]}
+    settings = [flatten(variant.config) for variant in active]
+    varied = {key for own in settings for key in ROW_KEYS if own[key] != settings[0][key]}
     if varied or as_columns(args.tune).keys() & ROW_KEYS:
         for variant in active:
             variant.config = updated(variant.config, {"eval.max_batches": None})
     keys = {variant: validation_key(Run(variant.name, variant.config, summary=plans[variant])) for variant in active}
     for variant in active:  # Such a variant is still trained, since its runs may be wanted anyway.
-        if keys[variant] != next(keys[base] for base in active if base.choice[1:] == variant.choice[1:]):
+        if keys[variant] != keys[baseline_of(variant, active)]:
             warn(f"{variant.name} will get no verdict. It is {NOT_COMPARABLE}")
     equal = "time" if baseline["minutes"] and args.equal == "tokens" else args.equal
     is_timed = equal == "time" or any(variant.config.train.minutes for variant in active)

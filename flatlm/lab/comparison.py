@@ -16,7 +16,7 @@ from flatlm.common.files import write_text
 from flatlm.lab import ledger
 from flatlm.lab.reports import DASHES, as_csv, as_label, new_axes, save, set_aside
 from flatlm.lab.sweep import Run
-from flatlm.lab.variants import Variant, as_columns, label
+from flatlm.lab.variants import Variant, as_columns, baseline_of, label
 from flatlm.lab.verdicts import Verdict, choose_metric, compare, score
 from flatlm.monitoring.metrics import read_metrics
 from flatlm.sources.sources import training_sources, validation_sources
@@ -98,9 +98,7 @@ class Comparison:
         return compare(runs, baseline, self.metric, self.equal, self.looks)
 
     def verdicts(self) -> dict[tuple[Variant, Variant], Verdict]:
-        """Judge each variant against its baseline: the same variant, but with the first value of the first --vary."""
-        bases = {variant.choice[1:]: variant for variant in reversed(self.variants)}
-        pairs = [(variant, bases[variant.choice[1:]]) for variant in self.variants if variant.runs or variant.broken]
+        pairs = [(v, baseline_of(v, self.variants)) for v in self.variants if v.runs or v.broken]
         return {(variant, base): self.verdict(variant, base) for variant, base in pairs if variant is not base}
 
     def report(self, folder: Path, caveats: list[str], in_ledger: bool = False) -> dict[str, Any]:

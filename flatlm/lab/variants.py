@@ -31,6 +31,11 @@ class Variant:
         return {"variant": self.name} | as_columns(self.choice) | self.differences
 
 
+def baseline_of(variant: Variant, variants: list[Variant]) -> Variant:
+    """Return what the variant is judged against: the same variant, but with the first value of the first --vary."""
+    return next(other for other in variants if other.choice[1:] == variant.choice[1:])
+
+
 def label(choice: Iterable[str]) -> str:
     """Spell key=value settings for a name, a table or a plot: without the password or the query of any URL."""
     return " ".join(map(redact, choice))

@@ -33,8 +33,8 @@ from flatlm.common.errors import RunError, UserError, first_line
 from flatlm.common.files import atomic_write
 from flatlm.models.migrations import FORMAT, migrated_config, migrated_state
 
-# The keys that state.json must have.
 STATE_TENSORS = "state.safetensors"
+# The keys that state.json must have.
 PARTS = {"progress", "data", "objective", "statistics", "circumstances", "weights", "engine", "files"}
 BEST = "checkpoint-best"
 WAS_SAVED = ".saved"  # This file marks a run folder in which a checkpoint has been saved.

@@ -14,7 +14,7 @@ from config import Config, ModelConfig
 from flatlm.common import hub
 from flatlm.common.errors import UserError
 from flatlm.models import probe, surgery
-from flatlm.models.building import Place, Transform, builder_of, new_model, outline, stored_tensors
+from flatlm.models.building import Place, Transform, builder_of, new_model, outline, stored_shapes, stored_tensors
 from flatlm.models.checkpoint import SCORE_ROW, Checkpoint
 from flatlm.posttrain import nf4
 from flatlm.posttrain.chat.encoder import example_chats
@@ -276,7 +276,7 @@ class Lora(Transform):
         config, tensors = self.config, model.saved.tensors(model.file)
         base = self.base_of(model.saved, trust_code)
         start = in_four_bits(base) if config.lora.quantize else base
-        shapes = {name: tensor.shape for name, tensor in stored_tensors(outline(config.model)).items()}
+        shapes = stored_shapes(config.model)
         own = stored_adapters(tensors, config.lora.alpha / config.lora.rank)
 
         def read_start(name: str) -> Tensor:

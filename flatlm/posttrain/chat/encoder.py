@@ -72,11 +72,9 @@ class ChatEncoder(Encoder):
 
     @staticmethod
     def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
-        return (
-            loss_mask.encode_prompt(tokenizer, [{"role": "user", "content": text}])
-            if tokenizer.chats
-            else tokenizer.encode_prompt(text)
-        )
+        if tokenizer.chats:
+            return loss_mask.encode_prompt(tokenizer, [{"role": "user", "content": text}])
+        return tokenizer.encode_prompt(text)
 
     @staticmethod
     def warnings(counts: dict[str, int], tokenizer: Tokenizer) -> list[str]:
@@ -89,11 +87,9 @@ class ChatEncoder(Encoder):
     def next_command(config: Config, tokenizer: Tokenizer, run: str, word: str) -> str:
         if config.form == "ranked":  # A reward model generates no text.
             return f"{invocation('export')} {run} {run}/exported"
-        return (
-            f"{invocation('generate')} {run} --chat"
-            if tokenizer.chats
-            else Encoder.next_command(config, tokenizer, run, word)
-        )
+        if tokenizer.chats:
+            return f"{invocation('generate')} {run} --chat"
+        return Encoder.next_command(config, tokenizer, run, word)
 
     def settings(self, tokenizer: Tokenizer) -> list[Any]:
         data = self.config.data
